@@ -1,0 +1,114 @@
+"""The rule that picks the best model within a fairness budget."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from fairipm._checks import check_number
+from fairipm._warnings import warn
+
+
+def select(
+    scores: np.ndarray,
+    unfairness: np.ndarray,
+    max_unfairness: float,
+    standard_error: Callable[[int], float],
+) -> int:
+    """Return the best candidate within the budget or, failing that, among the fairest."""
+    usable = ~np.isnan(scores + unfairness)
+    if not usable.any():
+        raise ValueError(
+            "Every candidate's score or unfairness is NaN, so none can be chosen; the warnings "
+            "above say why. A fairness scorer needs sklearn.set_config(enable_metadata_routing="
+            "True) with sensitive_features= passed to fit, or else sensitive_columns=."
+        )
+    limit = max_unfairness
+    fairest = int(np.where(usable, unfairness, np.inf).argmin())
+    if unfairness[fairest] > limit:
+        limit = unfairness[fairest] + standard_error(fairest)
+    candidates = np.flatnonzero(usable & (unfairness <= limit))
+    return int(candidates[np.lexsort((unfairness[candidates], -scores[candidates]))[0]])
+
+
+def missed_budget(max_unfairness: float, unfairness: np.ndarray, chosen: int) -> str:
+    return (
+        f"No candidate meets max_unfairness={max_unfairness:g}: the lowest unfairness is "
+        f"{np.nanmin(unfairness):.3g}. The best score within one standard error of that was "
+        f"chosen, at {unfairness[chosen]:.3g}."
+    )
+
+
+def frontier(cv_results: dict[str, Any], score: str, unfairness: str) -> tuple[Any, Any]:
+    """Return each candidate's mean score and positive mean unfairness from `cv_results_`."""
+    names = [key.removeprefix("mean_test_") for key in cv_results if key.startswith("mean_test_")]
+    if score not in names or unfairness not in names:
+        raise ValueError(
+            f"score={score!r} and unfairness={unfairness!r} must be keys of the search's scoring "
+            f"dict, which has {names}."
+        )
+    scores, negated = (np.asarray(cv_results[f"mean_test_{n}"], float) for n in (score, unfairness))
+    if (negated > 0).any():
+        raise ValueError(
+            f"The scorer {unfairness!r} gave positive values, but must return the negated "
+            "unfairness. Use make_fairness_scorer, or make_scorer with greater_is_better=False."
+        )
+    return scores, -negated
+
+
+class BudgetRule(str):
+    """A `refit` callable that is also the score's name, which a search's own `score` looks up."""
+
+    unfairness: str
+    max_unfairness: float
+
+    def __new__(cls, score: str, unfairness: str = "", max_unfairness: float = 0.0) -> Self:
+        rule = super().__new__(cls, score)
+        rule.unfairness, rule.max_unfairness = unfairness, max_unfairness
+        return rule
+
+    def __call__(self, cv_results: dict[str, Any]) -> int:
+        scores, unfairness = frontier(cv_results, str(self), self.unfairness)
+
+        def standard_error(index: int) -> float:
+            suffix = f"_test_{self.unfairness}"
+            n_splits = sum(key.startswith("split") and key.endswith(suffix) for key in cv_results)
+            # The stored deviation divides by the number of splits, not by one less.
+            return cv_results[f"std{suffix}"][index] / np.sqrt(max(n_splits - 1, 1))
+
+        chosen = select(scores, unfairness, self.max_unfairness, standard_error)
+        if unfairness[chosen] > self.max_unfairness:
+            warn(
+                f"{missed_budget(self.max_unfairness, unfairness, chosen)} Small folds have a high "
+                "noise floor; FairSearchCV pools them, which lowers it."
+            )
+        return chosen
+
+    def __repr__(self) -> str:
+        return (
+            f"best_within_budget(score={str(self)!r}, unfairness={self.unfairness!r}, "
+            f"max_unfairness={self.max_unfairness!r})"
+        )
+
+
+def best_within_budget(*, score: str, unfairness: str, max_unfairness: float) -> BudgetRule:
+    """Make a `refit` rule for scikit-learn's searches: the best score within a fairness budget.
+
+    It skips NaN and breaks ties toward the fairer model. If nothing meets the budget, it warns
+    and takes the best score within one standard error of the lowest unfairness.
+
+    Parameters
+    ----------
+    score, unfairness : str
+        Keys of the search's `scoring` dict: the score to maximise, and a fairness scorer.
+    max_unfairness : float
+        The budget, as a positive number, although the scorer is negated.
+
+    Examples
+    --------
+    >>> rule = best_within_budget(score="r2", unfairness="ks", max_unfairness=0.05)
+    >>> rule({"mean_test_r2": [0.9, 0.8, 0.7], "mean_test_ks": [-0.2, -0.04, -0.01]})
+    1
+    """
+    check_number("max_unfairness", max_unfairness, strict=True)
+    return BudgetRule(score, unfairness, max_unfairness)

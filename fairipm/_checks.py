@@ -1,0 +1,155 @@
+"""Checks on arguments that estimators, metrics and searches share."""
+
+import math
+from collections.abc import Collection, Sequence
+from itertools import combinations
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fairipm._warnings import warn
+
+# More distinct whole numbers than this are taken for a count or a score, not for class labels.
+MOST_CLASSES = 20
+
+
+def check_option(name: str, value: Any, options: Collection[Any]) -> None:
+    if value not in list(options):
+        raise ValueError(f"{name} must be one of {list(options)}; got {value!r}.")
+
+
+def check_number(
+    name: str, value: Any, *, low: float = 0, strict: bool = False, also: str | None = None
+) -> None:
+    """Require a finite number from `low` up (above it if `strict`), or the string `also`."""
+    if isinstance(value, str) and value == also:
+        return
+    number = float(value) if isinstance(value, Real) else math.nan
+    if not math.isfinite(number) or number < low or (strict and number == low):
+        bound = f"above {low}" if strict else f"of at least {low}"
+        other = f" or {also!r}" if also else ""
+        raise ValueError(f"{name} must be a finite number {bound}{other}; got {value!r}.")
+
+
+def check_count(name: str, value: Any, *, low: int = 1, also: str | None = None) -> None:
+    """Require an integer from `low` up, or the string `also`."""
+    if isinstance(value, str) and value == also:
+        return
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < low:
+        other = f" or {also!r}" if also else ""
+        raise ValueError(f"{name} must be an integer of at least {low}{other}; got {value!r}.")
+
+
+def check_length(name: str, length: int, n_rows: int) -> None:
+    if length != n_rows:
+        raise ValueError(
+            f"{name} has {length} rows, but the data has {n_rows}: the lengths are inconsistent. "
+            f"Pass one value a row, and split or filter {name} together with the data."
+        )
+
+
+def reject_rows(name: str, bad: np.ndarray, cause: str, remedy: str) -> None:
+    """Raise if any row is flagged in `bad`, saying how many are and where the first is."""
+    if bad.any():
+        rows = np.flatnonzero(bad.reshape(len(bad), -1).any(axis=1))
+        raise ValueError(
+            f"{name} contains {cause} in {len(rows)} row(s), the first at position {rows[0]}. "
+            f"{remedy}"
+        )
+
+
+def as_array(values: Any) -> np.ndarray:
+    """Convert to NumPy, keeping a missing value missing and making numbers numeric."""
+    if isinstance(values, list | tuple):
+        # Left to infer the type, NumPy would spell the NaN in ["a", nan] as "nan".
+        array = np.array(values, dtype=object)
+    elif isinstance(values, np.ma.MaskedArray):
+        array = np.ma.filled(values.astype(object), np.nan)
+    else:
+        array = np.asarray(values)
+    if array.dtype == object and not pd.isna(array).any():
+        kind = pd.api.types.infer_dtype(array.ravel())
+        if kind in ("integer", "boolean"):
+            return np.array(array.tolist())
+        if kind in ("floating", "mixed-integer-float", "decimal"):
+            return array.astype(float)
+    return array
+
+
+def check_values(name: str, values: Any) -> np.ndarray:
+    """Return labels, targets, scores or weights as an array with nothing missing or infinite."""
+    array = as_array(values)
+    if array.ndim == 0 or len(array) == 0:
+        raise ValueError(f"{name} must be an array with at least one row; got {values!r}.")
+    bad = ~np.isfinite(array) if array.dtype.kind == "f" else pd.isna(array)
+    reject_rows(name, bad, "NaN, infinity or missing values", "Drop those rows or fill them in.")
+    return array[:, 0] if array.shape[1:] == (1,) else array
+
+
+def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray | None:
+    """Return the weights as floats, or None if they are absent or all equal."""
+    if sample_weight is None:
+        return None
+    weights = check_values("sample_weight", sample_weight)
+    if weights.ndim != 1 or weights.dtype.kind not in "biuf":
+        raise ValueError(
+            "sample_weight must hold one number a row; "
+            f"got shape {weights.shape} and dtype {weights.dtype}."
+        )
+    check_length("sample_weight", len(weights), n_rows)
+    reject_rows("sample_weight", weights < 0, "negative values", "Use 0 to leave a row out.")
+    if not weights.any():
+        raise ValueError("sample_weight is all zero. Give some rows a weight above zero.")
+    if (weights == weights[0]).all():
+        return None
+    # Scaling by a power of two rules out overflow and keeps sums of whole weights exact.
+    weights = weights.astype(float)
+    return np.ldexp(weights, -np.frexp(weights.max())[1])
+
+
+def check_alignment(**arguments: Any) -> None:
+    """Refuse pandas arguments that would pair up differently by label and by position."""
+    indexes = [
+        (name, value.index)
+        for name, value in arguments.items()
+        if isinstance(value, pd.Series | pd.DataFrame)
+    ]
+    for (name_a, a), (name_b, b) in combinations(indexes, 2):
+        if len(a) != len(b) or a.nlevels != b.nlevels or a.equals(b):
+            continue
+        shared = a.isin(b)
+        remedy = (
+            f"Use {name_b}.loc[{name_a}.index] to match rows by label, "
+            f"or {name_b}.to_numpy() to match them by position."
+        )
+        if shared.all() and b.isin(a).all():
+            raise ValueError(
+                f"{name_a} and {name_b} have the same index labels in another order, "
+                f"which is ambiguous. {remedy}"
+            )
+        # A fold cut from re-sorted data shares only some labels. So does a reset index,
+        # which says nothing about its rows.
+        positions = pd.RangeIndex(len(a))
+        if shared.any() and not (a.equals(positions) or b.equals(positions)):
+            warn(
+                f"{name_a} and {name_b} have index labels in common at different positions, so "
+                f"one may have been re-sorted; rows are matched by position. {remedy}"
+            )
+
+
+def make_rng(random_state: Any) -> np.random.Generator:
+    """Accept what scikit-learn accepts as `random_state`, and a NumPy Generator."""
+    if random_state is None or isinstance(random_state, np.random.RandomState):
+        # None follows numpy.random.seed, as in scikit-learn.
+        random_state = (random_state or np.random).randint(2**31 - 1)
+    elif not isinstance(random_state, np.random.Generator):
+        check_count("random_state", random_state, low=0)
+    return np.random.default_rng(random_state)
+
+
+def listed(items: Sequence[Any], most: int = 6) -> str:
+    """Join the first few items for a message."""
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + rest

@@ -1,0 +1,41 @@
+"""What "auto" means. The rules depend only on the size and shape of the data."""
+
+import math
+
+import numpy as np
+
+
+def batch_size(n_rows: int, n_cells: int, n_features: int) -> int:
+    """A power of two from a few wide bands, so that folds rarely differ and recompile."""
+    by_rows = 128 if n_rows < 5_000 else 256 if n_rows < 500_000 else 1024
+    # Every step updates all the weights, which only a large batch repays when X is very wide.
+    wanted = max(by_rows, 8 * n_cells, min(n_features // 32, n_rows // 16, 4096))
+    return 1 << (wanted - 1).bit_length()
+
+
+def epochs(n_rows: int, steps_per_epoch: int, solver: str) -> int:
+    steps = min(max(30 * math.sqrt(n_rows), 1000), 20_000) * (1 if solver == "adam" else 4)
+    return max(2, math.ceil(steps / steps_per_epoch))
+
+
+def alpha(n_rows: np.ndarray | float, n_features: int, classify: bool) -> np.ndarray | float:
+    return 5 / n_rows
+
+
+def learning_rate(solver: str, row_size: float, classify: bool) -> float:
+    """The peak rate. `row_size` is the number of values in a row, or of non-zeros if sparse."""
+    if solver == "adam":
+        return 0.01 * min(1, math.sqrt(128 / row_size))
+    # Plain SGD is stable below 2 / curvature, and the curvature is at most about the row size.
+    return min(0.05, 0.5 / row_size) * (4 if classify else 1)
+
+
+def fit_schedule(step: np.ndarray, n_steps: int) -> np.ndarray:
+    """Warm up over the first 2% of the steps, then follow a cosine down to zero."""
+    warm_up = np.minimum((step + 1) / (0.02 * n_steps), 1)
+    return warm_up * (1 + np.cos(np.pi * step / n_steps)) / 2
+
+
+def stream_schedule(step: np.ndarray) -> np.ndarray:
+    """Decrease as 1 / sqrt(step), since a stream has no known end."""
+    return 1 / np.sqrt(1 + step / 200)

@@ -1,0 +1,113 @@
+"""The compiled loop. The host assembles chunks of batches while the device trains on them.
+
+A compiled program sees only a chunk of fixed shape, never the data set. It therefore serves any
+number of rows, and Python regains control between chunks for progress reports and Ctrl-C.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from fairipm._engine.network import Layer
+from fairipm._engine.objective import Batch, Spec, objective
+
+SOLVERS = {"adam": optax.scale_by_adam(), "sgd": optax.identity()}
+
+
+class State(NamedTuple):
+    layers: list[Layer]
+    moments: list[Any]  # the solver's state, flattened to arrays
+
+
+def initial_state(layers: list[Layer], solver: str) -> State:
+    # Both solvers start from zeros. Making them in NumPy saves a compilation for each shape.
+    shapes = jax.tree.leaves(jax.eval_shape(SOLVERS[solver].init, layers))
+    return State(layers, [np.zeros(leaf.shape, leaf.dtype) for leaf in shapes])
+
+
+def steps_per_chunk(layers: Sequence[Layer], n_rows: int, row_size: int) -> int:
+    """Fit a chunk into a few megabytes, and its training into a fraction of a second."""
+    n_weights = [layer.weight.size for layer in layers]
+    per_row = n_weights[0] // layers[0].weight.shape[-1] * row_size + sum(n_weights[1:])
+    work = n_rows * per_row + 50 * sum(n_weights)
+    return max(1, min(512, 2**20 // (n_rows * row_size), 2**30 // work))
+
+
+def train(
+    state: State,
+    chunks: Iterable[tuple[Batch, int]],
+    fairness_weights: Sequence[float],
+    bandwidth: float,
+    spec: Spec,
+    advance: Callable[[int], None] = lambda n_steps: None,
+) -> tuple[State, np.ndarray]:
+    """Train on the first `n_steps` batches of each `(chunk, n_steps)`.
+
+    Return the new state and each step's loss and penalty, of shape (steps, 2, models).
+    """
+    settings = np.asarray(fairness_weights, np.float32), np.float32(bandwidth)
+    history = [np.zeros((0, 2, len(fairness_weights)), np.float32)]
+
+    def collect(values: Array, n_steps: int) -> None:
+        history.append(np.asarray(values)[:n_steps])
+        if not np.isfinite(history[-1]).all():
+            raise diverged()
+        advance(n_steps)
+
+    running = None
+    # A GPU would otherwise multiply in reduced precision.
+    with jax.default_matmul_precision("float32"):
+        for chunk, n_steps in chunks:
+            state, values = _run_chunk(state, chunk, np.int32(n_steps), *settings, spec)
+            # Waiting for the previous chunk only keeps the device busy and the queue short.
+            if running is not None:
+                collect(*running)
+            running = values, n_steps
+    if running is not None:
+        collect(*running)
+    state = jax.tree.map(np.array, state)
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
+        raise diverged()
+    return state, np.concatenate(history)
+
+
+def diverged() -> ValueError:
+    return ValueError(
+        "Training diverged. Lower learning_rate (or fairness_weight, if it is huge), and keep "
+        "standardize=True unless the data is already scaled."
+    )
+
+
+@partial(jax.jit, static_argnames="spec")
+def _run_chunk(
+    state: State,
+    chunk: Batch,
+    n_steps: Array,
+    fairness_weights: Array,
+    bandwidth: Array,
+    spec: Spec,
+) -> tuple[State, Array]:
+    solver = SOLVERS[spec.solver]
+    structure = jax.tree.structure(jax.eval_shape(solver.init, state.layers))
+
+    def step(index: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
+        (layers, moments), history = carry
+        batch = jax.tree.map(
+            lambda array: jax.lax.dynamic_index_in_dim(array, index, keepdims=False), chunk
+        )
+        gradient, values = jax.grad(objective, has_aux=True)(
+            layers, batch, fairness_weights, bandwidth, spec
+        )
+        direction, moments = solver.update(gradient, jax.tree.unflatten(structure, moments))
+        layers = jax.tree.map(lambda old, d: old - batch.learning_rate * d, layers, direction)
+        history = jax.lax.dynamic_update_index_in_dim(history, values, index, 0)
+        return State(layers, jax.tree.leaves(moments)), history
+
+    history = jnp.zeros((len(chunk.target), 2, len(fairness_weights)), jnp.float32)
+    return jax.lax.fori_loop(jnp.uint32(0), n_steps.astype(jnp.uint32), step, (state, history))

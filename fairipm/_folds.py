@@ -1,0 +1,149 @@
+"""The cross-validation behind `FairSearchCV`: split, fit each fold, and pool the predictions."""
+
+import warnings
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.metrics import check_scoring
+from sklearn.model_selection import KFold, StratifiedGroupKFold, StratifiedKFold, check_cv
+from sklearn.utils import _safe_indexing, indexable
+
+from fairipm._checks import check_alignment, check_count, check_length, check_values, check_weights
+from fairipm._groups import Groups, encode_groups, label_array
+from fairipm._path import fit_path, transformed, with_final_step
+from fairipm.metrics._comparison import Comparison, unfairness
+from fairipm.metrics._measures import Measure
+from fairipm.metrics._resampling import Resampler, noise_floor
+from fairipm.metrics._scorers import FairnessScorer, final_step, respond
+
+_N_RESAMPLES = 200
+
+
+class Data(NamedTuple):
+    X: Any
+    y: np.ndarray
+    groups: Groups
+    weights: np.ndarray | None
+
+    @classmethod
+    def checked(cls, X: Any, y: Any, sensitive_features: Any, sample_weight: Any) -> "Data":
+        """Validate all rows at once, since a fold no longer shows a wrong length or order."""
+        check_alignment(
+            X=X, y=y, sensitive_features=sensitive_features, sample_weight=sample_weight
+        )
+        (X,) = indexable(X)
+        y = check_values("y", y)
+        check_length("y", len(y), X.shape[0] if hasattr(X, "shape") else len(X))
+        weights = None
+        if check_weights(sample_weight, len(y)) is not None:
+            weights = check_values("sample_weight", sample_weight)  # in the caller's own units
+        return cls(X, y, encode_groups(sensitive_features, len(y)), weights)
+
+    def metadata(self, rows: np.ndarray) -> tuple[np.ndarray, Any, np.ndarray | None]:
+        """Return the target, the sensitive features and the weights of some rows."""
+        labels = pd.Index(label_array(self.groups.labels), tupleize_cols=False)
+        groups = pd.Categorical.from_codes(self.groups.codes[rows], labels)
+        return self.y[rows], groups, None if self.weights is None else self.weights[rows]
+
+
+class Fold(NamedTuple):
+    rows: np.ndarray
+    scores: list[float]  # one for each λ, like the predictions
+    predictions: list[np.ndarray]
+    described: dict[str, Any]
+
+
+def make_splits(cv: Any, data: Data, groups: Any, classify: bool) -> list[tuple[Any, Any]]:
+    if cv is not None and not isinstance(cv, Integral):
+        return list(check_cv(cv).split(data.X, data.y, groups))
+    n_splits = 5 if cv is None else cv
+    check_count("cv", n_splits, low=2)
+    key = data.groups.codes
+    if classify:  # class first, so that a rare class is spread over the folds too
+        key = pd.factorize(data.y, sort=True)[0] * len(data.groups.labels) + key
+    kind = StratifiedKFold if groups is None else StratifiedGroupKFold
+    if np.bincount(key).max() < n_splits and groups is None:
+        kind = KFold
+    with warnings.catch_warnings():
+        # scikit-learn would call a small cell a class of y. Training names it properly.
+        warnings.filterwarnings("ignore", "The least populated class")
+        return list(kind(n_splits, shuffle=True, random_state=0).split(data.X, key, groups))
+
+
+def score_model(scoring: Any, model: Any, X: Any, y: Any, sample_weight: Any) -> float:
+    """Score a fair estimator or pipeline, with weights whether or not they were requested."""
+    if scoring is None or isinstance(scoring, str):
+        model, X = final_step(model), transformed(model, X)
+    weights = {} if sample_weight is None else {"sample_weight": sample_weight}
+    return float(check_scoring(model, scoring)(model, X, y, **weights))
+
+
+def fit_fold(
+    estimator: Any,
+    weights: Sequence[float],
+    scoring: Any,
+    response_method: str,
+    data: Data,
+    train: np.ndarray,
+    test: np.ndarray,
+) -> Fold:
+    train, test = (np.arange(len(data.y))[rows] for rows in (train, test))  # masks too
+    template, run = fit_path(
+        estimator, _safe_indexing(data.X, train), *data.metadata(train), weights
+    )
+    raw = _safe_indexing(data.X, test)
+    X, (y, _, sample_weight) = transformed(template, raw), data.metadata(test)
+    scores, predictions = [], []
+    for model in run.estimators():
+        # A callable scorer may read the raw columns. A named one can skip the transformers.
+        scored = (with_final_step(template, model), raw) if callable(scoring) else (model, X)
+        scores.append(score_model(scoring, *scored, y, sample_weight))
+        y_pred, described = respond(model, X, response_method)
+        predictions.append(y_pred)
+    return Fold(test, scores, predictions, described)
+
+
+class OutOfFold:
+    """Each λ's validation predictions, pooled over the folds."""
+
+    def __init__(self, folds: list[Fold], data: Data, scorer: FairnessScorer, final: Any) -> None:
+        self._folds, self._data, self._scorer = folds, data, scorer
+        self._rows = np.concatenate([fold.rows for fold in folds])
+        names = "criterion", "pos_label", "n_strata"
+        self._defaults = {name: getattr(final, name) for name in names if hasattr(final, name)}
+        self._defaults.update(folds[0].described)
+        if "labels" in self._defaults:
+            self._defaults["labels"] = np.unique(data.y)
+
+    def unfairness(self, index: int) -> float:
+        return unfairness(*self._compare(index, slice(None)))
+
+    def noise_floor(self, index: int) -> float:
+        return noise_floor(self._resampler(index).permuted(_N_RESAMPLES)).item()
+
+    def standard_error(self, index: int) -> float:
+        return float(self._resampler(index).bootstrapped(_N_RESAMPLES, centred=False).std())
+
+    def _resampler(self, index: int) -> Resampler:
+        # A row that is validated in several splits is still one observation.
+        _, once = np.unique(self._rows, return_index=True)
+        comparison, measure = self._compare(index, once)
+        return Resampler(comparison, [measure], np.random.default_rng(0))
+
+    def _compare(self, index: int, subset: Any) -> tuple[Comparison, Measure]:
+        y_pred = np.concatenate([self._all_classes(fold, index) for fold in self._folds])
+        y, groups, weights = self._data.metadata(self._rows[subset])
+        return self._scorer._compare(y, y_pred[subset], groups, weights, self._defaults)
+
+    def _all_classes(self, fold: Fold, index: int) -> np.ndarray:
+        """Give probability 0 to a class that a fold's training rows lacked."""
+        y_pred = fold.predictions[index]
+        if y_pred.ndim == 1:
+            return y_pred
+        labels = self._defaults["labels"]
+        filled = np.zeros((len(y_pred), len(labels)))
+        filled[:, np.searchsorted(labels, fold.described["labels"])] = y_pred
+        return filled

@@ -1,0 +1,97 @@
+"""Choose a centre and a scale for each column, and move weights between the two sets of units."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fairipm._engine.network import Layer
+from fairipm._engine.rows import dense, is_wide_sparse, row_slices
+
+# Within these bounds, any ratio of two scales is a finite float64.
+_LARGEST, _SMALLEST = 1e150, 1e-150
+
+
+class Scaling(NamedTuple):
+    """The network sees `(x - center) / scale` and predicts `(y - y_center) / y_scale`."""
+
+    center: np.ndarray
+    scale: np.ndarray
+    y_center: float = 0.0
+    y_scale: float = 1.0
+
+    def to_user(self, layers: list[Layer], model: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Return one model's `coefs_` and `intercepts_`."""
+        coefs = [layer.weight[model].T.astype(float, order="C") for layer in layers]
+        intercepts = [layer.bias[model].astype(float) for layer in layers]
+        coefs[0] = coefs[0][: len(self.scale)] / self.scale[:, None]
+        intercepts[0] = intercepts[0] - self.center @ coefs[0]
+        coefs[-1] = coefs[-1] * self.y_scale
+        intercepts[-1] = intercepts[-1] * self.y_scale + self.y_center
+        return coefs, intercepts
+
+    def to_engine(self, coefs: list[np.ndarray], intercepts: list[np.ndarray]) -> list[Layer]:
+        """Undo `to_user`."""
+        weights = [*coefs[:-1], coefs[-1] / self.y_scale]
+        biases = [*intercepts[:-1], (intercepts[-1] - self.y_center) / self.y_scale]
+        biases[0] = biases[0] + self.center @ weights[0]
+        weights[0] = weights[0] * self.scale[:, None]
+        return [
+            Layer(weight.T[None].astype(np.float32, order="C"), bias[None].astype(np.float32))
+            for weight, bias in zip(weights, biases, strict=True)
+        ]
+
+
+class Columns(NamedTuple):
+    mean: np.ndarray
+    std: np.ndarray  # 1 for a constant column
+    scale: np.ndarray
+    varies: np.ndarray
+
+
+def describe_columns(name: str, X: Any, weights: np.ndarray | None) -> Columns:
+    """Measure each column without copying `X`.
+
+    The scale is the standard deviation, but for two kinds of column in which that would blow up
+    rare values. A two-valued column is scaled by its range, and one that is nearly always zero so
+    that its other values are around 4.
+    """
+    low, high = (dense(extreme).ravel().astype(float) for extreme in (X.min(0), X.max(0)))
+    size = np.maximum(-low, high)
+    if size.max() > _LARGEST:
+        raise ValueError(f"{name} holds values beyond ±{_LARGEST:g}. Rescale or drop them.")
+    varies = high - low > np.maximum(1e-14 * size, _SMALLEST)
+    span = np.where(varies, high - low, 1)
+    weights = np.broadcast_to(1.0, X.shape[0]) if weights is None else weights
+    # Moments of (x - low) / span, which lies in [0, 1] whatever the column's offset and units.
+    moments = _sparse_sums if is_wide_sparse(X) else _dense_sums
+    mean, square, nonzero = sum(moments(X, weights, low, span), np.zeros(1)) / weights.sum()
+    std = np.sqrt(np.maximum(square - mean**2, 1e-24))
+    two_valued = np.isclose(square, mean, rtol=1e-9, atol=0)
+    scale = np.where(two_valued, 1, std / np.sqrt(np.clip(16 * nonzero, 1e-24, 1)))
+    std, scale = (np.where(varies, span * value, 1) for value in (std, scale))
+    return Columns(low + span * mean, std, scale, varies)
+
+
+def _dense_sums(
+    X: Any, weights: np.ndarray, low: np.ndarray, span: np.ndarray
+) -> Iterator[np.ndarray]:
+    for rows in row_slices(*X.shape):
+        values, w = np.ascontiguousarray(dense(X[rows]), float), np.ascontiguousarray(weights[rows])
+        unit = (values - low) / span
+        yield np.stack([w @ unit, w @ (unit * unit), w @ (values != 0).astype(float)])
+
+
+def _sparse_sums(
+    X: Any, weights: np.ndarray, low: np.ndarray, span: np.ndarray
+) -> Iterator[np.ndarray]:
+    stored = np.zeros(X.shape[1])
+    for rows in row_slices(X.shape[0], 1):
+        part = X[rows].tocoo()
+        column, w = part.col, weights[rows][part.row]
+        unit = (part.data - low[column]) / span[column]
+        stored += np.bincount(column, w, len(low))
+        terms = unit, unit * unit, part.data != 0
+        yield np.stack([np.bincount(column, w * term, len(low)) for term in terms])
+    zero = np.clip(-low / span, 0, 1)  # out of range only where the column has no zeros
+    yield (weights.sum() - stored) * np.stack([zero, zero * zero, 0 * zero])

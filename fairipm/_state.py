@@ -1,0 +1,39 @@
+"""Guard an estimator's fitted state: against a failed fit, and across releases."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sklearn.base import BaseEstimator
+
+# Raise this, and migrate older states in __setstate__, whenever fitted attributes change meaning.
+FORMAT_VERSION = 1
+_KEY = "_fairipm_format"
+
+
+class VersionedEstimator(BaseEstimator):
+    """An estimator that refuses a state saved by a later release."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), _KEY: FORMAT_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        version = state.pop(_KEY)
+        if version > FORMAT_VERSION:
+            raise ValueError(
+                f"This {type(self).__name__} was saved in format version {version} by a newer "
+                f"fairipm; this one reads up to version {FORMAT_VERSION}. Upgrade fairipm."
+            )
+        super().__setstate__(state)
+
+
+@contextmanager
+def unchanged_on_failure(estimator: Any) -> Iterator[None]:
+    """Restore the estimator's attributes if the block fails. It must rebind, never mutate, them."""
+    before = dict(vars(estimator))
+    try:
+        yield
+    except BaseException:
+        estimator.__dict__ = before
+        raise
