@@ -1,22 +1,39 @@
 """Kernels as functions of the gap between two scores, and the weight of each pair of rows."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 
+class Kernel(NamedTuple):
+    """Both functions take `(gap, bandwidth)`."""
+
+    value: Callable[[Array, ArrayLike], Array]
+    # The derivative, which is odd, at abs(gap). Autodiff of `value` is several times slower.
+    slope: Callable[[Array, ArrayLike], Array | float]
+
+
 def _abs(gap: Array) -> Array:
-    # jnp.abs has slope 1 at 0, which would push tied scores apart. This has slope 0.
-    return jnp.where(gap > 0, gap, jnp.where(gap < 0, -gap, 0 * gap))
+    # jnp.abs has slope 1 at 0. This has slope 0, the middle of the subgradient.
+    return gap * jnp.sign(gap)
 
 
-# The energy kernel's other terms, |s| + |s'|, drop out: each row's pair weights sum to zero.
-KERNELS: dict[str, Callable[[Array, ArrayLike], Array]] = {
-    "energy": lambda gap, bandwidth: -_abs(gap),
-    "gaussian": lambda gap, bandwidth: jnp.exp(-0.5 * (gap / bandwidth) ** 2),
-    "laplacian": lambda gap, bandwidth: jnp.exp(-_abs(gap) / bandwidth),
+def _gaussian(gap: Array, bandwidth: ArrayLike) -> Array:
+    return jnp.exp(-0.5 * (gap / bandwidth) ** 2)
+
+
+def _laplacian(gap: Array, bandwidth: ArrayLike) -> Array:
+    return jnp.exp(-_abs(gap) / bandwidth)
+
+
+KERNELS = {
+    # Its other terms, |s| + |s'|, drop out, because each row's pair weights sum to zero.
+    "energy": Kernel(lambda gap, width: -_abs(gap), lambda gap, width: -1.0),
+    "gaussian": Kernel(_gaussian, lambda gap, width: -gap / width**2 * _gaussian(gap, width)),
+    "laplacian": Kernel(_laplacian, lambda gap, width: -jnp.exp(-gap / width) / width),
 }
 
 

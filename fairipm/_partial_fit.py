@@ -183,7 +183,7 @@ class StreamMixin(BaseFairEstimator):
                     batch_size=self._stream_batch_size(),
                     unbiased=bool(self.unbiased),
                 )
-                yield make_chunk(draw, rows, target, rate[steps], alpha[steps], capacity)
+                yield make_chunk(draw, rows, target, rate[steps], alpha[steps], capacity, blocks_vary=True)
 
     def _rates(self, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each batch's learning rate and L2 weight, from its place in the stream."""

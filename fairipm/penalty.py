@@ -78,5 +78,5 @@ def kernel_penalty(
         groups, jnp.zeros_like(groups), size, jnp.maximum(n_present, 2), unbiased
     )
     columns = jnp.where(size[:, None] > 0, scores.reshape(len(groups), -1), 0.0).T
-    values = KERNELS[kernel](columns[:, :, None] - columns[:, None, :], bandwidth)
+    values = KERNELS[kernel].value(columns[:, :, None] - columns[:, None, :], bandwidth)
     return jnp.where(out_of_range, jnp.nan, (weights[None] * values).sum(axis=(1, 2)).mean())

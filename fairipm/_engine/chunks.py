@@ -15,14 +15,16 @@ def make_chunk(
     learning_rate: np.ndarray,
     alpha: np.ndarray,
     capacity: int,
+    blocks_vary: bool = False,
 ) -> tuple[Batch, int]:
     """Return a chunk of `capacity` batches, and how many of them are to be trained on."""
     n_steps = len(draw.rows)
-    parts = draw, learning_rate.astype(np.float32), alpha.astype(np.float32)
-    if n_steps < capacity:
-        repeat_last = np.minimum(np.arange(capacity), n_steps - 1)
-        parts = jax.tree.map(lambda array: array[repeat_last], parts)
-    (index, loss_weight, blocks), learning_rate, alpha = parts
-    return Batch(
-        rows.take(index), target[index], loss_weight, blocks, learning_rate, alpha
-    ), n_steps
+
+    def padded(array: np.ndarray) -> np.ndarray:
+        return array if n_steps == capacity else array.take(range(capacity), axis=0, mode="clip")
+
+    index, blocks = padded(draw.rows), draw.blocks
+    if blocks is not None and blocks_vary:
+        blocks = blocks._replace(layout=jax.tree.map(padded, blocks.layout))
+    rates = (padded(rate.astype(np.float32)) for rate in (learning_rate, alpha))
+    return Batch(rows.take(index), target[index], padded(draw.loss_weight), blocks, *rates), n_steps

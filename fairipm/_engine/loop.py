@@ -16,6 +16,7 @@ from jax import Array
 
 from fairipm._engine.network import Layer
 from fairipm._engine.objective import Batch, Spec, objective
+from fairipm._kernels import pair_weights
 
 SOLVERS = {"adam": optax.scale_by_adam(), "sgd": optax.identity()}
 
@@ -96,13 +97,20 @@ def _run_chunk(
     solver = SOLVERS[spec.solver]
     structure = jax.tree.structure(jax.eval_shape(solver.init, state.layers))
 
+    def pairs_at(index: Array | int) -> Array | None:
+        if chunk.blocks is None:
+            return None
+        return pair_weights(**_select(chunk.blocks.layout, index)._asdict(), unbiased=spec.unbiased)
+
+    # XLA would recompute a constant layout's weights for every block of every step.
+    constant = chunk.blocks is None or len(chunk.blocks.layout.size) == 1
+    first_pairs = pairs_at(0)
+
     def step(index: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
         (layers, moments), history = carry
-        batch = jax.tree.map(
-            lambda array: jax.lax.dynamic_index_in_dim(array, index, keepdims=False), chunk
-        )
+        batch, pairs = _select(chunk, index), first_pairs if constant else pairs_at(index)
         gradient, values = jax.grad(objective, has_aux=True)(
-            layers, batch, fairness_weights, bandwidth, spec
+            layers, batch, pairs, fairness_weights, bandwidth, spec
         )
         direction, moments = solver.update(gradient, jax.tree.unflatten(structure, moments))
         layers = jax.tree.map(lambda old, d: old - batch.learning_rate * d, layers, direction)
@@ -111,3 +119,10 @@ def _run_chunk(
 
     history = jnp.zeros((len(chunk.target), 2, len(fairness_weights)), jnp.float32)
     return jax.lax.fori_loop(jnp.uint32(0), n_steps.astype(jnp.uint32), step, (state, history))
+
+
+def _select(arrays: Any, index: Array | int) -> Any:
+    def one(array: Array) -> Array:
+        return jax.lax.dynamic_index_in_dim(array, index if len(array) > 1 else 0, keepdims=False)
+
+    return jax.tree.map(one, arrays)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from fairipm._engine.network import Layer, forward
-from fairipm._kernels import KERNELS, pair_weights
+from fairipm._kernels import KERNELS
 
 
 class Spec(NamedTuple):
@@ -21,21 +21,30 @@ class Spec(NamedTuple):
     solver: str
 
 
-class Blocks(NamedTuple):
-    """Says that a batch starts with `len(weight)` blocks of rows, all laid out alike.
+class Layout(NamedTuple):
+    """The arguments of `pair_weights`: which cell each row of a block belongs to."""
 
-    The penalty is the weighted sum of the blocks' estimates. `pair_weights` explains the rest.
-    """
-
-    weight: Any
     group: Any
     stratum: Any
     size: Any
     n_groups: Any
 
 
+class Blocks(NamedTuple):
+    """Says that a batch starts with `len(weight)` blocks of rows, all laid out alike.
+
+    The penalty is the weighted sum of the blocks' estimates.
+    """
+
+    weight: Any
+    layout: Layout
+
+
 class Batch(NamedTuple):
-    """One batch or, with a leading axis on every array, a chunk of consecutive batches."""
+    """One batch or, with a leading axis on every array, a chunk of consecutive batches.
+
+    In a chunk, an array whose leading axis has length 1 serves every batch.
+    """
 
     x: Any
     target: Any  # a number, or a class's position
@@ -46,16 +55,24 @@ class Batch(NamedTuple):
 
 
 def objective(
-    layers: Sequence[Layer], batch: Batch, fairness_weights: Array, bandwidth: Array, spec: Spec
+    layers: Sequence[Layer],
+    batch: Batch,
+    pairs: Array | None,
+    fairness_weights: Array,
+    bandwidth: Array,
+    spec: Spec,
 ) -> tuple[Array, Array]:
-    """Return the sum of the models' objectives, and their (loss, penalty) as shape (2, models)."""
+    """Return the sum of the models' objectives, and their (loss, penalty) as shape (2, models).
+
+    `pairs` holds the pair weights for the layout of the batch's blocks.
+    """
     out = forward(layers, batch.x, len(batch.target))
     scores, losses = _scores_and_losses(out, batch.target, spec.classify)
     loss = losses @ batch.loss_weight
     penalty = jnp.zeros_like(loss)
-    if batch.blocks is not None:
+    if batch.blocks is not None and pairs is not None:
         quantity = losses[:, None, :] if spec.penalise_loss else scores
-        penalty = _penalty(quantity, batch.blocks, bandwidth, spec)
+        penalty = _penalty(quantity, batch.blocks.weight, pairs, spec.kernel, bandwidth)
     squares = sum((layer.weight**2).sum() for layer in layers)
     total = (loss + fairness_weights * penalty).sum() + batch.alpha / 2 * squares
     return total, jnp.stack([loss, penalty])
@@ -72,17 +89,22 @@ def _scores_and_losses(out: Array, target: Array, classify: bool) -> tuple[Array
     return jnp.exp(log_proba), -jnp.where(is_target[None], log_proba, 0).sum(axis=1)
 
 
-def _penalty(quantity: Array, blocks: Blocks, bandwidth: Array, spec: Spec) -> Array:
+def _penalty(
+    quantity: Array, block_weight: Array, pairs: Array, kernel: str, bandwidth: Array
+) -> Array:
+    """Return each model's D², with its gradient worked out by hand in one pass over the pairs."""
     n_models, n_columns, _ = quantity.shape
-    n_blocks, length = len(blocks.weight), len(blocks.size)
-    weights = pair_weights(
-        blocks.group, blocks.stratum, blocks.size, blocks.n_groups, spec.unbiased
-    )
-    values = quantity[:, :, : n_blocks * length].reshape(-1, length)
-    # The sum is symmetric in the two rows of a pair, so its gradient is twice the gradient
-    # through one of them, which spares the backward pass a second reduction.
-    gaps = values[:, None, :] - jax.lax.stop_gradient(values)[:, :, None]
-    by_row = (weights[None] * KERNELS[spec.kernel](gaps, bandwidth)).sum(axis=1)
-    row_weight = jnp.tile(jnp.repeat(blocks.weight / n_columns, length), n_columns)
-    penalty = by_row.reshape(n_models, -1) @ row_weight
-    return 2 * penalty - jax.lax.stop_gradient(penalty)
+    values = quantity[:, :, : len(block_weight) * len(pairs)].reshape(-1, len(pairs))
+    row_weight = jnp.tile(jnp.repeat(block_weight / n_columns, len(pairs)), n_columns)
+
+    def total(by_row: Array) -> Array:
+        return by_row.reshape(n_models, -1) @ row_weight
+
+    fixed = jax.lax.stop_gradient(values)
+    gaps = fixed[:, None, :] - fixed[:, :, None]
+    steep = pairs[None] * KERNELS[kernel].slope(jnp.abs(gaps), bandwidth)
+    slope = 2 * jnp.where(gaps > 0, steep, jnp.where(gaps < 0, -steep, 0)).sum(axis=1)
+    if kernel == "energy":  # homogeneous of degree one, so the slopes give the value too
+        return total(slope * values)
+    value = (pairs[None] * KERNELS[kernel].value(gaps, bandwidth)).sum(axis=1)
+    return total(value + slope * (values - fixed))

@@ -82,7 +82,7 @@ class WideSparseRows:
             padded(row, np.int32),
             padded(taken.col, np.int32),
             padded(taken.data / self._scale[taken.col], np.float32),
-            np.tile(self._offset, (n_steps, 1)),
+            self._offset[None],
         )
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fairipm._engine.objective import Blocks
+from fairipm._engine.objective import Blocks, Layout
 
 # Longer runs cost more time and remove little more noise. The plug-in baseline's bias falls with
 # the run, so it gets the longest that is affordable.
@@ -96,9 +96,9 @@ class Sampler:
         else:
             position = np.searchsorted(self._cumulative, bucket + uniform, side="right")
             position = np.clip(position, first, first + size - 1)
-        return Draw(self._order[position], self._loss_weight[bucket], self._blocks(n_steps))
+        return Draw(self._order[position], self._loss_weight[bucket], self._blocks())
 
-    def _blocks(self, n_steps: int) -> Blocks | None:
+    def _blocks(self) -> Blocks | None:
         if not self._strata:
             return None
         counts = np.array([self._n_rounds * len(b) * _laps(b) // 2 for b in self._strata])
@@ -106,8 +106,8 @@ class Sampler:
         weight[: counts.sum()] = np.repeat(1 / (counts * len(counts)), counts)
         group = np.repeat(np.arange(2, dtype=np.int32), self._run)
         size = np.full(len(group), self._run, np.float32)
-        fields = weight, group, np.zeros_like(group), size, np.array(2, np.float32)
-        return Blocks(*(np.repeat(field[None], n_steps, axis=0) for field in fields))
+        layout = Layout(group[None], 0 * group[None], size[None], np.array([2], np.float32))
+        return Blocks(weight[None], layout)
 
 
 def _laps(buckets: np.ndarray) -> int:

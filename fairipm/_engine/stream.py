@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fairipm._engine.objective import Blocks
+from fairipm._engine.objective import Blocks, Layout
 from fairipm._engine.sampler import Draw
 
 WINDOW = 64
@@ -96,13 +96,8 @@ def lay_out(
     key = cell + 1 + (n_cells + 1) * np.arange(len(cell))[:, None]
     size = np.where(cell < 0, 0, np.bincount(key.ravel())[key])
     stratum, group = np.divmod(cell.astype(np.int32), np.int32(n_groups))
-    blocks = Blocks(
-        weight=np.full((len(cell), 1), 1 / n_strata, np.float32),
-        group=group,
-        stratum=stratum,
-        size=size.astype(np.float32),
-        n_groups=np.full(len(cell), n_groups, np.float32),
-    )
+    layout = Layout(group, stratum, size.astype(np.float32), np.array([n_groups], np.float32))
+    blocks = Blocks(np.array([[1 / n_strata]], np.float32), layout)
     return Draw(index, weight.astype(np.float32), blocks)
 
 
