@@ -9,6 +9,7 @@ from sklearn.base import is_classifier
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from fairipm import _defaults
 from fairipm._cells import CRITERIA, Strata
 from fairipm._checks import (
     as_array,
@@ -149,8 +150,10 @@ class BaseFairEstimator(VersionedEstimator):
         n_features = X.shape[1]
         scaling = Scaling(np.zeros(n_features), np.ones(n_features))
         varies = np.ones(n_features, dtype=bool)
+        variance = _defaults.assumed_variance(n_features)
         if self.standardize:
-            center, _, scale, varies = describe_columns("X", X, weights)
+            center, std, scale, varies = describe_columns("X", X, weights)
+            variance = max(float(((std / scale)[varies] ** 2).sum()), 1)
             scaling = Scaling(center, scale)
             if not is_classifier(self):
                 y = describe_columns("y", target[:, None], weights)
@@ -159,8 +162,20 @@ class BaseFairEstimator(VersionedEstimator):
         # Plain containers, so that a saved model names no class but the estimator's own.
         self._scaling = scaling._asdict()
         self._strata = self._make_strata(target, weights)._asdict()
+        self._variance = variance
         self._trained_as = self._structure()
         return varies
+
+    def _peak_rate(self) -> float:
+        if not isinstance(self.learning_rate, str):
+            return self.learning_rate
+        linear = not self._hidden_sizes()
+        return _defaults.learning_rate(self.solver, self._variance, is_classifier(self), linear)
+
+    def _l2_weight(self, n_rows: np.ndarray | float) -> np.ndarray | float:
+        if not isinstance(self.alpha, str):
+            return self.alpha
+        return _defaults.alpha(n_rows, self._variance, is_classifier(self))
 
     def _scale_target(self, target: np.ndarray) -> np.ndarray:
         scaling = Scaling(**self._scaling)

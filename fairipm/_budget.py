@@ -39,7 +39,7 @@ def missed_budget(max_unfairness: float, unfairness: np.ndarray, chosen: int) ->
     )
 
 
-def frontier(cv_results: dict[str, Any], score: str, unfairness: str) -> tuple[Any, Any]:
+def frontier(cv_results: dict[str, Any], score: Any, unfairness: Any) -> tuple[Any, Any]:
     """Return each candidate's mean score and positive mean unfairness from `cv_results_`."""
     names = [key.removeprefix("mean_test_") for key in cv_results if key.startswith("mean_test_")]
     if score not in names or unfairness not in names:

@@ -14,20 +14,32 @@ def batch_size(n_rows: int, n_cells: int, n_features: int) -> int:
 
 
 def epochs(n_rows: int, steps_per_epoch: int, solver: str) -> int:
-    steps = min(max(30 * math.sqrt(n_rows), 1000), 20_000) * (1 if solver == "adam" else 4)
+    steps = min(max(25 * math.sqrt(n_rows), 1000), 20_000) * (1 if solver == "adam" else 4)
     return max(2, math.ceil(steps / steps_per_epoch))
 
 
-def alpha(n_rows: np.ndarray | float, n_features: int, classify: bool) -> np.ndarray | float:
-    return 5 / n_rows
+def assumed_variance(n_features: int) -> float:
+    """Stand in for the features' total variance when `standardize=False` leaves it unmeasured."""
+    return min(n_features, 100)
 
 
-def learning_rate(solver: str, row_size: float, classify: bool) -> float:
-    """The peak rate. `row_size` is the number of values in a row, or of non-zeros if sparse."""
+def alpha(n_rows: np.ndarray | float, variance: float, classify: bool) -> np.ndarray | float:
+    """A normal prior on the weights, tighter as the rescaled features' total `variance` grows.
+
+    Keeping the scores' prior variance fixed takes the power 1 for a linear model and 1/2 for one
+    hidden layer; validation rows favoured a power in between. The cap stops the prior from
+    switching off every hidden unit when there are more features than rows.
+    """
+    return np.minimum((0.6 if classify else 1.5) * variance**0.75 / n_rows, 0.07)
+
+
+def learning_rate(solver: str, variance: float, classify: bool, linear: bool) -> float:
+    """The peak rate."""
     if solver == "adam":
-        return 0.01 * min(1, math.sqrt(128 / row_size))
-    # Plain SGD is stable below 2 / curvature, and the curvature is at most about the row size.
-    return min(0.05, 0.5 / row_size) * (4 if classify else 1)
+        # Adam moves each weight by about the rate, and a lone layer's weights have farther to go.
+        return (0.05 if linear else 0.01) * min(1, 4 / math.sqrt(variance))
+    # Plain SGD is stable below 2 / curvature, and the curvature is at most about the variance.
+    return min(0.05, 0.5 / variance) * (4 if classify else 1)
 
 
 def fit_schedule(step: np.ndarray, n_steps: int) -> np.ndarray:

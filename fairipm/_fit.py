@@ -6,7 +6,7 @@ from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import clone, is_classifier
+from sklearn.base import clone
 
 from fairipm import _defaults
 from fairipm._base import BaseFairEstimator
@@ -16,7 +16,7 @@ from fairipm._engine.chunks import make_chunk
 from fairipm._engine.loop import State, diverged, initial_state, steps_per_chunk, train
 from fairipm._engine.network import Layer, initial_layers
 from fairipm._engine.objective import Batch
-from fairipm._engine.rows import is_wide_sparse, make_rows
+from fairipm._engine.rows import make_rows
 from fairipm._engine.sampler import Sampler
 from fairipm._groups import encode_groups
 from fairipm._progress import CallbackSupportMixin, progress_bar, with_callbacks
@@ -129,23 +129,18 @@ class Run:
     def _plan(self, X: Any, cells: np.ndarray, n_groups: int, weights: np.ndarray | None) -> None:
         """Resolve the "auto" parameters."""
         model, (n_rows, n_features) = self._estimator, X.shape
-        classify = is_classifier(model)
-
-        def chosen(name: str, automatic: Any) -> Any:
-            return automatic if isinstance(getattr(model, name), str) else getattr(model, name)
-
-        n_cells = np.count_nonzero(np.bincount(cells + 1))
-        batch_size = chosen("batch_size", _defaults.batch_size(n_rows, int(n_cells), n_features))
+        batch_size, n_epochs = model.batch_size, model.max_iter
+        if isinstance(batch_size, str):
+            n_cells = int(np.count_nonzero(np.bincount(cells + 1)))
+            batch_size = _defaults.batch_size(n_rows, n_cells, n_features)
         self._sampler = Sampler(cells, n_groups, weights, batch_size, bool(model.unbiased))
         self._epoch = math.ceil(n_rows / self._sampler.batch_size)
-        self.n_epochs = int(chosen("max_iter", _defaults.epochs(n_rows, self._epoch, model.solver)))
-        row_size = max(X.nnz / n_rows, 1) if is_wide_sparse(X) else n_features
-        self._rate = chosen(
-            "learning_rate", _defaults.learning_rate(model.solver, row_size, classify)
-        )
+        if isinstance(n_epochs, str):
+            n_epochs = _defaults.epochs(n_rows, self._epoch, model.solver)
+        self.n_epochs = int(n_epochs)
         # Unequal weights carry the information of fewer rows (Kish's effective sample size).
         n_effective = n_rows if weights is None else weights.sum() ** 2 / (weights @ weights)
-        self._alpha = chosen("alpha", _defaults.alpha(n_effective, n_features, classify))
+        self._rate, self._alpha = model._peak_rate(), model._l2_weight(n_effective)
 
     def _start(self, X: Any, varies: np.ndarray, weights: np.ndarray | None) -> None:
         model, (n_rows, n_features) = self._estimator, X.shape

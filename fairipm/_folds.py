@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from sklearn.base import is_classifier
 from sklearn.metrics import check_scoring
 from sklearn.model_selection import KFold, StratifiedGroupKFold, StratifiedKFold, check_cv
 from sklearn.utils import _safe_indexing, indexable
@@ -147,3 +148,18 @@ class OutOfFold:
         filled = np.zeros((len(y_pred), len(labels)))
         filled[:, np.searchsorted(labels, fold.described["labels"])] = y_pred
         return filled
+
+
+def mean_fold_noise_floor(
+    search: Any, scorer: FairnessScorer, X: Any, y: Any, sensitive_features: Any
+) -> float:
+    """Return the noise floor of a scikit-learn search's unfairness, which is a mean over folds."""
+    data = Data.checked(X, y, scorer._groups(X, sensitive_features), None)
+    y_pred, described = respond(search.best_estimator_, X, scorer.response_method)
+    splitter = check_cv(search.cv, data.y, classifier=is_classifier(search))
+    rng, draws = np.random.default_rng(0), []
+    for _, test in splitter.split(data.X, data.y):
+        y_true, groups, _ = data.metadata(test)
+        comparison, measure = scorer._compare(y_true, y_pred[test], groups, None, described)
+        draws.append(Resampler(comparison, [measure], rng).permuted(_N_RESAMPLES))
+    return noise_floor(np.mean(draws, axis=0)).item()

@@ -183,20 +183,18 @@ class StreamMixin(BaseFairEstimator):
                     batch_size=self._stream_batch_size(),
                     unbiased=bool(self.unbiased),
                 )
-                yield make_chunk(draw, rows, target, rate[steps], alpha[steps], capacity, blocks_vary=True)
+                yield make_chunk(
+                    draw, rows, target, rate[steps], alpha[steps], capacity, blocks_vary=True
+                )
 
     def _rates(self, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each batch's learning rate and L2 weight, from its place in the stream."""
-        classify, n_features = is_classifier(self), self.n_features_in_
-        rate, alpha = self.learning_rate, self.alpha
-        if isinstance(rate, str):
-            decay = _defaults.stream_schedule(self._seen["steps"] + np.arange(len(ends)))
-            rate = _defaults.learning_rate(self.solver, min(n_features, 1024), classify) * decay
-        if isinstance(alpha, str):
-            # The rule would crush a model that has seen only a handful of rows.
-            n_rows = np.maximum(self._seen["rows"] + ends, 1000)
-            alpha = _defaults.alpha(n_rows, n_features, classify)
-        return np.broadcast_to(rate, len(ends)), np.broadcast_to(alpha, len(ends))
+        rate = np.full(len(ends), self._peak_rate(), dtype=float)
+        if isinstance(self.learning_rate, str):
+            rate *= _defaults.stream_schedule(self._seen["steps"] + np.arange(len(ends)))
+        # The rule for alpha would crush a model that has seen only a handful of rows.
+        alpha = self._l2_weight(np.maximum(self._seen["rows"] + ends, 1000))
+        return rate, np.broadcast_to(alpha, len(ends))
 
     def _check_waiting(
         self, cells: np.ndarray, bounds: np.ndarray, n_cells: int, n_waited: int

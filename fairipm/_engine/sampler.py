@@ -17,7 +17,7 @@ from fairipm._engine.objective import Blocks, Layout
 
 # Longer runs cost more time and remove little more noise. The plug-in baseline's bias falls with
 # the run, so it gets the longest that is affordable.
-_LONGEST_RUN = {True: 16, False: 256}
+_LONGEST_RUN = {True: 32, False: 256}
 
 
 class Draw(NamedTuple):

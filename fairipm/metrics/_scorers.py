@@ -17,7 +17,7 @@ from fairipm.metrics._comparison import Comparison, compare, unfairness
 from fairipm.metrics._measures import MEASURES, Measure, make_measure
 from fairipm.metrics._unfairness import METRICS
 
-_RESPONSE_METHODS = ("predict_proba", "decision_function", "predict")
+_RESPONSE_METHODS = ("auto", "predict_proba", "decision_function", "predict")
 _FROM_THE_CALL = ("y_true", "y_pred", "sensitive_features", "sample_weight")
 
 
@@ -28,6 +28,7 @@ def final_step(estimator: Any) -> Any:
 
 def respond(estimator: Any, X: Any, response_method: str) -> tuple[Any, dict[str, Any]]:
     """Return an estimator's scores, and the metric arguments that say what they are."""
+    check_option("response_method", response_method, _RESPONSE_METHODS)
     if response_method == "auto":
         # A margin is left alone: risk parity cannot use it, and its scale is arbitrary.
         has_probabilities = hasattr(estimator, "predict_proba") and not is_regressor(estimator)
@@ -168,7 +169,7 @@ def make_fairness_scorer(
     """
     metric = next((name for name, function in METRICS.items() if function is metric), metric)
     check_option("metric", metric, MEASURES)
-    check_option("response_method", response_method, ("auto", *_RESPONSE_METHODS))
+    check_option("response_method", response_method, _RESPONSE_METHODS)
     # Checked now, because a search would turn a later error into NaN.
     allowed = [name for name in signature(METRICS[metric]).parameters if name not in _FROM_THE_CALL]
     for name in metric_params:

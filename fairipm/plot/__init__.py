@@ -1,0 +1,6 @@
+"""Plots, as scikit-learn style Display classes. They need the `plot` extra."""
+
+from fairipm.plot._frontier import FrontierDisplay
+from fairipm.plot._group_cdf import GroupCDFDisplay
+
+__all__ = ["FrontierDisplay", "GroupCDFDisplay"]

@@ -1,0 +1,24 @@
+"""matplotlib, imported only when something is drawn."""
+
+from typing import Any
+
+# Text properties under which a user's label appears as typed, dollar signs and all.
+AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+def pyplot() -> Any:
+    try:
+        import matplotlib.pyplot
+    except ImportError as error:
+        raise ImportError(
+            "Plots need matplotlib. Install it with `pip install matplotlib`, or install the "
+            'fairipm[plot] extra: `pip install ".[plot]"` in a clone.'
+        ) from error
+    return matplotlib.pyplot
+
+
+def add_legend(ax: Any, handles: list[Any], labels: list[str], **options: Any) -> None:
+    # The labels are set afterwards, because a legend may drop one that starts with an underscore.
+    legend = ax.legend(handles, ["label"] * len(labels), **options)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, **AS_TYPED)
