@@ -1,0 +1,65 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fairipm.penalty import kernel_penalty
+from tests.helpers import gram, plug_in
+
+pytestmark = pytest.mark.parametrize("kernel", ["energy", "gaussian", "laplacian"])
+SCORES = np.random.default_rng(0).normal(size=(12, 2)).astype("f")
+GROUPS = np.array([0, 1, 2, 0, 0, 1, 2, 2, 0, 1, 0, 0])
+
+
+def u_statistic(a, b, kernel, bandwidth):
+    within = [gram(s, s, kernel, bandwidth)[~np.eye(len(s), dtype=bool)].mean() for s in (a, b)]
+    return sum(within) - 2 * gram(a, b, kernel, bandwidth).mean()
+
+
+@pytest.mark.parametrize(("unbiased", "oracle"), [(True, u_statistic), (False, plug_in)])
+def test_value_is_the_mean_over_pairs_and_columns(kernel, unbiased, oracle):
+    expected = [
+        oracle(column[a == GROUPS], column[b == GROUPS], kernel, 0.6)
+        for column in SCORES.T
+        for a, b in itertools.combinations(range(3), 2)
+    ]
+    with jax.numpy_rank_promotion("raise"):
+        value = kernel_penalty(
+            SCORES, GROUPS, n_groups=3, kernel=kernel, bandwidth=0.6, unbiased=unbiased
+        )
+    assert value == pytest.approx(np.mean(expected), abs=1e-5)
+
+
+def test_jit_vmap_and_grad_agree_with_finite_differences(kernel):
+    groups = GROUPS % 2
+    gradient = jax.grad(lambda s, g: kernel_penalty(s, g, kernel=kernel))
+    actual = jax.jit(jax.vmap(gradient, in_axes=(1, None)))(SCORES, groups)
+    for column, row in zip(SCORES.T.astype(float), actual, strict=True):
+        moved = [column + step for step in np.vstack([np.zeros(12), 1e-7 * np.eye(12)])]
+        values = np.array([u_statistic(s[groups == 0], s[groups == 1], kernel, 1) for s in moved])
+        np.testing.assert_allclose(row, (values[1:] - values[0]) / 1e-7, atol=1e-5)
+
+
+@pytest.mark.parametrize("groups", [[0, 0, 0, 0], [0, 0, 0, 1], [-1, -1, -1, -1]])
+def test_too_few_groups_give_zero(kernel, groups):
+    value, gradient = jax.value_and_grad(kernel_penalty)(SCORES[:4, 0], groups, kernel=kernel)
+    assert value == 0
+    assert not gradient.any()
+
+
+def test_ties_have_zero_gradient(kernel):
+    assert not jax.grad(kernel_penalty)(jnp.ones(12), GROUPS % 2, kernel=kernel).any()
+
+
+def test_absent_groups_and_padding_are_left_out(kernel):
+    padded = np.append(SCORES[:, 0], np.nan), np.append(GROUPS, -1)
+    expected = kernel_penalty(SCORES[:, 0], GROUPS, n_groups=3, kernel=kernel)
+    assert kernel_penalty(*padded, n_groups=5, kernel=kernel) == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_code_out_of_range_is_never_ignored(kernel):
+    with pytest.raises(ValueError, match="n_groups is 2"):
+        kernel_penalty(SCORES, GROUPS, kernel=kernel)
+    assert np.isnan(jax.jit(lambda g: kernel_penalty(SCORES, g, kernel=kernel))(GROUPS))

@@ -1,0 +1,114 @@
+"""Compilation, progress, threads and interruption."""
+
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+from sklearn.model_selection import GridSearchCV
+
+from fairipm import FairClassifier, FairRegressor
+from fairipm._engine import loop
+from tests.helpers import compilations, toy
+
+
+def test_a_grid_compiles_once():
+    X, _, y, group = toy(1003)
+    model = FairClassifier(hidden_layer_sizes=(11,), max_iter=20, random_state=0)
+    with compilations() as seen:
+        grid = {"fairness_weight": [0, 1, 3], "alpha": [0, 0.01]}
+        GridSearchCV(model, grid, cv=5).fit(X, y, sensitive_features=group)
+        model.fit(X[:200, :3], y[:200], sensitive_features=group[:200], sample_weight=1.0 + y[:200])
+    assert len(seen) == 1
+
+
+def test_a_stream_costs_few_compilations_and_few_calls(monkeypatch):
+    X, y, _, group = toy(40_000, shares=(0.95, 0.05))
+    calls, run_chunk = [], loop._run_chunk
+    monkeypatch.setattr(loop, "_run_chunk", lambda *args: calls.append(1) or run_chunk(*args))
+    model = FairRegressor(hidden_layer_sizes=(13,), batch_size=4, random_state=0)
+    with compilations() as seen:
+        for rows in np.array_split(np.arange(40_000), 3):
+            model.partial_fit(X[rows], y[rows], sensitive_features=group[rows])
+    assert 1 <= len(seen) <= 4
+    assert len(calls) < model.n_iter_ / 30
+
+
+def test_strict_and_64_bit_jax_settings_give_the_same_model():
+    X, value, _, group = toy()
+    y, model = np.digitize(value, [0, 1]), FairClassifier(max_iter=5, random_state=0)
+    expected = model.fit(X, y, sensitive_features=group).predict_proba(X)
+    with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
+        actual = model.fit(X, y, sensitive_features=group).predict_proba(X)
+        model.partial_fit(X, y, sensitive_features=group)
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+    assert jax.config.jax_default_matmul_precision is None
+
+
+def test_two_fits_at_once_in_threads():
+    X, y, _, group = toy()
+
+    def fit(seed):
+        return FairRegressor(random_state=seed).fit(X, y, sensitive_features=group).predict(X)
+
+    with ThreadPoolExecutor(2) as pool:
+        np.testing.assert_array_equal(list(pool.map(fit, range(4))), [fit(s) for s in range(4)])
+
+
+def test_ctrl_c_stops_a_fit_and_keeps_the_previous_model(monkeypatch):
+    X, y, _, group = toy()
+    model = FairRegressor(random_state=0).fit(X, y, sensitive_features=group)
+    before, calls, run_chunk = model.predict(X), [], loop._run_chunk
+
+    def interrupted(*args):
+        calls.append(1)
+        if len(calls) == 3:
+            threading.Thread(target=signal.raise_signal, args=[signal.SIGINT]).start()
+        return run_chunk(*args)
+
+    monkeypatch.setattr(loop, "_run_chunk", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model.set_params(max_iter=10**6).fit(X[:, :2], -y, sensitive_features=group)
+    assert len(calls) < 10
+    np.testing.assert_array_equal(model.predict(X), before)
+
+
+def test_verbose_shows_a_bar(capsys):
+    X, y, _, group = toy()
+    FairRegressor(random_state=0).fit(X, y, sensitive_features=group)
+    assert capsys.readouterr() == ("", "")
+    FairRegressor(random_state=0, verbose=True).fit(X, y, sensitive_features=group)
+    assert capsys.readouterr().err.endswith("] 100%\n")
+
+
+class Watcher:
+    def __init__(self, stop_after=None):
+        self.stop_after, self.epochs = stop_after, []
+
+    def setup(self, estimator, context):
+        pass
+
+    teardown = on_fit_task_begin = setup
+
+    def on_fit_task_end(self, estimator, context, *, fitted_estimator=None):
+        if context.task_name == "epoch":
+            self.epochs.append(fitted_estimator.n_iter_)
+        return len(self.epochs) == self.stop_after
+
+
+def test_callbacks_watch_and_stop_without_changing_the_model():
+    callback = pytest.importorskip("sklearn.callback", reason="callbacks need scikit-learn 1.9")
+    X, y, _, group = toy()
+
+    def fit(*callbacks):
+        model = FairRegressor(max_iter=20, random_state=0).set_callbacks(*callbacks)
+        return model.fit(X, y, sensitive_features=group)
+
+    watcher, monitor = Watcher(), callback.ScoringMonitor(scoring="r2")
+    watched = fit(watcher, monitor, callback.ProgressBar())
+    np.testing.assert_array_equal(watched.predict(X), fit().predict(X))
+    assert watcher.epochs == list(range(1, 21))
+    assert monitor.get_logs().data_as_pandas["r2"].max() >= watched.score(X, y) - 1e-9
+    assert fit(Watcher(stop_after=15)).n_iter_ == 15

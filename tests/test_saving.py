@@ -1,0 +1,75 @@
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import joblib
+import numpy as np
+import pytest
+import skops.io
+
+from fairipm import _state
+from tests.saved_models import VALUE, X, continued, make_models, outputs
+
+LOAD = """
+import json, pickle, sys, joblib, skops.io
+from tests.saved_models import continued, outputs
+names = ["FairClassifier", "FairRegressor", "FairSearchCV", "TreeBinEncoder"]
+trusted = [t for t in skops.io.get_untrusted_types(file=sys.argv[3]) if t.split(".")[-1] in names]
+loaded = [
+    pickle.load(open(sys.argv[1], "rb")),
+    joblib.load(sys.argv[2]),
+    skops.io.load(sys.argv[3], trusted=trusted),
+]
+print(json.dumps([[*map(outputs, m.values()), outputs(continued(m["stream"]))] for m in loaded]))
+"""
+
+
+@pytest.fixture(scope="module")
+def models():
+    return make_models()
+
+
+def test_round_trips_in_a_new_process(tmp_path):
+    models, files = make_models(), [tmp_path / name for name in ("pickle", "joblib", "skops")]
+    files[0].write_bytes(pickle.dumps(models))
+    joblib.dump(models, files[1])
+    skops.io.dump(models, files[2])
+    command = [sys.executable, "-c", LOAD, *files]
+    loaded = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
+    assert loaded == [[*map(outputs, models.values()), outputs(continued(models["stream"]))]] * 3
+
+
+@pytest.mark.parametrize("version", range(1, _state.FORMAT_VERSION + 1))
+def test_models_saved_by_every_release_load_whole(version, models):
+    folder = Path(__file__).with_name("saved_models") / f"format_{version}"
+    expected = json.loads((folder / "expected.json").read_text())
+    loaded = {file.stem: pickle.loads(file.read_bytes()) for file in folder.glob("*.pickle")}
+    assert loaded.keys() == models.keys()
+    for name, model in loaded.items():
+        np.testing.assert_allclose(outputs(model), expected[name], atol=1e-12)
+        assert vars(model).keys() == vars(models[name]).keys()
+    resumed = outputs(continued(loaded["stream"]))
+    np.testing.assert_allclose(resumed, expected["stream, continued"], atol=1e-3)
+
+
+def test_a_newer_format_is_refused(models, monkeypatch):
+    for model in models.values():
+        with monkeypatch.context() as patch:
+            patch.setattr(_state, "FORMAT_VERSION", _state.FORMAT_VERSION + 1)
+            saved = pickle.dumps(model)
+        with pytest.raises(ValueError, match="newer fairipm.*Upgrade"):
+            pickle.loads(saved)
+
+
+def test_only_waiting_rows_are_saved(models):
+    for name, model in models.items():
+        saved = pickle.dumps(model)
+        held = [k for k in range(1, len(X)) if X[k, 1].tobytes() in saved]
+        if name == "stream":
+            assert 0 < len(held) < 50
+            assert held == list(range(held[0], 150))
+        else:
+            assert not held
+            assert not any(value.tobytes() in saved for value in VALUE[1:])

@@ -1,0 +1,162 @@
+"""The expected gradient of a batch is the gradient of the whole objective."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+from fairipm._engine import stream
+from fairipm._engine.network import Layer
+from fairipm._engine.objective import Batch, Spec, objective
+from fairipm._engine.sampler import Sampler
+from fairipm._kernels import pair_weights
+from tests.helpers import full_objective
+
+LAM = 2.0
+W = np.array([0.9, -0.5, 0.3], np.float32)
+
+
+def population(sizes):
+    """Rows with `sizes[cell]` in each cell."""
+    rng = np.random.default_rng(0)
+    cells = rng.permutation(np.repeat(list(sizes), list(sizes.values())))
+    X = rng.normal(size=(len(cells), 3)) + 0.4 * cells[:, None]
+    return X.astype("f"), (rng.normal(size=len(cells)) - cells).astype("f"), cells
+
+
+def gradients(draw, X, y, spec):
+    """Each batch's gradient with respect to W."""
+
+    def one(rows, loss_weight, layout):
+        blocks = draw.blocks._replace(weight=draw.blocks.weight[0])
+        batch = Batch(
+            jax.numpy.asarray(X)[rows], jax.numpy.asarray(y)[rows], loss_weight, blocks, 0, 0
+        )
+        pairs = pair_weights(*layout, spec.unbiased)
+        layers = [Layer(W[None, None], np.zeros((1, 1), "f"))]
+        gradient, _ = jax.grad(objective, has_aux=True)(layers, batch, pairs, LAM, 0.7, spec)
+        return gradient[0].weight[0, 0]
+
+    n = len(draw.rows)
+    layout = [np.broadcast_to(part, (n, *part.shape[1:])) for part in draw.blocks.layout]
+    each = jax.lax.map(
+        lambda a: one(*a), (draw.rows, draw.loss_weight, layout), batch_size=min(n, 50)
+    )
+    return np.asarray(each, float)
+
+
+def z_scores(sampled, X, y, cells, n_groups, weights, spec):
+    arguments = X, y, cells, n_groups, weights, spec.kernel, spec.penalise_loss, LAM
+    exact = jax.jit(jax.grad(lambda w: full_objective(w, *arguments)))(W)
+    return np.abs(sampled.mean(0) - exact) / (sampled.std(0) / np.sqrt(len(sampled)))
+
+
+@pytest.mark.parametrize("unbiased", [True, False])
+@pytest.mark.parametrize(
+    ("sizes", "n_groups", "batch_size", "weighted", "kernel", "by_loss"),
+    [
+        ({0: 25, 1: 5}, 2, 4, False, "energy", False),
+        ({0: 25, 1: 5}, 2, 9, True, "gaussian", False),
+        ({0: 20, 1: 1, 2: 6}, 3, 4, True, "laplacian", False),
+        ({0: 9, 1: 3, 2: 6, 3: 4}, 4, 10, True, "energy", True),
+        ({-1: 12, 0: 9, 1: 4}, 2, 8, True, "energy", False),
+        ({0: 8, 1: 3, 2: 5, 3: 7, 5: 4, 7: 5}, 3, 4, False, "energy", False),
+    ],
+    ids=["unequal", "weights", "a one-row group", "risk parity", "rows in no cell", "empty cells"],
+)
+def test_fit_batches(sizes, n_groups, batch_size, weighted, kernel, by_loss, unbiased):
+    X, y, cells = population(sizes)
+    rng = np.random.default_rng(1)
+    weights = rng.exponential(size=len(y)) if weighted else np.ones(len(y))
+    sampler = Sampler(cells, n_groups, weights if weighted else None, batch_size, unbiased)
+    spec = Spec(False, by_loss, kernel, unbiased, "sgd")
+    sampled = gradients(sampler.draw(rng, 100_000), X, y, spec)
+    z = z_scores(sampled, X, y, cells, n_groups, weights, spec)
+    assert z.max() < 4 if unbiased else z.max() > 8
+
+
+def test_large_fit_batches():
+    X, y, cells = population({0: 40, 1: 4, 2: 9})
+    spec = Spec(False, False, "energy", True, "sgd")
+    draw = Sampler(cells, 3, None, 300, True).draw(np.random.default_rng(0), 3000)
+    assert z_scores(gradients(draw, X, y, spec), X, y, cells, 3, np.ones(53), spec).max() < 4
+
+
+@pytest.mark.parametrize("batch_size", [1, 4, 7, 33, 256, 1000])
+def test_fit_batches_hold_two_of_each_cell_at_its_true_share(batch_size):
+    _, _, cells = population({-1: 300, 0: 500, 1: 3, 2: 40, 4: 7})
+    draw = Sampler(cells, 3, None, batch_size, True).draw(np.random.default_rng(0), 5)
+    for rows, weights in zip(draw.rows, draw.loss_weight, strict=True):
+        assert np.bincount(cells[rows] + 1)[np.unique(cells) + 1].min() >= 2
+        shares = np.bincount(cells[rows] + 1, weights)
+        np.testing.assert_allclose(shares, np.bincount(cells + 1) / len(cells), rtol=1e-5)
+
+
+@pytest.mark.parametrize("unbiased", [True, False])
+@pytest.mark.parametrize(
+    ("sizes", "shape", "longest_block"),
+    [
+        ({0: 38, 1: 2}, (1, 2), 1024),
+        ({0: 38, 1: 2}, (1, 2), 8),
+        ({-1: 8, 0: 9, 1: 4, 2: 5}, (1, 3), 1024),
+        ({0: 9, 1: 4, 2: 5, 3: 6}, (2, 2), 1024),
+    ],
+    ids=["a 5% group", "a batch longer than its block", "rows in no cell", "two strata"],
+)
+def test_stream_batches(sizes, shape, longest_block, unbiased, monkeypatch):
+    monkeypatch.setattr(stream, "_LONGEST_BLOCK", longest_block)
+    X, y, cells = population(sizes)
+    arrivals = np.random.default_rng(1).integers(len(y), size=400_000)
+    bounds = np.append(0, stream.batch_ends(cells[arrivals], shape[0] * shape[1], 4))[:8001]
+    lengths = np.diff(bounds)
+    options = {"shape": shape, "batch_size": 4, "unbiased": unbiased}
+    draw = stream.lay_out(cells[arrivals], bounds[:-1], lengths, lengths.max(), **options)
+    spec = Spec(False, False, "energy", unbiased, "sgd")
+    sampled = gradients(draw._replace(rows=arrivals[draw.rows]), X, y, spec)
+    z = z_scores(sampled, X, y, cells, shape[1], np.ones(len(y)), spec)
+    assert z.max() < 4 if unbiased else z.max() > 8
+
+
+@pytest.mark.parametrize(
+    ("shares", "batch_size"),
+    [
+        ({0: 0.95, 1: 0.05}, 4),
+        ({0: 0.7, 1: 0.3}, 7),
+        ({0: 0.5, 1: 0.3, 2: 0.2}, 4),
+        ({-1: 0.3, 0: 0.4, 1: 0.3}, 6),
+    ],
+)
+def test_loss_weights_by_exact_summation(shares, batch_size):
+    """Sum over every way that a batch can close: each cell's expected weight is its share."""
+    cells, expected = list(shares), np.zeros(len(shares))
+    open_batches = {(0,) * len(cells): 1.0}
+    while sum(open_batches.values()) > 1e-11:
+        following = {}
+        for (counts, chance), k in itertools.product(open_batches.items(), range(len(cells))):
+            after = tuple(count + (j == k) for j, count in enumerate(counts))
+            chance = chance * shares[cells[k]]
+            full = all(n >= 2 for cell, n in zip(cells, after, strict=True) if cell >= 0)
+            if sum(after) < batch_size or not full:
+                if chance > 1e-17:
+                    following[after] = following.get(after, 0) + chance
+                continue
+            batch = np.append(np.repeat(cells, counts), cells[k])
+            weights = stream.loss_weights(batch[None], np.array([len(batch)]), batch_size)[0]
+            expected += chance * np.array([weights[batch == cell].sum() for cell in cells])
+        open_batches = following
+    np.testing.assert_allclose(expected, list(shares.values()), atol=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_batches_close_at_the_first_row_that_allows_it(seed):
+    rng = np.random.default_rng(seed)
+    n_cells, batch_size = rng.integers(0, 5), rng.integers(1, 12)
+    cells = rng.integers(-1, n_cells, size=rng.integers(1, 200))
+    expected, batch = [], []
+    for position, cell in enumerate(cells):
+        batch.append(cell)
+        if len(batch) >= batch_size and all(batch.count(c) >= 2 for c in range(n_cells)):
+            expected.append(position + 1)
+            batch = []
+    assert stream.batch_ends(cells, n_cells, batch_size).tolist() == expected
