@@ -1,1 +1,1 @@
-"""Benchmarks. Run each from the repository root, as `python -m benchmarks.NAME`."""
+"""Benchmarks. Run them from the repository root, as `python -m benchmarks [NAME ...]`."""

@@ -1,4 +1,6 @@
-"""Summaries of a method's (unfairness, score) points."""
+"""Summaries of a method's (unfairness, score) points, and timers."""
+
+import time
 
 import numpy as np
 
@@ -19,3 +21,18 @@ def area(unfairness, score):
     order = np.argsort(unfairness)
     widths = np.diff(np.asarray(unfairness)[order], append=1)
     return float(np.maximum.accumulate(np.asarray(score)[order]) @ widths)
+
+
+def race(contenders, repeats):
+    """Return each function's median seconds. They take turns, so that drift affects all alike."""
+    seconds = {name: [] for name in contenders}
+    for _ in range(repeats + 1):
+        for name, function in contenders.items():
+            seconds[name].append(timed(function))
+    return {name: np.median(times[1:]) for name, times in seconds.items()}  # the first compiles
+
+
+def timed(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start

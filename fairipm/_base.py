@@ -30,6 +30,14 @@ from fairipm._warnings import warn
 
 # partial_fit cannot continue a model after a change to one of these.
 _STRUCTURAL = ("criterion", "standardize", "solver", "n_strata", "pos_label")
+# Scores that vary less than this, relative to the target, are as good as constant.
+_COLLAPSED = 0.05
+
+
+def spaced_rows(X: Any, target: np.ndarray) -> tuple[Any, np.ndarray]:
+    """Take enough rows to judge the spread of the scores by."""
+    rows = np.linspace(0, len(target) - 1, min(len(target), 2000)).astype(int)
+    return X[rows], target[rows]
 
 
 class BaseFairEstimator(VersionedEstimator):
@@ -53,6 +61,7 @@ class BaseFairEstimator(VersionedEstimator):
     group_labels_: np.ndarray | None
     n_features_in_: int
     n_iter_: int
+    _seen: dict[str, int]  # the steps and rows trained on
 
     def _learn_target(self, y: np.ndarray) -> None:
         """Record what a fresh model must know of `y` before it can encode it."""
@@ -194,6 +203,19 @@ class BaseFairEstimator(VersionedEstimator):
             f"{type(self).__name__} got no sensitive_features, so it trains with no fairness "
             f"penalty. {how}. Set fairness_weight=0 if no penalty is wanted."
         )
+
+    def _warn_if_collapsed(self, X: Any, target: np.ndarray) -> None:
+        # Every model starts out constant, so a short run proves nothing.
+        if self.group_labels_ is None or self.fairness_weight == 0 or self._seen["steps"] < 100:
+            return
+        spread = self._relative_spread(X, target)
+        if spread < _COLLAPSED:
+            warn(
+                f"With fairness_weight={self.fairness_weight:g} the scores have collapsed: their "
+                f"spread is {spread:.1%} of the target's, so the model is nearly constant, and "
+                "fair only because it is useless. Lower fairness_weight; if the spread stays this "
+                "small at 0, the features do not predict the target."
+            )
 
     def _raw_output(self, X: Any) -> np.ndarray:
         check_is_fitted(self)

@@ -7,7 +7,7 @@ import numpy as np
 
 def batch_size(n_rows: int, n_cells: int, n_features: int) -> int:
     """A power of two from a few wide bands, so that folds rarely differ and recompile."""
-    by_rows = 128 if n_rows < 5_000 else 256 if n_rows < 500_000 else 1024
+    by_rows = 256 if n_rows < 500_000 else 1024
     # Every step updates all the weights, which only a large batch repays when X is very wide.
     wanted = max(by_rows, 8 * n_cells, min(n_features // 32, n_rows // 16, 4096))
     return 1 << (wanted - 1).bit_length()
@@ -46,6 +46,15 @@ def fit_schedule(step: np.ndarray, n_steps: int) -> np.ndarray:
     """Warm up over the first 2% of the steps, then follow a cosine down to zero."""
     warm_up = np.minimum((step + 1) / (0.02 * n_steps), 1)
     return warm_up * (1 + np.cos(np.pi * step / n_steps)) / 2
+
+
+def easing(step: np.ndarray, n_steps: int) -> np.ndarray:
+    """The power that takes a large λ from 1 to its full value over the first 70% of the steps.
+
+    At full weight from the start, the penalty's noise drowns the loss before the network has
+    found its features.
+    """
+    return np.minimum((step + 1) / (0.7 * n_steps), 1)
 
 
 def stream_schedule(step: np.ndarray) -> np.ndarray:

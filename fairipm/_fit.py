@@ -9,23 +9,19 @@ import numpy as np
 from sklearn.base import clone
 
 from fairipm import _defaults
-from fairipm._base import BaseFairEstimator
+from fairipm._base import BaseFairEstimator, spaced_rows
 from fairipm._cells import Strata, check_cells
 from fairipm._checks import check_alignment, check_weights, make_rng
 from fairipm._engine.chunks import make_chunk
 from fairipm._engine.loop import State, diverged, initial_state, steps_per_chunk, train
 from fairipm._engine.network import Layer, initial_layers
-from fairipm._engine.objective import Batch
+from fairipm._engine.objective import Batch, Rates
 from fairipm._engine.rows import make_rows
 from fairipm._engine.sampler import Sampler
 from fairipm._groups import encode_groups
 from fairipm._progress import CallbackSupportMixin, progress_bar, with_callbacks
 from fairipm._scaling import Scaling
 from fairipm._state import unchanged_on_failure
-from fairipm._warnings import warn
-
-# Scores that vary less than this, relative to the target, are as good as constant.
-_COLLAPSED = 0.05
 
 
 class FitMixin(CallbackSupportMixin, BaseFairEstimator):
@@ -66,7 +62,7 @@ class FitMixin(CallbackSupportMixin, BaseFairEstimator):
                         data["metadata"] = {"sample_weight": sample_weight}
                     self._train_with_callbacks(run, context, advance, data)
             self.__dict__.update(run.attributes(0))
-            run.warn_if_collapsed(self)
+            self._warn_if_collapsed(*run.probe)
         return self
 
     def _train_with_callbacks(
@@ -120,8 +116,7 @@ class Run:
         elif max(fairness_weights) > 0:
             estimator._warn_of_no_groups("fit")
 
-        probe = np.linspace(0, len(y) - 1, min(len(y), 2000)).astype(int)
-        self._probe = X[probe], target[probe]
+        self.probe = spaced_rows(X, target)
         self._target = estimator._scale_target(target)
         self._plan(X, codes, len(labels or [None]), weights)
         self._start(X, varies, weights)
@@ -182,12 +177,13 @@ class Run:
         capacity = steps_per_chunk(
             self._state.layers, self._sampler.batch_size, self._rows.row_size
         )
+        n_steps = self.n_epochs * self._epoch
         for first in range(start, stop, capacity):
             steps = np.arange(first, min(first + capacity, stop))
-            rate = self._rate * _defaults.fit_schedule(steps, self.n_epochs * self._epoch)
+            rate = self._rate * _defaults.fit_schedule(steps, n_steps)
+            rates = Rates(rate, self._alpha, _defaults.easing(steps, n_steps))
             draw = self._sampler.draw(self._rng, len(steps))
-            alpha = np.full(len(steps), self._alpha)
-            yield make_chunk(draw, self._rows, self._target, rate, alpha, capacity)
+            yield make_chunk(draw, self._rows, self._target, rates, capacity)
 
     def attributes(self, model: int) -> dict[str, Any]:
         """Return what training has so far added to one model's fitted attributes."""
@@ -211,15 +207,3 @@ class Run:
         for index, model in enumerate(models):
             vars(model).update(deepcopy(set_up), **self.attributes(index))
         return models
-
-    def warn_if_collapsed(self, model: BaseFairEstimator) -> None:
-        if model.group_labels_ is None or model.fairness_weight == 0:
-            return
-        spread = model._relative_spread(*self._probe)
-        if spread < _COLLAPSED:
-            warn(
-                f"With fairness_weight={model.fairness_weight:g} the scores have collapsed: their "
-                f"spread is {spread:.1%} of the target's, so the model is nearly constant, and "
-                "fair only because it is useless. Lower fairness_weight; if the spread stays this "
-                "small at 0, the features do not predict the target."
-            )

@@ -8,14 +8,14 @@ from scipy import sparse
 from sklearn.base import is_classifier
 
 from fairipm import _defaults
-from fairipm._base import BaseFairEstimator
+from fairipm._base import BaseFairEstimator, spaced_rows
 from fairipm._cells import Strata, cell_name
 from fairipm._checks import check_alignment, listed, make_rng
 from fairipm._engine import stream
 from fairipm._engine.chunks import make_chunk
-from fairipm._engine.loop import State, initial_state, steps_per_chunk, train
+from fairipm._engine.loop import State, diverged, initial_state, steps_per_chunk, train
 from fairipm._engine.network import Layer, initial_layers
-from fairipm._engine.objective import Batch
+from fairipm._engine.objective import Batch, Rates
 from fairipm._engine.rows import make_rows
 from fairipm._groups import encode_groups, factorize_groups, recode_groups
 from fairipm._progress import progress_bar
@@ -33,7 +33,6 @@ CURVE_LENGTH = 100
 class StreamMixin(BaseFairEstimator):
     __metadata_request__partial_fit = {"sensitive_features": True}
 
-    _seen: dict[str, int]
     _stream: dict[str, Any] | None
     loss_curve_: list[float]
     penalty_curve_: list[float]
@@ -55,6 +54,8 @@ class StreamMixin(BaseFairEstimator):
             layers = Scaling(**self._scaling).to_engine(self.coefs_, self.intercepts_)
             self._start_stream(layers, X)
         self._consume(X, self._scale_target(target), cells)
+        if len(target) >= FEWEST_ROWS_TO_MEASURE:
+            self._warn_if_collapsed(*spaced_rows(X, target))
 
     def _start_model(self, X: Any, target: np.ndarray, labels: list[Any] | None) -> None:
         needs = {
@@ -136,6 +137,9 @@ class StreamMixin(BaseFairEstimator):
                 state, history = train(
                     state, chunks, [self.fairness_weight], self.bandwidth, self._spec(), advance
                 )
+            # Adam's bounded steps can ruin a model without ever overflowing.
+            if history[-1, 0, 0] > 1e6 * (1 + float(np.abs(target).max()) ** 2):
+                raise diverged()
             losses, penalties = history[-CURVE_LENGTH:, :, 0].T.tolist()
             self.loss_curve_ = (self.loss_curve_ + losses)[-CURVE_LENGTH:]
             self.penalty_curve_ = (self.penalty_curve_ + penalties)[-CURVE_LENGTH:]
@@ -165,7 +169,6 @@ class StreamMixin(BaseFairEstimator):
         padded: np.ndarray,
     ) -> Iterator[tuple[Batch, int]]:
         rows = make_rows(X, self._scaling["center"], self._scaling["scale"], X.shape[1])
-        rate, alpha = self._rates(bounds[1:])
         starts, lengths = bounds[:-1], np.diff(bounds)
         for run in stream.equal_runs(padded):
             length = int(padded[run.start])
@@ -183,18 +186,16 @@ class StreamMixin(BaseFairEstimator):
                     batch_size=self._stream_batch_size(),
                     unbiased=bool(self.unbiased),
                 )
-                yield make_chunk(
-                    draw, rows, target, rate[steps], alpha[steps], capacity, blocks_vary=True
-                )
+                rates = self._rates(np.arange(steps.start, steps.stop), bounds[1:][steps])
+                yield make_chunk(draw, rows, target, rates, capacity)
 
-    def _rates(self, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return each batch's learning rate and L2 weight, from its place in the stream."""
-        rate = np.full(len(ends), self._peak_rate(), dtype=float)
+    def _rates(self, steps: np.ndarray, ends: np.ndarray) -> Rates:
+        """Follow the schedules by the batches' place in the whole stream, not in this call."""
+        rate = np.full(len(steps), self._peak_rate(), dtype=float)
         if isinstance(self.learning_rate, str):
-            rate *= _defaults.stream_schedule(self._seen["steps"] + np.arange(len(ends)))
+            rate *= _defaults.stream_schedule(self._seen["steps"] + steps)
         # The rule for alpha would crush a model that has seen only a handful of rows.
-        alpha = self._l2_weight(np.maximum(self._seen["rows"] + ends, 1000))
-        return rate, np.broadcast_to(alpha, len(ends))
+        return Rates(rate, self._l2_weight(np.maximum(self._seen["rows"] + ends, 1000)))
 
     def _check_waiting(
         self, cells: np.ndarray, bounds: np.ndarray, n_cells: int, n_waited: int

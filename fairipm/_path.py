@@ -59,7 +59,7 @@ def fairness_path(
     template, run = fit_path(estimator, X, y, sensitive_features, sample_weight, weights)
     models = run.estimators()
     for model in models:
-        run.warn_if_collapsed(model)
+        model._warn_if_collapsed(*run.probe)
     return [deepcopy(with_final_step(template, model)) for model in models]
 
 

@@ -56,7 +56,7 @@ def describe_columns(name: str, X: Any, weights: np.ndarray | None) -> Columns:
     rare values. A two-valued column is scaled by its range, and one that is nearly always zero so
     that its other values are around 4.
     """
-    low, high = (dense(extreme).ravel().astype(float) for extreme in (X.min(0), X.max(0)))
+    low, high = _extremes(X)
     size = np.maximum(-low, high)
     if size.max() > _LARGEST:
         raise ValueError(f"{name} holds values beyond ±{_LARGEST:g}. Rescale or drop them.")
@@ -71,6 +71,14 @@ def describe_columns(name: str, X: Any, weights: np.ndarray | None) -> Columns:
     scale = np.where(two_valued, 1, std / np.sqrt(np.clip(16 * nonzero, 1e-24, 1)))
     std, scale = (np.where(varies, span * value, 1) for value in (std, scale))
     return Columns(low + span * mean, std, scale, varies)
+
+
+def _extremes(X: Any) -> tuple[np.ndarray, np.ndarray]:
+    low, high = np.full(X.shape[1], np.inf), np.full(X.shape[1], -np.inf)
+    for rows in row_slices(X.shape[0], 1):  # in pieces, since SciPy copies what it reduces
+        low = np.minimum(low, dense(X[rows].min(0)).ravel())
+        high = np.maximum(high, dense(X[rows].max(0)).ravel())
+    return low, high
 
 
 def _dense_sums(

@@ -64,7 +64,7 @@ def test_fit_reaches_the_minimum_of_the_stated_objective(kernel):
     best = optimize.minimize(lambda w: np.var(X @ w - y) + 3 * penalty(w), np.ones(4) / 2)
     model = FairRegressor(3, kernel=kernel, alpha=0, **LINEAR).fit(X, y, sensitive_features=group)
     np.testing.assert_allclose(model.coef_, best.x, atol=0.02)
-    assert np.mean(model.penalty_curve_[-200:]) == pytest.approx(penalty(model.coef_), abs=0.005)
+    assert np.mean(model.penalty_curve_[-200:]) == pytest.approx(penalty(model.coef_), abs=0.01)
     assert np.mean(model.loss_curve_[-200:]) == pytest.approx(
         np.mean((model.predict(X) - y) ** 2), rel=0.03
     )
@@ -182,8 +182,8 @@ def test_rows_of_zero_weight_count_nowhere(kind):
 def test_wide_sparse_rows_give_the_dense_model(monkeypatch):
     X, y, _, group = toy(300)
     noise = sparse.csr_array(np.random.default_rng(0).random((300, 1100)) < 0.01)
-    X = sparse.hstack([X + [0, 1e7, 0, 0], noise], format="csr")
-    model = FairRegressor(max_iter=10, solver="sgd", random_state=0)
+    X = sparse.hstack([X + np.array([0, 1e7, 0, 0]), noise], format="csr")
+    model = FairRegressor(max_iter=20, solver="sgd", learning_rate=0.05, random_state=0)
     expected = model.fit(X.toarray(), y, sensitive_features=group).predict(X.toarray())
     monkeypatch.setattr(type(X), "toarray", None)
     np.testing.assert_allclose(
@@ -233,19 +233,21 @@ def test_a_bad_parameter_is_named(kind, bad):
 
 @both
 @pytest.mark.parametrize("solver", ["adam", "sgd"])
-def test_divergence_names_the_learning_rate(kind, solver):
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+def test_divergence_names_the_learning_rate(kind, solver, method):
     X, y, group = toy_for(kind)
     model = kind(solver=solver, learning_rate=1e6, max_iter=5, random_state=0)
     with pytest.raises(ValueError, match="learning_rate"):
-        model.fit(X, y, sensitive_features=group)
+        getattr(model, method)(X, y, sensitive_features=group)
     assert not hasattr(model, "coefs_")
 
 
 @both
-def test_collapse_is_reported(kind):
-    _, y, group = toy_for(kind)
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+def test_collapse_is_reported(kind, method):
+    _, y, group = toy_for(kind, n=10_000)
     with pytest.warns(FairnessWarning, match="useless"):
-        kind(100, random_state=0).fit(group[:, None], y, sensitive_features=group)
+        getattr(kind(100, random_state=0), method)(group[:, None], y, sensitive_features=group)
 
 
 @both

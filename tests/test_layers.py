@@ -12,10 +12,8 @@ LAYERS = [
     ("_kernels penalty", "pandas sklearn matplotlib"),
     ("_engine", "pandas sklearn matplotlib"),
     ("metrics datasets", "jax optax matplotlib"),
-    (
-        "_state _progress _defaults _scaling _base _fit _partial_fit _classifier _regressor _tree_bins",
-        "jax optax matplotlib",
-    ),
+    ("_state _progress _defaults _scaling _base", "jax optax matplotlib"),
+    ("_fit _partial_fit _classifier _regressor _tree_bins", "jax optax matplotlib"),
     ("_budget _path _folds _search", "jax optax matplotlib"),
     ("plot __init__", "jax optax"),
 ]

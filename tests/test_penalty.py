@@ -56,7 +56,9 @@ def test_ties_have_zero_gradient(kernel):
 def test_absent_groups_and_padding_are_left_out(kernel):
     padded = np.append(SCORES[:, 0], np.nan), np.append(GROUPS, -1)
     expected = kernel_penalty(SCORES[:, 0], GROUPS, n_groups=3, kernel=kernel)
-    assert kernel_penalty(*padded, n_groups=5, kernel=kernel) == pytest.approx(expected, abs=1e-6)
+    assert kernel_penalty(*padded, n_groups=5, kernel=kernel) == pytest.approx(
+        float(expected), abs=1e-6
+    )
 
 
 def test_a_code_out_of_range_is_never_ignored(kernel):

@@ -121,7 +121,6 @@ def test_nested_cv_and_validation_curve():
         {"sensitive_features": GROUP},
     )
     search = GridSearchCV(pipeline(), {LAMBDA: [0, 10]}, scoring=scoring, refit=RULE, cv=2)
-    assert cross_validate(search, FRAME, Y, params=params, cv=3)["test_score"].min() > 0.6
     nested = cross_validate(search, FRAME, Y, params=params, cv=3, scoring=scoring, n_jobs=2)
     assert -nested["test_ks"].mean() < 0.25
     _, curve = validation_curve(
@@ -135,6 +134,13 @@ def test_nested_cv_and_validation_curve():
         cv=3,
     )
     assert curve[1].mean() > curve[0].mean() / 2
+
+
+def test_nested_cv_with_the_searchs_own_score():
+    scoring = {"accuracy": "accuracy", "ks": make_fairness_scorer(sensitive_columns="sex")}
+    search = GridSearchCV(pipeline(), {LAMBDA: [0, 10]}, scoring=scoring, refit=RULE, cv=2)
+    params = {"fairclassifier__sensitive_features": GROUP}
+    assert cross_validate(search, FRAME, Y, params=params, cv=3)["test_score"].min() > 0.6
 
 
 def test_weights_reach_the_scorer(either_routing):

@@ -8,7 +8,7 @@ import pytest
 
 from fairipm._engine import stream
 from fairipm._engine.network import Layer
-from fairipm._engine.objective import Batch, Spec, objective
+from fairipm._engine.objective import Batch, Rates, Spec, objective
 from fairipm._engine.sampler import Sampler
 from fairipm._kernels import pair_weights
 from tests.helpers import full_objective
@@ -31,7 +31,7 @@ def gradients(draw, X, y, spec):
     def one(rows, loss_weight, layout):
         blocks = draw.blocks._replace(weight=draw.blocks.weight[0])
         batch = Batch(
-            jax.numpy.asarray(X)[rows], jax.numpy.asarray(y)[rows], loss_weight, blocks, 0, 0
+            jax.numpy.asarray(X)[rows], jax.numpy.asarray(y)[rows], loss_weight, blocks, Rates(0, 0)
         )
         pairs = pair_weights(*layout, spec.unbiased)
         layers = [Layer(W[None, None], np.zeros((1, 1), "f"))]

@@ -1,21 +1,23 @@
-"""Fill drawn batches with their rows, and bring them to a chunk's fixed shape."""
+"""Drawn batches, and how they become a chunk of fixed shape."""
+
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from fairipm._engine.objective import Batch
+from fairipm._engine.objective import Batch, Blocks, Rates
 from fairipm._engine.rows import Rows
-from fairipm._engine.sampler import Draw
+
+
+class Draw(NamedTuple):
+    rows: np.ndarray  # positions in the data, of shape (steps, batch size)
+    loss_weight: np.ndarray
+    blocks: Blocks | None
+    layout_varies: bool  # if not, `blocks` holds one layout for all steps
 
 
 def make_chunk(
-    draw: Draw,
-    rows: Rows,
-    target: np.ndarray,
-    learning_rate: np.ndarray,
-    alpha: np.ndarray,
-    capacity: int,
-    blocks_vary: bool = False,
+    draw: Draw, rows: Rows, target: np.ndarray, rates: Rates, capacity: int
 ) -> tuple[Batch, int]:
     """Return a chunk of `capacity` batches, and how many of them are to be trained on."""
     n_steps = len(draw.rows)
@@ -24,7 +26,8 @@ def make_chunk(
         return array if n_steps == capacity else array.take(range(capacity), axis=0, mode="clip")
 
     index, blocks = padded(draw.rows), draw.blocks
-    if blocks is not None and blocks_vary:
+    if blocks is not None and draw.layout_varies:
         blocks = blocks._replace(layout=jax.tree.map(padded, blocks.layout))
-    rates = (padded(rate.astype(np.float32)) for rate in (learning_rate, alpha))
-    return Batch(rows.take(index), target[index], padded(draw.loss_weight), blocks, *rates), n_steps
+    table = np.stack(np.broadcast_arrays(*rates), dtype=np.float32)
+    rates = Rates(*map(padded, table))
+    return Batch(rows.take(index), target[index], padded(draw.loss_weight), blocks, rates), n_steps

@@ -113,7 +113,7 @@ def _run_chunk(
             layers, batch, pairs, fairness_weights, bandwidth, spec
         )
         direction, moments = solver.update(gradient, jax.tree.unflatten(structure, moments))
-        layers = jax.tree.map(lambda old, d: old - batch.learning_rate * d, layers, direction)
+        layers = jax.tree.map(lambda old, d: old - batch.rates.learning_rate * d, layers, direction)
         history = jax.lax.dynamic_update_index_in_dim(history, values, index, 0)
         return State(layers, jax.tree.leaves(moments)), history
 

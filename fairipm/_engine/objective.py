@@ -40,6 +40,14 @@ class Blocks(NamedTuple):
     layout: Layout
 
 
+class Rates(NamedTuple):
+    """The numbers that follow a schedule."""
+
+    learning_rate: Any
+    alpha: Any
+    easing: Any = 1.0  # a λ above 1 is raised to this power
+
+
 class Batch(NamedTuple):
     """One batch or, with a leading axis on every array, a chunk of consecutive batches.
 
@@ -50,8 +58,7 @@ class Batch(NamedTuple):
     target: Any  # a number, or a class's position
     loss_weight: Any
     blocks: Blocks | None  # None trains without a penalty
-    learning_rate: Any
-    alpha: Any
+    rates: Rates
 
 
 def objective(
@@ -74,7 +81,8 @@ def objective(
         quantity = losses[:, None, :] if spec.penalise_loss else scores
         penalty = _penalty(quantity, batch.blocks.weight, pairs, spec.kernel, bandwidth)
     squares = sum((layer.weight**2).sum() for layer in layers)
-    total = (loss + fairness_weights * penalty).sum() + batch.alpha / 2 * squares
+    eased = jnp.minimum(fairness_weights, fairness_weights**batch.rates.easing)
+    total = (loss + eased * penalty).sum() + batch.rates.alpha / 2 * squares
     return total, jnp.stack([loss, penalty])
 
 
@@ -101,9 +109,12 @@ def _penalty(
         return by_row.reshape(n_models, -1) @ row_weight
 
     fixed = jax.lax.stop_gradient(values)
-    gaps = fixed[:, None, :] - fixed[:, :, None]
+    own, other = fixed[:, None, :], fixed[:, :, None]
+    gaps = own - other
     steep = pairs[None] * KERNELS[kernel].slope(jnp.abs(gaps), bandwidth)
-    slope = 2 * jnp.where(gaps > 0, steep, jnp.where(gaps < 0, -steep, 0)).sum(axis=1)
+    # Not `gaps > 0`: XLA fuses the subtraction with the multiplication that made the values, after
+    # which a row drawn twice no longer ties with itself, and the gradient is biased.
+    slope = 2 * jnp.where(own > other, steep, jnp.where(own < other, -steep, 0)).sum(axis=1)
     if kernel == "energy":  # homogeneous of degree one, so the slopes give the value too
         return total(slope * values)
     value = (pairs[None] * KERNELS[kernel].value(gaps, bandwidth)).sum(axis=1)

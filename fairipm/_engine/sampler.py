@@ -9,21 +9,14 @@ Drawing with replacement makes the blocks' U-statistic unbiased for the plug-in 
 set. Without replacement its target would be negative for a fair model, and reward spread.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
+from fairipm._engine.chunks import Draw
 from fairipm._engine.objective import Blocks, Layout
 
 # Longer runs cost more time and remove little more noise. The plug-in baseline's bias falls with
 # the run, so it gets the longest that is affordable.
 _LONGEST_RUN = {True: 32, False: 256}
-
-
-class Draw(NamedTuple):
-    rows: np.ndarray  # positions in the data, of shape (steps, batch size)
-    loss_weight: np.ndarray
-    blocks: Blocks | None
 
 
 class Sampler:
@@ -53,6 +46,7 @@ class Sampler:
         members = (np.flatnonzero(stratum == value) for value in np.unique(stratum))
         self._strata = [buckets for buckets in members if len(buckets) > 1]
         self._allocate(masses / masses.sum(), batch_size, unbiased)
+        self._blocks = self._describe_blocks()
 
     def _allocate(self, shares: np.ndarray, batch_size: int, unbiased: bool) -> None:
         runs = np.zeros(len(shares), dtype=int)  # of each bucket, in one round
@@ -96,9 +90,9 @@ class Sampler:
         else:
             position = np.searchsorted(self._cumulative, bucket + uniform, side="right")
             position = np.clip(position, first, first + size - 1)
-        return Draw(self._order[position], self._loss_weight[bucket], self._blocks())
+        return Draw(self._order[position], self._loss_weight[bucket], self._blocks, False)
 
-    def _blocks(self) -> Blocks | None:
+    def _describe_blocks(self) -> Blocks | None:
         if not self._strata:
             return None
         counts = np.array([self._n_rounds * len(b) * _laps(b) // 2 for b in self._strata])

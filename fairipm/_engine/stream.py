@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from fairipm._engine.chunks import Draw
 from fairipm._engine.objective import Blocks, Layout
-from fairipm._engine.sampler import Draw
 
 WINDOW = 64
 # The penalty is quadratic in its rows, so a longer batch lends it only this many.
@@ -83,7 +83,7 @@ def lay_out(
     cell = np.where(real, cells[index], -1)
     weight = loss_weights(cell, lengths, batch_size) if unbiased else real / lengths[:, None]
     if not n_groups:
-        return Draw(index, weight.astype(np.float32), None)
+        return Draw(index, weight.astype(np.float32), None, layout_varies=False)
 
     n_cells = n_strata * n_groups
     block = max(_LONGEST_BLOCK, 2 * n_cells)
@@ -98,7 +98,7 @@ def lay_out(
     stratum, group = np.divmod(cell.astype(np.int32), np.int32(n_groups))
     layout = Layout(group, stratum, size.astype(np.float32), np.array([n_groups], np.float32))
     blocks = Blocks(np.array([[1 / n_strata]], np.float32), layout)
-    return Draw(index, weight.astype(np.float32), blocks)
+    return Draw(index, weight.astype(np.float32), blocks, layout_varies=True)
 
 
 def _ranks(cell: np.ndarray) -> np.ndarray:

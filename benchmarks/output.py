@@ -1,0 +1,56 @@
+"""Where results go: into the docs, or in quick mode into an ignored folder."""
+
+import os
+import platform
+import re
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import pandas as pd
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+class Output:
+    def __init__(self, quick):
+        self.quick = quick
+        self._figures = Path(__file__).with_name("quick") if quick else DOCS / "figures"
+
+    def table(self, name, rows):
+        """Print rows as Markdown, and put them between their markers in the docs."""
+        frame = pd.DataFrame(rows).fillna("")
+        lines = [frame.columns, ["---"] * frame.shape[1], *frame.itertuples(index=False)]
+        text = "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+        print(f"\n{name}\n{text}", flush=True)
+        start = f"<!-- table: {name} -->"
+        (page,) = (page for page in DOCS.glob("*.md") if start in page.read_text("utf-8"))
+        if not self.quick:
+            block = re.compile(f"{start}.*?<!-- end -->", re.DOTALL)
+            filled = block.sub(
+                lambda _: f"{start}\n\n{text}\n\n<!-- end -->", page.read_text("utf-8")
+            )
+            page.write_text(filled, "utf-8")
+
+    def figure(self, name, figure):
+        self._figures.mkdir(exist_ok=True)
+        figure.savefig(self._figures / f"{name}.png", dpi=100)
+
+    def machine(self):
+        import jax
+
+        info = Path("/proc/cpuinfo")
+        models = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+        hardware = f"{models[0] if models else platform.processor()}, {os.cpu_count()} cores"
+        names = "jax", "numpy", "scipy", "scikit-learn", "fairlearn", "torch"
+        software = ", ".join(f"{name} {_version(name)}" for name in names)
+        row = {"Hardware": hardware, "JAX device": jax.default_backend()}
+        self.table(
+            "machine", [{**row, "Software": f"Python {platform.python_version()}, {software}"}]
+        )
+
+
+def _version(name):
+    try:
+        return version(name)
+    except PackageNotFoundError:
+        return "absent"

@@ -1,0 +1,75 @@
+"""Time and peak memory as the data grows. Each case runs in a process of its own, on Linux."""
+
+import json
+import re
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from scipy import sparse
+
+from benchmarks.measure import timed
+from fairipm import FairClassifier
+
+
+def make_data(n_rows, n_columns, n_groups):
+    rng = np.random.default_rng(0)
+    if n_columns <= 50:
+        X = rng.standard_normal((n_rows, n_columns), dtype=np.float32)
+        size = X.nbytes
+    else:  # 20 values a row, one in each twentieth of the columns
+        columns = rng.integers(n_columns // 20, size=(n_rows, 20), dtype=np.int32)
+        columns += np.arange(0, n_columns, n_columns // 20, dtype=np.int32)
+        starts = np.arange(0, columns.size + 1, 20, dtype=np.int32)
+        values = rng.standard_normal(columns.size, dtype=np.float32)
+        X = sparse.csr_array((values, columns.ravel(), starts), shape=(n_rows, n_columns))
+        size = values.nbytes + columns.nbytes + starts.nbytes
+    signal = X @ rng.standard_normal(n_columns, dtype=np.float32)
+    return X, signal > 0, rng.integers(n_groups, size=n_rows), size
+
+
+def measure(n_rows, n_columns, n_groups, batch_size, n_epochs):
+    X, y, groups, size = make_data(n_rows, n_columns, n_groups)
+
+    def fit(max_iter):
+        model = FairClassifier(batch_size=batch_size, max_iter=max_iter, random_state=0)
+        return model.fit(X, y, sensitive_features=groups)
+
+    model = fit(1)  # also compiles
+    short, long = (timed(partial(fit, max_iter)) for max_iter in (1, 1 + n_epochs))
+    epoch = (long - short) / n_epochs
+    predict = timed(partial(model.predict_proba, X))
+    # Not getrusage, whose peak a new process inherits from its parent.
+    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    return {
+        "Rows": f"{n_rows:,}",
+        "Columns": f"{n_columns:,}" + (", sparse" if sparse.issparse(X) else ""),
+        "Groups": n_groups,
+        "Batch": batch_size,
+        "Set-up, s": f"{max(short - epoch, 0):.1f}",
+        "Epoch, s": f"{epoch:.3f}",
+        "ns a row": f"{epoch / n_rows * 1e9:,.0f}",
+        "Predict, s": f"{predict:.2f}",
+        "Peak, GB": f"{peak / 1e9:.2f}",
+        "2 × X + 1 GB": f"{2 * size / 1e9 + 1:.2f}",
+    }
+
+
+def run(output):
+    sizes = 10**5, 10**6, 10**7
+    cases = [
+        *((n, 50, 2, 1024, 6 * 10**7 // n) for n in sizes),
+        *((n, 10**5, 2, 4096, max(1, 3 * 10**6 // n)) for n in sizes),
+        *((10**6, 50, n_groups, 2048, 40) for n_groups in (2, 16, 256)),
+    ]
+    if output.quick:
+        cases = [(10**4, 2000, 16, 1024, 3)]
+    command = [sys.executable, "-m", __name__]
+    rows = [json.loads(subprocess.check_output([*command, *map(str, case)])) for case in cases]
+    output.table("scale", rows)
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(*map(int, sys.argv[1:]))))

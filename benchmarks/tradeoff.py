@@ -1,0 +1,129 @@
+"""The best test score within a fairness budget, against the peers."""
+
+import time
+from importlib import import_module
+
+import matplotlib.pyplot as plt
+import numpy as np
+from sklearn.metrics import r2_score
+
+from benchmarks import tasks
+from benchmarks.measure import area, score_at_budget
+from fairipm.metrics import kolmogorov_unfairness
+
+# The adapter and its options, by column.
+METHODS = {
+    "fairipm": ("ours", {}),
+    "fairipm, tree bins": ("ours", {}),
+    "PyTorch": ("eager_torch", {}),
+    "EG, linear": ("exponentiated_gradient", {"trees": False}),
+    "EG, trees": ("exponentiated_gradient", {"trees": True}),
+    "Post, linear": ("post", {"trees": False}),
+    "Post, trees": ("post", {"trees": True}),
+}
+SLOW = ("PyTorch", "EG, trees")
+# Rows of (task, measure, budget, the project's target), by whether the group is a feature.
+ROWS = {
+    False: [
+        ("adult", "gap", 0.05, 0.860),
+        ("adult", "KS", 0.05, 0.855),
+        ("compas", "gap", 0.10, 0.625),
+        ("crime", "gap", 0.05, 0.745),
+        ("drug", "gap", 0.05, 0.818),
+        ("crime_reg", "KS", 0.20, 0.470),
+        ("student_por", "KS", 0.20, 0.835),
+        ("student_mat", "KS", 0.20, None),
+    ],
+    True: [
+        ("adult", "gap", 0.05, 0.862),
+        ("compas", "gap", 0.05, 0.669),
+        ("crime", "gap", 0.05, 0.770),
+        ("crime_reg", "KS", 0.20, 0.505),
+    ],
+}
+
+
+def applies(method, task, aware):
+    if method.startswith("EG"):
+        return not aware and task not in tasks.REGRESSION
+    if method.startswith("Post"):
+        return aware
+    return task == "adult" if "bins" in method else True
+
+
+def sweep(method, task, aware, seeds):
+    """Return the mean test score, gap and KS of each setting, and the mean seconds a setting."""
+    regression, (adapter, options) = task in tasks.REGRESSION, METHODS[method]
+    if adapter == "post":
+        adapter = "barycenter" if regression else "threshold_optimizer"
+    frontier = import_module(f"benchmarks.peers.{adapter}").frontier
+    points, seconds = [], []
+    for split in tasks.splits(task, seeds):
+        train, test = tasks.encode(*split, aware=aware, tree_bins="bins" in method)
+        start = time.perf_counter()
+        outputs = list(frontier(train, test, regression, **options))
+        seconds.append((time.perf_counter() - start) / len(outputs))
+        points.append([measured(test, *output) for output in outputs])
+    return dict(zip(("score", "gap", "KS"), np.mean(points, axis=0).T, strict=True)), np.mean(
+        seconds
+    )
+
+
+def measured(test, scores, decisions):
+    gap, ks = (
+        np.nan
+        if values is None
+        else kolmogorov_unfairness(None, values, sensitive_features=test.group)
+        for values in (decisions, scores)
+    )
+    return r2_score(test.y, scores) if decisions is None else np.mean(decisions == test.y), gap, ks
+
+
+def cell(curve, measure, budget):
+    if np.isnan(curve[measure]).all():
+        return "no scores"
+    best = score_at_budget(curve[measure], curve["score"], budget)
+    return f"misses ({curve[measure].min():.3f})" if np.isnan(best) else f"{best:.3f}"
+
+
+def run(output):
+    methods = [m for m in METHODS if not (output.quick and m in SLOW)]
+    seeds = range(1 if output.quick else 5)
+    figure, axes = plt.subplots(3, 4, figsize=(15, 10), layout="constrained")
+    panels, areas, times, lines = iter(axes.flat), [], [], {}
+    for aware, rows in ROWS.items():
+        setting, table, curves = "aware" if aware else "blind", [], {}
+        for task, measure, budget, target in rows:
+            if output.quick and task not in ("compas", "crime_reg"):
+                continue
+            if task not in curves:
+                swept = {
+                    m: sweep(m, task, aware, seeds) for m in methods if applies(m, task, aware)
+                }
+                curves[task] = {m: curve for m, (curve, _) in swept.items()}
+                name = {"Task": f"{task}, {setting}"}
+                times.append(name | {m: f"{seconds:.2f}" for m, (_, seconds) in swept.items()})
+                areas.append(
+                    name
+                    | {m: f"{area(c[measure], c['score']):.3f}" for m, c in curves[task].items()}
+                )
+            score = "R²" if task in tasks.REGRESSION else "accuracy"
+            cells = {m: cell(curve, measure, budget) for m, curve in curves[task].items()}
+            best = max((c for c in cells.values() if c[0].isdigit()), default=None)
+            cells = {m: f"**{c}**" if c == best else c for m, c in cells.items()}
+            name = f"{task}, {score} at {measure} {budget:.2f}"
+            table.append({"Task": name, "Target": f"{target:.3f}" if target else "", **cells})
+
+            ax = next(panels)
+            ax.axvline(budget, color="0.6", linestyle="--")
+            ax.set(title=f"{task}, {setting}", xlabel=f"Test {measure}", ylabel=f"Test {score}")
+            for m, curve in curves[task].items():
+                order, color = np.argsort(curve[measure]), f"C{list(METHODS).index(m)}"
+                (lines[m],) = ax.plot(
+                    curve[measure][order], curve["score"][order], ".-", color=color
+                )
+        output.table(setting, table)
+    output.table("area", areas)
+    output.table("seconds", times)
+    figure.legend(lines.values(), lines, loc="outside upper center", ncols=len(lines))
+    output.figure("tradeoff", figure)
