@@ -143,7 +143,9 @@ class Run:
         # Padding lets folds share a compilation when one lacks a rare one-hot column. On large
         # data the memory matters more.
         padding = -n_features % 16 if n_rows * n_features < 2**26 else 0
-        self._rows = make_rows(X, self._scaling.center, self._scaling.scale, n_features + padding)
+        self._rows = make_rows(
+            X, self._scaling.center, self._scaling.scale, n_features + padding, revisited=True
+        )
         self._rng = make_rng(model.random_state)
         bias, self._constant_loss = model._best_constant(self._target, weights)
         sizes = [n_features, *model._hidden_sizes(), model._n_outputs]
@@ -174,9 +176,7 @@ class Run:
             raise diverged()
 
     def _chunks(self, start: int, stop: int) -> Iterator[tuple[Batch, int]]:
-        capacity = steps_per_chunk(
-            self._state.layers, self._sampler.batch_size, self._rows.row_size
-        )
+        capacity = steps_per_chunk(self._state.layers, self._sampler.batch_size, self._rows)
         n_steps = self.n_epochs * self._epoch
         for first in range(start, stop, capacity):
             steps = np.arange(first, min(first + capacity, stop))

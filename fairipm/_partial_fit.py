@@ -168,11 +168,13 @@ class StreamMixin(BaseFairEstimator):
         bounds: np.ndarray,
         padded: np.ndarray,
     ) -> Iterator[tuple[Batch, int]]:
-        rows = make_rows(X, self._scaling["center"], self._scaling["scale"], X.shape[1])
+        rows = make_rows(
+            X, self._scaling["center"], self._scaling["scale"], X.shape[1], revisited=False
+        )
         starts, lengths = bounds[:-1], np.diff(bounds)
         for run in stream.equal_runs(padded):
             length = int(padded[run.start])
-            capacity = steps_per_chunk(state.layers, length, rows.row_size)
+            capacity = steps_per_chunk(state.layers, length, rows)
             # Rounded down, since a sparse row's size varies from call to call.
             capacity = 1 << (capacity.bit_length() - 1)
             for first in run[::capacity]:

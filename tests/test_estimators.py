@@ -191,6 +191,16 @@ def test_wide_sparse_rows_give_the_dense_model(monkeypatch):
     )
 
 
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_rows_gathered_on_the_host_give_the_same_model(form, monkeypatch):
+    X, y, _, group = toy()
+    model = FairRegressor(max_iter=20, random_state=0)
+    expected = model.fit(X, y, sensitive_features=group).predict(X)
+    monkeypatch.setattr("fairipm._engine.rows._RESIDENT_SIZE", 0)
+    actual = model.fit(form(X), y, sensitive_features=group).predict(X)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
 def test_defaults_work_on_small_unscaled_data():
     X, y = load_iris(return_X_y=True)
     X = X * [1e4, 1, 1e-3, 1]

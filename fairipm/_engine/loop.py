@@ -16,6 +16,7 @@ from jax import Array
 
 from fairipm._engine.network import Layer
 from fairipm._engine.objective import Batch, Spec, objective
+from fairipm._engine.rows import Rows
 from fairipm._kernels import pair_weights
 
 SOLVERS = {"adam": optax.scale_by_adam(), "sgd": optax.identity()}
@@ -32,12 +33,12 @@ def initial_state(layers: list[Layer], solver: str) -> State:
     return State(layers, [np.zeros(leaf.shape, leaf.dtype) for leaf in shapes])
 
 
-def steps_per_chunk(layers: Sequence[Layer], n_rows: int, row_size: int) -> int:
+def steps_per_chunk(layers: Sequence[Layer], n_rows: int, rows: Rows) -> int:
     """Fit a chunk into a few megabytes, and its training into a fraction of a second."""
     n_weights = [layer.weight.size for layer in layers]
-    per_row = n_weights[0] // layers[0].weight.shape[-1] * row_size + sum(n_weights[1:])
+    per_row = n_weights[0] // layers[0].weight.shape[-1] * rows.row_size + sum(n_weights[1:])
     work = n_rows * per_row + 50 * sum(n_weights)
-    return max(1, min(512, 2**20 // (n_rows * row_size), 2**30 // work))
+    return max(1, min(512, 2**20 // (n_rows * rows.sent_size), 2**31 // work))
 
 
 def train(

@@ -24,6 +24,13 @@ class SparseRows(NamedTuple):
     offset: Any
 
 
+class IndexedRows(NamedTuple):
+    """A batch as positions in a table that stays on the device."""
+
+    table: Any
+    position: Any
+
+
 def initial_layers(
     rng: np.random.Generator, sizes: Sequence[int], live: np.ndarray, bias: np.ndarray | float
 ) -> list[Layer]:
@@ -38,7 +45,7 @@ def initial_layers(
     return layers
 
 
-def forward(layers: Sequence[Layer], x: Array | SparseRows, n_rows: int) -> Array:
+def forward(layers: Sequence[Layer], x: Array | IndexedRows | SparseRows, n_rows: int) -> Array:
     """Return the raw outputs, of shape (models, outputs, rows).
 
     Rows come last so that every elementwise step runs along a long, contiguous axis, and the
@@ -49,6 +56,8 @@ def forward(layers: Sequence[Layer], x: Array | SparseRows, n_rows: int) -> Arra
     if isinstance(x, SparseRows):
         terms = weight.T[x.column] * x.value[:, None]
         product = jax.ops.segment_sum(terms, x.row, n_rows).T - (weight @ x.offset)[:, None]
+    elif isinstance(x, IndexedRows):
+        product = weight @ x.table.at[x.position].get(mode="promise_in_bounds").T
     else:
         product = weight @ x.T
     out = product.reshape(*first.bias.shape, n_rows) + first.bias[:, :, None]

@@ -3,13 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 from scipy import sparse
 
-from fairipm._engine.network import SparseRows
+from fairipm._engine.network import IndexedRows, SparseRows
 
 # Up to this width sparse rows are expanded a chunk at a time, which is the faster way.
 _MOST_EXPANDED_COLUMNS = 1024
+# A table that fits the cache is gathered faster on the device. A larger one is gathered faster on
+# the host, where its cache misses overlap with training.
+_RESIDENT_SIZE = 2**22
 
 
 def is_wide_sparse(X: Any) -> bool:
@@ -30,23 +34,32 @@ class DenseRows:
     """Serves `(X - center) / scale` in float32, with zero columns added up to `width`."""
 
     def __init__(self, X: Any, center: np.ndarray, scale: np.ndarray, width: int) -> None:
-        self._center, self._factor = center, 1 / scale
-        self.row_size = width
-        self._rows = X if sparse.issparse(X) else self._standardise(X)
+        self.row_size = self.sent_size = width
+        self._units, self._rows = (center, scale), X
+        if not sparse.issparse(X):
+            self._rows = _standardise(X, center, scale, _aligned((len(X), width)))
 
     def take(self, index: np.ndarray) -> np.ndarray:
-        if sparse.issparse(self._rows):
-            return self._standardise(self._rows[index.ravel()]).reshape(*index.shape, -1)
         out = _aligned((*index.shape, self.row_size))
-        return np.take(self._rows, index, axis=0, out=out, mode="clip")  # "raise" would buffer
-
-    def _standardise(self, X: Any) -> np.ndarray:
-        out = _aligned((X.shape[0], self.row_size))
-        out[:, X.shape[1] :] = 0
-        for rows in row_slices(*X.shape):
-            # Centred in float64: in float32 a large offset would swallow a small spread.
-            out[rows, : X.shape[1]] = (dense(X[rows]) - self._center) * self._factor
+        if sparse.issparse(self._rows):
+            _standardise(self._rows[index.ravel()], *self._units, out.reshape(index.size, -1))
+        else:
+            np.take(self._rows, index, axis=0, out=out, mode="clip")  # "raise" would buffer
         return out
+
+
+class ResidentRows:
+    """Serves the same values as `DenseRows`, from a small table on the device."""
+
+    def __init__(self, X: Any, center: np.ndarray, scale: np.ndarray, width: int) -> None:
+        self.row_size, self.sent_size = width, 16
+        # One shape for any number of rows. The rest is never read, so its memory stays untouched.
+        table = _aligned((_RESIDENT_SIZE // width, width))
+        _standardise(X, center, scale, table[: X.shape[0]])
+        self._table = jax.device_put(table[None])
+
+    def take(self, index: np.ndarray) -> IndexedRows:
+        return IndexedRows(self._table, index.astype(np.uint32))
 
 
 class WideSparseRows:
@@ -62,7 +75,7 @@ class WideSparseRows:
         self._offset = np.zeros(width, np.float32)
         self._offset[: len(center)] = (center - early) / scale
         self._mean_size = X.nnz / X.shape[0]
-        self.row_size = int(4 * self._mean_size) + 1
+        self.row_size = self.sent_size = int(4 * self._mean_size) + 1
 
     def take(self, index: np.ndarray) -> SparseRows:
         n_steps, n_rows = index.shape
@@ -86,11 +99,26 @@ class WideSparseRows:
         )
 
 
-Rows = DenseRows | WideSparseRows
+# `row_size` counts a row's values in training, and `sent_size` what the row adds to a chunk.
+Rows = DenseRows | ResidentRows | WideSparseRows
 
 
-def make_rows(X: Any, center: np.ndarray, scale: np.ndarray, width: int) -> Rows:
-    return (WideSparseRows if is_wide_sparse(X) else DenseRows)(X, center, scale, width)
+def make_rows(
+    X: Any, center: np.ndarray, scale: np.ndarray, width: int, *, revisited: bool
+) -> Rows:
+    if is_wide_sparse(X):
+        return WideSparseRows(X, center, scale, width)
+    if revisited and X.shape[0] * width <= _RESIDENT_SIZE:
+        return ResidentRows(X, center, scale, width)
+    return DenseRows(X, center, scale, width)
+
+
+def _standardise(X: Any, center: np.ndarray, scale: np.ndarray, out: np.ndarray) -> np.ndarray:
+    out[:, X.shape[1] :] = 0
+    for rows in row_slices(*X.shape):
+        # Centred in float64: in float32 a large offset would swallow a small spread.
+        out[rows, : X.shape[1]] = (dense(X[rows]) - center) * (1 / scale)
+    return out
 
 
 def _aligned(shape: tuple[int, ...]) -> np.ndarray:

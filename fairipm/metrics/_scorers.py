@@ -220,7 +220,12 @@ def _warn_of_absent_groups(estimator: Any, present: list[Any]) -> None:
 
 
 kolmogorov_scorer = make_fairness_scorer("kolmogorov")
+"""The negated `kolmogorov_unfairness`, for statistical parity."""
 wasserstein_scorer = make_fairness_scorer("wasserstein")
+"""The negated `wasserstein_unfairness`, for statistical parity."""
 lp_scorer = make_fairness_scorer("lp")
+"""The negated `lp_unfairness`, for statistical parity."""
 kernel_scorer = make_fairness_scorer("kernel")
+"""The negated `kernel_unfairness`, for statistical parity."""
 total_variation_scorer = make_fairness_scorer("total_variation")
+"""The negated `total_variation_unfairness`, for statistical parity."""
