@@ -29,7 +29,7 @@ def test_page(page, tmp_path, monkeypatch):
 
 def test_quickstart(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    variables = runpy.run_path(ROOT / "docs/examples/quickstart.py")
+    variables = runpy.run_path(str(ROOT / "docs/examples/quickstart.py"))
     assert variables["report"].loc["kolmogorov", "value"] < 0.07
     assert sorted(file.name for file in tmp_path.iterdir()) == ["distributions.png", "frontier.png"]
 

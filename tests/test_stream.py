@@ -68,6 +68,7 @@ def test_a_stream_learns_a_fair_model_in_constant_memory(kind):
     assert len(pickle.dumps(feed(fair, X, y, group))) < size + 4000 < 20_000
 
 
+@pytest.mark.filterwarnings("ignore:.*collapsed")  # as the biased model does
 def test_small_unbiased_batches_beat_biased_ones():
     objectives = np.zeros(2)
     for seed in range(4):
