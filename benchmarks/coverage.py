@@ -26,6 +26,11 @@ def true_values(shift, share):
 
 
 def run(output):
+    simulate(output)
+    time_reports(output)
+
+
+def simulate(output):
     n_runs, rows, rng = 5 if output.quick else 500, [], np.random.default_rng(0)
     for sizes, shift in [
         *(((800, 200), shift) for shift in (0, 0.1, 0.5)),
@@ -51,7 +56,9 @@ def run(output):
         rows.append(row)
     output.table("coverage", rows)
 
-    n_rows, rows = 2000 if output.quick else 100_000, []
+
+def time_reports(output):
+    n_rows, rows, rng = 2000 if output.quick else 100_000, [], np.random.default_rng(0)
     for n_groups in 2, 10:
         scores, groups = rng.random(n_rows), rng.integers(n_groups, size=n_rows)
         seconds = timed(partial(unfairness_report, None, scores, sensitive_features=groups))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 from sklearn import get_config
 from sklearn.base import is_classifier
@@ -18,6 +19,7 @@ from fairipm._checks import (
     check_number,
     check_option,
     check_values,
+    listed,
 )
 from fairipm._engine.loop import SOLVERS
 from fairipm._engine.objective import Spec
@@ -38,6 +40,14 @@ def spaced_rows(X: Any, target: np.ndarray) -> tuple[Any, np.ndarray]:
     """Take enough rows to judge the spread of the scores by."""
     rows = np.linspace(0, len(target) - 1, min(len(target), 2000)).astype(int)
     return X[rows], target[rows]
+
+
+def _non_numeric_columns(X: pd.DataFrame) -> list[str]:
+    return [
+        repr(name)
+        for name, column in X.items()
+        if not pd.api.types.is_numeric_dtype(column.infer_objects())
+    ]
 
 
 class BaseFairEstimator(VersionedEstimator):
@@ -123,14 +133,22 @@ class BaseFairEstimator(VersionedEstimator):
         return Spec(is_classifier(self), by_loss, self.kernel, bool(self.unbiased), self.solver)
 
     def _check_X(self, X: Any, *, reset: bool) -> Any:
-        X = validate_data(
-            self,
-            X,
-            reset=reset,
-            accept_sparse="csr",
-            dtype=(np.float64, np.float32),
-            ensure_all_finite=False,
-        )
+        try:
+            X = validate_data(
+                self,
+                X,
+                reset=reset,
+                accept_sparse="csr",
+                dtype=(np.float64, np.float32),
+                ensure_all_finite=False,
+            )
+        except (TypeError, ValueError) as error:
+            if isinstance(X, pd.DataFrame) and (names := _non_numeric_columns(X)):
+                raise ValueError(
+                    f"X has the non-numeric column(s) {listed(names)}. Drop them, or encode them "
+                    f"ahead of {type(self).__name__} in a pipeline, e.g. with a OneHotEncoder."
+                ) from error
+            raise
         try:
             assert_all_finite(X, input_name="X")
         except ValueError as error:
@@ -213,8 +231,9 @@ class BaseFairEstimator(VersionedEstimator):
             warn(
                 f"With fairness_weight={self.fairness_weight:g} the scores have collapsed: their "
                 f"spread is {spread:.1%} of the target's, so the model is nearly constant, and "
-                "fair only because it is useless. Lower fairness_weight; if the spread stays this "
-                "small at 0, the features do not predict the target."
+                "fair only because it is useless; a threshold may still separate the groups. Lower "
+                "fairness_weight. If the spread stays this small at 0, the features do not predict "
+                "the target."
             )
 
     def _raw_output(self, X: Any) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Checks on arguments that estimators, metrics and searches share."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import combinations
 from numbers import Integral, Real
 from typing import Any
@@ -111,6 +111,9 @@ def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray | None:
 
 def check_alignment(**arguments: Any) -> None:
     """Refuse pandas arguments that would pair up differently by label and by position."""
+    for name, value in list(arguments.items()):
+        if isinstance(value, Mapping):
+            arguments |= {f"{name}[{key!r}]": column for key, column in value.items()}
     indexes = [
         (name, value.index)
         for name, value in arguments.items()
@@ -137,6 +140,15 @@ def check_alignment(**arguments: Any) -> None:
                 f"{name_a} and {name_b} have index labels in common at different positions, so "
                 f"one may have been re-sorted; rows are matched by position. {remedy}"
             )
+
+
+def few_whole_numbers(values: np.ndarray) -> set[float] | None:
+    """Return the distinct numbers in `values` if they could be class labels."""
+    for part in values[:1000], values:  # scores give themselves away in the first few rows
+        distinct = pd.unique(part).astype(float)
+        if len(distinct) > MOST_CLASSES or (distinct % 1).any():
+            return None
+    return set(distinct)
 
 
 def make_rng(random_state: Any) -> np.random.Generator:

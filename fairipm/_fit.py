@@ -172,7 +172,8 @@ class Run:
         self._curves = np.concatenate([self._curves, by_epoch])
         # Adam's bounded steps can ruin a model without ever overflowing.
         finished = len(self._curves) == self.n_epochs
-        if finished and history[-1, 0].max() > 100 * self._constant_loss + 10:
+        last_loss = np.minimum(history[-1, 0], by_epoch[-1, 0])  # one batch may hold an outlier
+        if finished and last_loss.max() > 100 * self._constant_loss + 10:
             raise diverged()
 
     def _chunks(self, start: int, stop: int) -> Iterator[tuple[Batch, int]]:

@@ -1,7 +1,8 @@
-"""The cross-validation behind `FairSearchCV`: split, fit each fold, and pool the predictions."""
+"""Cross-validation: split, fit each fold, and measure unfairness and its noise over the folds."""
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from fairipm._path import fit_path, transformed, with_final_step
 from fairipm.metrics._comparison import Comparison, unfairness
 from fairipm.metrics._measures import Measure
 from fairipm.metrics._resampling import Resampler, noise_floor
-from fairipm.metrics._scorers import FairnessScorer, final_step, respond
+from fairipm.metrics._scorers import FairnessScorer, final_step, respond, warn_of_absent_groups
 
 _N_RESAMPLES = 200
 
@@ -113,14 +114,23 @@ class OutOfFold:
     def __init__(self, folds: list[Fold], data: Data, scorer: FairnessScorer, final: Any) -> None:
         self._folds, self._data, self._scorer = folds, data, scorer
         self._rows = np.concatenate([fold.rows for fold in folds])
-        names = "criterion", "pos_label", "n_strata"
+        names = "criterion", "n_strata"
         self._defaults = {name: getattr(final, name) for name in names if hasattr(final, name)}
         self._defaults.update(folds[0].described)
         if "labels" in self._defaults:
             self._defaults["labels"] = np.unique(data.y)
+        labels = data.groups.labels
+        warn_of_absent_groups(labels, [labels[g] for g in np.unique(data.groups.codes[self._rows])])
 
     def unfairness(self, index: int) -> float:
-        return unfairness(*self._compare(index, slice(None)))
+        pooled = unfairness(*self._compare(index, slice(None)))
+        if not _are_offset([fold.predictions[index] for fold in self._folds]):
+            return pooled
+        by_fold, stops = [], np.cumsum([len(fold.rows) for fold in self._folds])
+        for rows in np.split(np.arange(len(self._rows)), stops[:-1]):
+            with suppress(ValueError):  # a fold with no two groups to compare
+                by_fold.append(unfairness(*self._compare(index, rows)))
+        return max(pooled, float(np.mean(by_fold or [0])))
 
     def noise_floor(self, index: int) -> float:
         return noise_floor(self._resampler(index).permuted(_N_RESAMPLES)).item()
@@ -150,15 +160,28 @@ class OutOfFold:
         return filled
 
 
+def _are_offset(predictions: list[np.ndarray]) -> bool:
+    """Tell whether the folds' scores lie apart, compared with their spread.
+
+    Nearly constant models do. Pooling them would blur a gap that every one of them has.
+    """
+    if predictions[0].dtype.kind != "f" or min(map(len, predictions)) < 30:
+        return False
+    columns = [scores.reshape(len(scores), -1)[:, -1] for scores in predictions]
+    between = np.var([scores.mean() for scores in columns])
+    # Sampling alone gives the means a variance of 1 / n of the scores'.
+    return bool(between > np.mean([scores.var() * (0.05 + 4 / len(scores)) for scores in columns]))
+
+
 def mean_fold_noise_floor(
-    search: Any, scorer: FairnessScorer, X: Any, y: Any, sensitive_features: Any
+    search: Any, scorer: FairnessScorer, X: Any, y: Any, sensitive_features: Any, groups: Any
 ) -> float:
     """Return the noise floor of a scikit-learn search's unfairness, which is a mean over folds."""
     data = Data.checked(X, y, scorer._groups(X, sensitive_features), None)
     y_pred, described = respond(search.best_estimator_, X, scorer.response_method)
     splitter = check_cv(search.cv, data.y, classifier=is_classifier(search))
     rng, draws = np.random.default_rng(0), []
-    for _, test in splitter.split(data.X, data.y):
+    for _, test in splitter.split(data.X, data.y, groups):
         y_true, groups, _ = data.metadata(test)
         comparison, measure = scorer._compare(y_true, y_pred[test], groups, None, described)
         draws.append(Resampler(comparison, [measure], rng).permuted(_N_RESAMPLES))

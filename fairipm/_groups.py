@@ -87,7 +87,9 @@ def _columns(values: Any, name: str) -> list[pd.Series]:
     if isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
         return [pd.Series(values)]
     if isinstance(values, Mapping):
-        frame = pd.DataFrame(values)
+        frame = pd.DataFrame(
+            {key: _columns(column, name)[0].array for key, column in values.items()}
+        )
     elif isinstance(values, pd.DataFrame):
         frame = values
     elif hasattr(values, "columns"):  # polars: converting it whole would mix the columns' types

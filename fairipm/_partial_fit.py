@@ -19,7 +19,7 @@ from fairipm._engine.objective import Batch, Rates
 from fairipm._engine.rows import make_rows
 from fairipm._groups import encode_groups, factorize_groups, recode_groups
 from fairipm._progress import progress_bar
-from fairipm._scaling import Scaling
+from fairipm._scaling import Scaling, extremes
 from fairipm._warnings import warn
 
 AUTO_BATCH_SIZE = 64
@@ -53,6 +53,7 @@ class StreamMixin(BaseFairEstimator):
         if self._stream is None:
             layers = Scaling(**self._scaling).to_engine(self.coefs_, self.intercepts_)
             self._start_stream(layers, X)
+        self._check_range(X, target)
         self._consume(X, self._scale_target(target), cells)
         if len(target) >= FEWEST_ROWS_TO_MEASURE:
             self._warn_if_collapsed(*spaced_rows(X, target))
@@ -114,6 +115,28 @@ class StreamMixin(BaseFairEstimator):
             self._warn_of_no_groups("partial_fit")
         return np.full(len(target), -1)
 
+    def _check_range(self, X: Any, target: np.ndarray) -> None:
+        """Stop a row that would overflow now, before it waits and spoils every later call."""
+        center, scale, y_center, y_scale = Scaling(**self._scaling)
+        reach = np.append(
+            np.abs(np.array(extremes(X)) - center).max(axis=0) / scale,
+            np.abs(target - y_center).max() / y_scale,
+        )
+        worst = int(reach.argmax())
+        name = "y" if worst == X.shape[1] else f"Column {worst} of X"
+        problem = f"{name} reaches {reach[worst]:.3g} in the model's units"
+        remedy = "Check it for errors, scale it, or start with a first chunk that shows its range."
+        if reach[worst] > 1e8:
+            raise ValueError(f"{problem}, which is too large to train on. {remedy}")
+        if self.standardize and reach[worst] > 300:
+            warn(f"{problem}, far beyond the rows that fixed the scaling. {remedy}")
+
+    def _check_weights(self, layers: list[Layer]) -> None:
+        # Training can ruin a model without overflowing. Only a raw target can justify such weights.
+        bounded = self.standardize or is_classifier(self)
+        if bounded and max(np.abs(layer.weight).max() for layer in layers) > 1e4:
+            raise diverged()
+
     def _stream_batch_size(self) -> int:
         return AUTO_BATCH_SIZE if isinstance(self.batch_size, str) else int(self.batch_size)
 
@@ -137,9 +160,7 @@ class StreamMixin(BaseFairEstimator):
                 state, history = train(
                     state, chunks, [self.fairness_weight], self.bandwidth, self._spec(), advance
                 )
-            # Adam's bounded steps can ruin a model without ever overflowing.
-            if history[-1, 0, 0] > 1e6 * (1 + float(np.abs(target).max()) ** 2):
-                raise diverged()
+            self._check_weights(state.layers)
             losses, penalties = history[-CURVE_LENGTH:, :, 0].T.tolist()
             self.loss_curve_ = (self.loss_curve_ + losses)[-CURVE_LENGTH:]
             self.penalty_curve_ = (self.penalty_curve_ + penalties)[-CURVE_LENGTH:]

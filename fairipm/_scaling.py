@@ -56,7 +56,7 @@ def describe_columns(name: str, X: Any, weights: np.ndarray | None) -> Columns:
     rare values. A two-valued column is scaled by its range, and one that is nearly always zero so
     that its other values are around 4.
     """
-    low, high = _extremes(X)
+    low, high = extremes(X)
     size = np.maximum(-low, high)
     if size.max() > _LARGEST:
         raise ValueError(f"{name} holds values beyond ±{_LARGEST:g}. Rescale or drop them.")
@@ -73,7 +73,7 @@ def describe_columns(name: str, X: Any, weights: np.ndarray | None) -> Columns:
     return Columns(low + span * mean, std, scale, varies)
 
 
-def _extremes(X: Any) -> tuple[np.ndarray, np.ndarray]:
+def extremes(X: Any) -> tuple[np.ndarray, np.ndarray]:
     low, high = np.full(X.shape[1], np.inf), np.full(X.shape[1], -np.inf)
     for rows in row_slices(X.shape[0], 1):  # in pieces, since SciPy copies what it reduces
         low = np.minimum(low, dense(X[rows].min(0)).ravel())

@@ -13,7 +13,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted
 
 from fairipm._budget import missed_budget, select
-from fairipm._checks import check_number
+from fairipm._checks import check_alignment, check_number
 from fairipm._folds import Data, OutOfFold, fit_fold, make_splits, score_model
 from fairipm._path import fair_step, fairness_path, resolve_weights
 from fairipm._progress import progress_bar
@@ -31,8 +31,10 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
 
     Each fold trains every λ in one pass. Unfairness is measured under the estimator's own
     criterion on the pooled out-of-fold predictions, which is less noisy than a mean over folds.
-    Ties go to the fairer model. If nothing meets the budget, the search warns and takes the best
-    score within one standard error of the lowest unfairness.
+    Where the folds' scores lie apart, as those of nearly constant models do, pooling would hide a
+    gap, so the mean over folds counts if it is larger. Ties go to the fairer model. If nothing
+    meets the budget, the search warns and takes the best score within one standard error of the
+    lowest unfairness.
 
     Parameters
     ----------
@@ -40,14 +42,15 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
     max_unfairness : float
         The budget, above 0.
     metric : str or fairness scorer
-        A metric's name, or a scorer from `make_fairness_scorer`. A scorer that names a criterion
-        overrides the estimator's.
+        A metric's name, or a scorer from `make_fairness_scorer`. A scorer's `criterion` and
+        `sensitive_columns`, if it has them, decide what is measured.
     fairness_weights : int or list of float
         The values of λ, or their count: 0 and a log grid from 0.05 to 50.
     scoring : str, scorer or None
         The score to maximise; by default accuracy or R².
     cv : int, splitter or list of splits
-        A count gives shuffled folds, with a fixed seed, stratified by group and class.
+        A count gives shuffled folds, with a fixed seed, stratified by group and class. They keep
+        each of `groups` whole, if `fit` gets those.
     n_jobs : int or None
         The number of folds to run at once, through joblib.
     verbose : bool
@@ -134,6 +137,10 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         final._check_params()
         weights = resolve_weights(self.fairness_weights)
         data = Data.checked(X, y, sensitive_features, sample_weight)
+        check_alignment(X=X, y=y, groups=groups)
+        measured = data
+        if scorer.sensitive_columns is not None:
+            measured = Data.checked(X, y, scorer._groups(X, None), sample_weight)
         splits = make_splits(self.cv, data, groups, is_classifier(final))
         task = self.estimator, weights, self.scoring, scorer.response_method, data
 
@@ -147,7 +154,7 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
             ):
                 folds.append(fold)
                 advance(1)
-            pooled = OutOfFold(folds, data, scorer, final)
+            pooled = OutOfFold(folds, measured, scorer, final)
             self._record(weights, np.array([fold.scores for fold in folds]), pooled)
             (self.best_estimator_,) = fairness_path(
                 self.estimator,

@@ -7,7 +7,7 @@ from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fairipm._checks import MOST_CLASSES, check_alignment, check_count, check_weights
+from fairipm._checks import check_alignment, check_count, check_weights, few_whole_numbers
 from fairipm._scaling import describe_columns
 from fairipm._state import VersionedEstimator, unchanged_on_failure
 
@@ -52,11 +52,8 @@ class TreeBinEncoder(TransformerMixin, VersionedEstimator):
             if weights is not None:
                 X, y, weights = X[weights > 0], y[weights > 0], weights[weights > 0]
             self.mean_, self.scale_, _, _ = describe_columns("X", X, weights)
-            labels, codes = np.unique(y, return_inverse=True)
-            if y.dtype.kind not in "iuf" or (
-                len(labels) <= MOST_CLASSES and not (labels % 1).any()
-            ):
-                kind, target = DecisionTreeClassifier, codes
+            if y.dtype.kind not in "iuf" or few_whole_numbers(y):
+                kind, target = DecisionTreeClassifier, np.unique(y, return_inverse=True)[1]
             else:  # standardised, because a tree's sums of squares lose a spread under an offset
                 kind, target = DecisionTreeRegressor, (y - y.mean()) / (y.std() or 1)
             tree = kind(max_leaf_nodes=self.max_bins, random_state=0)

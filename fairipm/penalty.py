@@ -65,12 +65,14 @@ def kernel_penalty(
     if jnp.issubdtype(groups.dtype, jnp.inexact):
         raise ValueError(f"groups must hold integer codes; got dtype {groups.dtype}.")
     groups = groups.astype(jnp.int32)
+    # In half precision the pair weights would no longer cancel, which biases the estimate.
+    scores = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
     out_of_range = (groups >= n_groups).any()
     if not isinstance(out_of_range, jax.core.Tracer) and out_of_range:
         raise ValueError(f"groups holds the code {groups.max()}, but n_groups is {n_groups}.")
 
     member = groups[:, None] == jnp.arange(n_groups, dtype=jnp.int32)[None, :]
-    counts = member.sum(axis=0).astype(jnp.result_type(scores, float))
+    counts = member.sum(axis=0).astype(scores.dtype)
     counts = jnp.where(counts > int(unbiased), counts, 0)
     n_present = (counts > 0).sum().astype(counts.dtype)
     size = jnp.where(member & (n_present > 1), counts[None, :], 0).sum(axis=1)

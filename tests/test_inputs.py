@@ -53,7 +53,7 @@ def report(*args, **kwargs):
 
 
 def plot(*args, **kwargs):
-    return list(GroupCDFDisplay.from_predictions(*args, **kwargs).gaps.values())
+    return [gap[:3] for gap in GroupCDFDisplay.from_predictions(*args, **kwargs).gaps.values()]
 
 
 TRAINERS = {
@@ -234,3 +234,16 @@ def test_a_failed_fit_keeps_the_previous_model(kind):
     with pytest.raises(ValueError, match="learning_rate"):
         model.fit(X[:, :2], Y + 5, sensitive_features=GROUP)
     assert pickle.dumps(model) == before
+
+
+@everywhere
+def test_a_resorted_series_inside_a_dict(entry):
+    with pytest.raises(ValueError, match="another order"):
+        run(entry, y=pd.Series(Y), groups={"sex": pd.Series(GROUP).sort_values()})
+
+
+@pytest.mark.parametrize("entry", TRAINERS)
+@pytest.mark.parametrize("column", [NAMES, pd.date_range("2020", periods=N)], ids=["text", "dates"])
+def test_a_non_numeric_column_is_named(entry, column):
+    with pytest.raises(ValueError, match="non-numeric column.*'odd'.*encode"):
+        run(entry, X=pd.DataFrame(X, columns=[*"abcd"]).assign(odd=column))

@@ -234,3 +234,29 @@ def test_inside_fairlearns_metric_frame():
     )
     odds = kolmogorov_unfairness(LABEL, PROBA, sensitive_features=GROUP, criterion="equalized_odds")
     assert frame.group_max() == odds
+
+
+def test_whole_number_targets_are_never_guessed_at_silently():
+    grades = VALUE.round().clip(-7, 9)
+    expected = pytest.approx(worst(stats.wasserstein_distance, grades, np.ones(N)))
+    with pytest.warns(FairnessWarning, match="read as ordered scores"):
+        assert wasserstein_unfairness(grades, grades, sensitive_features=GROUP) == expected
+    stars = grades.clip(1, 5)
+    with pytest.warns(FairnessWarning, match="read as unordered classes"):
+        wasserstein_unfairness(stars, stars, sensitive_features=GROUP)
+
+
+@pytest.mark.parametrize("y_true", [None, LABEL])
+def test_ordered_bands_keep_their_order(y_true):
+    bands = pd.qcut(VALUE, 5, labels=["low", "fair", "good", "high", "best"])
+    actual = kolmogorov_unfairness(y_true, bands, sensitive_features=GROUP)
+    assert actual == pytest.approx(worst(naive_lp(np.inf), bands.codes, np.ones(N)))
+
+
+@pytest.mark.parametrize("criterion", ["equal_opportunity", "risk_parity"])
+def test_the_order_of_named_columns_does_not_matter(criterion):
+    shared = {"sensitive_features": GROUP, "criterion": criterion}
+    expected = pytest.approx(kolmogorov_unfairness(LABEL, PROBA, **shared))
+    y, frame = np.take(["no", "yes"], LABEL), pd.DataFrame({"yes": PROBA, "no": 1 - PROBA})
+    assert kolmogorov_unfairness(y, frame, **shared) == expected
+    assert kolmogorov_unfairness(y, frame.to_numpy(), labels=["yes", "no"], **shared) == expected

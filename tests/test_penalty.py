@@ -65,3 +65,9 @@ def test_a_code_out_of_range_is_never_ignored(kernel):
     with pytest.raises(ValueError, match="n_groups is 2"):
         kernel_penalty(SCORES, GROUPS, kernel=kernel)
     assert np.isnan(jax.jit(lambda g: kernel_penalty(SCORES, g, kernel=kernel))(GROUPS))
+
+
+def test_half_precision_is_promoted(kernel):
+    scores, groups = jnp.sin(jnp.arange(1024.0)).astype(jnp.bfloat16), np.arange(1024) < 701
+    expected = float(kernel_penalty(scores.astype("f"), groups, kernel=kernel))
+    assert float(kernel_penalty(scores, groups, kernel=kernel)) == expected

@@ -45,6 +45,7 @@ def test_labels_appear_as_typed():
     )
     display.figure_.canvas.draw()  # the bad formulas would raise if they were parsed
     assert [text.get_text() for text in legend(display.ax_[-1])] == names
+    assert "between " in display.ax_[0].get_title()
     assert len({line.get_color() for line in display.ax_[0].lines[:10]}) == 10
 
 

@@ -71,3 +71,18 @@ def test_a_constant_tiny_cell_does_not_narrow_the_interval():
     with pytest.warns(FairnessWarning, match="2 rows"):
         report = unfairness_report(None, decisions, sensitive_features=groups, random_state=0)
     assert report.loc["kolmogorov", "ci_low"] == 0
+
+
+def test_weights_that_depend_on_the_group():
+    rng, small = np.random.default_rng(0), np.arange(400) < 40
+    options = {"sensitive_features": small, "n_resamples": 39, "random_state": 0}
+    scores = rng.normal(size=400) + 0.5 * small
+    balanced = unfairness_report(None, scores, sample_weight=1 + 8 * small, **options)
+    plain = unfairness_report(None, scores, **options)
+    pd.testing.assert_frame_equal(balanced[:4], plain[:4])  # total variation's bins do move
+    weights = np.where(small, rng.lognormal(sigma=1.5, size=400), 1)
+    fair = [
+        unfairness_report(None, rng.normal(size=400), sample_weight=weights, **options)
+        for _ in range(60)
+    ]
+    assert (pd.concat(fair)["p_value"] <= 0.05).mean() < 0.12

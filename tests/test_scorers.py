@@ -234,3 +234,11 @@ def test_the_budget_rule():
         RULE({"mean_test_score": [0.9]})
     with pytest.raises(ValueError, match="max_unfairness"):
         best_within_budget(score="accuracy", unfairness="ks", max_unfairness=-0.05)
+
+
+def test_the_positive_class_comes_from_the_estimator():
+    model = pipeline().set_params(fairclassifier__pos_label=0)
+    search = GridSearchCV(model, {}, cv=2).fit(FRAME, Y, fairclassifier__sensitive_features=GROUP)
+    scorer = make_fairness_scorer(criterion="equal_opportunity", sensitive_columns="sex")
+    expected = -ks(search.predict_proba(FRAME)[Y == 0, 0], Y == 0)
+    assert scorer(search, FRAME, Y) == pytest.approx(expected)

@@ -223,3 +223,36 @@ def test_searches_run_on_dask():
         remote = fit_all(n_jobs=-1)
         assert sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values()) > 1
     np.testing.assert_allclose(remote, fit_all(), atol=0.01)
+
+
+def test_pooling_does_not_hide_the_gap_of_a_nearly_constant_model():
+    rng = np.random.default_rng(0)
+    x = 2 * GROUP + rng.normal(size=900)
+    model = FairRegressor(hidden_layer_sizes=(), random_state=0)
+    search = FairSearchCV(model, max_unfairness=0.3, fairness_weights=[0, 10, 50])
+    with pytest.warns(FairnessWarning, match="No candidate meets"):
+        search.fit(x[:, None], x + rng.normal(size=900), sensitive_features=GROUP)
+    assert search.cv_results_["unfairness"].min() > 0.6  # any slope gives the gap in x itself
+
+
+def test_a_scorers_columns_decide_the_groups_that_are_measured():
+    search = search_over(
+        FairClassifier(**QUICK), fairness_weights=[0], max_unfairness=1, cv=KFold(3)
+    )
+    aware = np.c_[X, X[:, 1] > 0]
+    expected = clone(search).fit(aware, Y, sensitive_features=aware[:, 4]).best_unfairness_
+    search.set_params(metric=make_fairness_scorer(sensitive_columns=4))
+    search.fit(aware, Y, sensitive_features=X[:, 3] > 0)
+    assert search.best_unfairness_ == pytest.approx(expected, abs=0.03)
+
+
+def test_a_group_in_no_validation_fold_is_named():
+    search = search_over(FairClassifier(**QUICK), cv=TimeSeriesSplit(2), max_unfairness=1)
+    with pytest.warns(FairnessWarning, match="No rows for group 2"):
+        search.fit(X, Y, sensitive_features=np.where(np.arange(900) < 100, 2, GROUP))
+
+
+def test_resorted_splitter_groups_are_refused():
+    ids = pd.Series(np.arange(900) % 9).sort_values()
+    with pytest.raises(ValueError, match="another order"):
+        search_over(FairClassifier()).fit(X, pd.Series(Y), sensitive_features=GROUP, groups=ids)

@@ -71,7 +71,7 @@ def test_a_stream_learns_a_fair_model_in_constant_memory(kind):
 @pytest.mark.filterwarnings("ignore:.*collapsed")  # as the biased model does
 def test_small_unbiased_batches_beat_biased_ones():
     objectives = np.zeros(2)
-    for seed in range(4):
+    for seed in range(10):
         X, y, group = make_max_affine(8000, random_state=seed)
         for unbiased in False, True:
             model = FairRegressor(
@@ -80,7 +80,6 @@ def test_small_unbiased_batches_beat_biased_ones():
                 batch_size=4,
                 learning_rate=0.01,
                 alpha=0,
-                standardize=False,
                 unbiased=unbiased,
                 random_state=seed,
             )
@@ -137,7 +136,7 @@ def test_a_small_first_call_says_what_to_pass(params, declared, message):
         ({"sensitive_features": None}, "needs sensitive_features"),
         ({"y": np.arange(400) % 3}, "unseen label.* 2"),
         ({"X": np.ones((400, 3))}, "3 features"),
-        ({"X": np.full((400, 4), 1e30)}, "learning_rate"),
+        ({"X": [[0, 1e30, 0, 0]], "y": [0], "sensitive_features": [0]}, "Column 1 of X.*too large"),
         ({"classes": [0, 1, 2]}, "classes differs"),
         ({"group_labels": [0, 5]}, "group_labels differs"),
     ],
@@ -166,3 +165,18 @@ def test_a_group_that_stops_arriving():
     with pytest.raises(ValueError, match="group 1.*cap"):
         feed(model, X, y, 0 * group)
     assert feed(model, X[:50], y[:50], group[:50]).n_iter_ == 2
+
+
+def test_a_column_that_outgrows_the_first_chunk():
+    X, y, _, group = toy()
+    model = feed(FairRegressor(random_state=0), X * [1, 1, 0, 1], y, group)
+    with pytest.warns(FairnessWarning, match="Column 2 of X.*far beyond"):
+        feed(model, X * [1, 1, 5e4, 1], y, group)
+
+
+def test_an_outlier_is_survived_however_the_stream_is_cut():
+    X, y, _, group = toy(320)
+    X[200, 1] = 1e5
+    model = FairRegressor(standardize=False, batch_size=16, random_state=0)
+    whole, cut = (feed(clone(model), X, y, group, cuts) for cuts in ([], range(16, 320, 16)))
+    np.testing.assert_array_equal(whole.predict(X), cut.predict(X))

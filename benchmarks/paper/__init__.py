@@ -21,4 +21,4 @@ def spread(runs, digits=3):
 
 def lambda_axis(ax):
     ax.set_xscale("symlog", linthresh=0.1)
-    ax.set_xlabel("λ")
+    ax.set(xlabel="λ", xlim=(0, None))

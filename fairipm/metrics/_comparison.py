@@ -18,7 +18,7 @@ from fairipm._checks import (
 from fairipm._groups import encode_groups
 from fairipm.metrics._distances import Sample, cdf_gap, make_sample
 from fairipm.metrics._measures import Distance, Measure
-from fairipm.metrics._predictions import LOSSES, read_predictions, row_losses
+from fairipm.metrics._predictions import LOSSES, read_predictions, row_losses, use_pandas_hints
 
 
 class Panel(NamedTuple):
@@ -100,6 +100,7 @@ def compare(
         sensitive_features=sensitive_features,
         sample_weight=sample_weight,
     )
+    y_pred, labels = use_pandas_hints(y_true, y_pred, labels)
     y_pred = check_values("y_pred", y_pred)
     if y_true is not None:
         y_true = check_values("y_true", y_true)

@@ -6,7 +6,14 @@ import numpy as np
 import pandas as pd
 
 from fairipm._cells import positive_class
-from fairipm._checks import MOST_CLASSES, check_option, check_values, listed, reject_rows
+from fairipm._checks import (
+    MOST_CLASSES,
+    check_option,
+    check_values,
+    few_whole_numbers,
+    listed,
+    reject_rows,
+)
 from fairipm._groups import warn_of_lookalikes
 from fairipm._warnings import warn
 
@@ -19,6 +26,26 @@ class Predictions(NamedTuple):
     classes: list[Any] | None  # None for regression
     positive: int = 1  # the class that a single column speaks for
     hard: bool = False  # the scores are indicators of predicted labels
+
+
+def use_pandas_hints(y_true: Any, y_pred: Any, labels: Any) -> tuple[Any, Any]:
+    """Return `y_pred` and `labels`, using what column names or ordered categories say."""
+    if labels is not None:
+        return y_pred, labels
+    dtype = getattr(y_pred, "dtype", None)
+    is_banded = (
+        isinstance(dtype, pd.CategoricalDtype) and dtype.ordered and len(dtype.categories) > 2
+    )
+    columns = list(getattr(y_pred, "columns", []))
+    if not is_banded and len(columns) < 2:
+        return y_pred, None
+    true = set() if y_true is None else set(pd.unique(check_values("y_true", y_true).ravel()))
+    if columns:
+        return y_pred, columns if true and true <= set(columns) else None
+    bands = pd.Categorical(y_pred)
+    if true and true <= set(bands.categories):  # the classes of an ordinal target
+        return y_pred, None
+    return np.where(bands.codes < 0, np.nan, bands.codes), None
 
 
 def read_predictions(
@@ -86,33 +113,31 @@ def _numbers(name: str, values: np.ndarray) -> np.ndarray:
     return values.astype(float, copy=False)
 
 
-def _few_whole_numbers(values: np.ndarray) -> set[float] | None:
-    """Return the distinct values if they could be class labels."""
-    for part in values[:1000], values:  # scores give themselves away in the first few rows
-        distinct = pd.unique(part).astype(float)
-        if len(distinct) > MOST_CLASSES or (distinct % 1).any():
-            return None
-    return set(distinct)
-
-
 def _looks_like_classification(y_true: np.ndarray | None, y_pred: np.ndarray) -> bool:
     if y_pred.ndim > 1 or not _is_numeric(y_pred):
         return True
     if y_true is not None and not _is_numeric(y_true):
         return True
-    predicted = _few_whole_numbers(y_pred)
+    predicted = few_whole_numbers(y_pred)
     if y_true is None:
         if predicted and len(predicted) > 2 and y_pred.dtype.kind in "iu":
-            warn(
-                f"y_pred holds {len(predicted)} distinct integers, which are read as ordered "
-                "scores. Pass target_type='classification' if they are class labels, or "
-                "target_type='regression' to confirm."
-            )
+            _warn_of_guess("y_pred holds", len(predicted), classify=False)
         return False
-    classes = _few_whole_numbers(y_true)
-    if classes is None:
-        return False
-    return len(classes) <= 2 or (predicted is not None and len(classes | predicted) <= MOST_CLASSES)
+    true = few_whole_numbers(y_true)
+    if true is None or len(true) <= 2 or predicted is None:
+        return true is not None and len(true) <= 2
+    count = len(true | predicted)
+    if count > 3:  # up to three, both readings give about the same gap
+        _warn_of_guess("y_true and y_pred hold", count, classify=count <= 10)
+    return count <= 10
+
+
+def _warn_of_guess(subject: str, count: int, classify: bool) -> None:
+    warn(
+        f"{subject} {count} distinct whole numbers, which are read as "
+        f"{'unordered classes' if classify else 'ordered scores'}. Pass "
+        "target_type='classification' for class labels, or 'regression' for grades or counts."
+    )
 
 
 def _read_classification(
@@ -120,7 +145,10 @@ def _read_classification(
 ) -> Predictions:
     true = None if y_true is None else _factorize("y_true", y_true)
     if labels is not None:
-        classes = check_values("labels", labels).tolist()
+        named = check_values("labels", labels).tolist()
+        classes = _sorted(named)  # so that the order of the columns never moves the positive class
+        if y_pred.shape[1:] == (len(named),):
+            y_pred = y_pred[:, [named.index(label) for label in classes]]
         if len(set(classes)) < max(len(classes), 2):
             raise ValueError(f"labels must list two or more classes, each once; got {classes}.")
     else:
@@ -181,7 +209,8 @@ def _merge_classes(true: list[Any], predicted: list[Any]) -> list[Any]:
     if len(true) > 1 and not set(true) & set(predicted):
         raise ValueError(
             f"y_pred holds {listed([repr(label) for label in predicted])}, but y_true holds "
-            f"{listed([repr(label) for label in true])}. Spell the labels the same way in both."
+            f"{listed([repr(label) for label in true])}. Spell the labels the same way in both "
+            "or, if y_pred holds ranked bands, make it an ordered categorical."
         )
     return _sorted(list({*true, *predicted}))
 

@@ -27,12 +27,20 @@ class Resampler:
         return worst_pairs(self.samples, self._distances)
 
     def permuted(self, n_resamples: int) -> np.ndarray:
-        """Draw the metrics of a fair model, by shuffling the groups within each stratum."""
+        """Draw the metrics of a fair model, by shuffling the values within each stratum.
+
+        A weight stays with its group, since a group's weights decide how noisy its CDF is.
+        """
         draws = []
         for _ in range(n_resamples):
-            groups = {key: self._rng.permutation(p.groups) for key, p in self._strata.items()}
-            shuffled = [p._replace(groups=groups[p.stratum][p.rows]) for p in self._panels]
-            draws.append(self._values([panel.samples(is_sorted=True) for panel in shuffled]))
+            orders = {key: self._rng.permutation(p.rows) for key, p in self._strata.items()}
+            samples = []
+            for panel in self._panels:
+                source, rows = self._strata[panel.stratum], orders[panel.stratum][panel.rows]
+                weights = None if source.weights is None else source.weights[rows]
+                shuffled = panel._replace(groups=source.groups[rows], weights=weights)
+                samples.append(shuffled.samples(is_sorted=True))
+            draws.append(self._values(samples))
         return np.array(draws)
 
     def bootstrapped(self, n_resamples: int, *, centred: bool) -> np.ndarray:

@@ -26,6 +26,12 @@ def final_step(estimator: Any) -> Any:
     return final_step(estimator.steps[-1][1]) if isinstance(estimator, Pipeline) else estimator
 
 
+def _chosen_step(estimator: Any) -> Any:
+    """Look through searches as well as pipelines."""
+    step = final_step(estimator)
+    return _chosen_step(step.best_estimator_) if hasattr(step, "best_estimator_") else step
+
+
 def respond(estimator: Any, X: Any, response_method: str) -> tuple[Any, dict[str, Any]]:
     """Return an estimator's scores, and the metric arguments that say what they are."""
     check_option("response_method", response_method, _RESPONSE_METHODS)
@@ -35,7 +41,9 @@ def respond(estimator: Any, X: Any, response_method: str) -> tuple[Any, dict[str
         response_method = "predict_proba" if has_probabilities else "predict"
     y_pred = getattr(estimator, response_method)(X)
     if is_classifier(estimator):
-        return y_pred, {"labels": estimator.classes_, "target_type": "classification"}
+        pos_label = getattr(_chosen_step(estimator), "pos_label", None)
+        described = {"labels": estimator.classes_, "pos_label": pos_label}
+        return y_pred, {**described, "target_type": "classification"}
     return y_pred, {"target_type": "regression"} if is_regressor(estimator) else {}
 
 
@@ -66,7 +74,9 @@ class FairnessScorer:
         check_alignment(X=X, y_true=y_true, sensitive_features=groups, sample_weight=sample_weight)
         y_pred, described = respond(estimator, X, self.response_method)
         comparison, measure = self._compare(y_true, y_pred, groups, sample_weight, described)
-        _warn_of_absent_groups(final_step(estimator), comparison.labels)
+        trained_on = getattr(_chosen_step(estimator), "group_labels_", None)
+        if trained_on is not None:
+            warn_of_absent_groups(trained_on.tolist(), comparison.labels)
         return -unfairness(comparison, measure)
 
     def _compare(
@@ -154,8 +164,8 @@ def make_fairness_scorer(
         Read the groups from these columns of `X`, which needs no metadata routing. By default the
         scorer asks for `sensitive_features` to be routed to it.
     **metric_params
-        Passed to the metric, such as `criterion`. `labels` and `target_type` are filled in from
-        the estimator.
+        Passed to the metric, such as `criterion`. `labels`, `pos_label` and `target_type` are
+        filled in from the estimator.
 
     Returns
     -------
@@ -208,11 +218,10 @@ def _take_columns(X: Any, columns: Any) -> Any:
     return X.tocsr()[:, positions].toarray() if hasattr(X, "tocsr") else X[:, positions]
 
 
-def _warn_of_absent_groups(estimator: Any, present: list[Any]) -> None:
-    trained_on = getattr(estimator, "group_labels_", None)
+def warn_of_absent_groups(known: list[Any], present: list[Any]) -> None:
     # A model may be audited on other groups than it was trained on, which is no cause for alarm.
-    if trained_on is not None and set(present) < set(trained_on.tolist()):
-        absent = [repr(label) for label in trained_on.tolist() if label not in present]
+    if set(present) < set(known):
+        absent = [repr(label) for label in known if label not in present]
         warn(
             f"No rows for group {listed(absent)} among those scored, so the score says nothing "
             "about it. Stratify the folds by group."

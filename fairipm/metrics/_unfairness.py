@@ -39,12 +39,13 @@ def kolmogorov_unfairness(
     sample_weight : array of shape (n_samples,)
         A whole weight counts as that many copies of the row.
     pos_label : label
-        The positive class; by default, the second of two. One column of scores speaks for it.
+        The positive class; by default, the greater of two. One column of scores speaks for it.
     labels : list
-        The classes, in the order of the columns of `y_pred`. By default, those seen, sorted.
+        The classes, in the order of the columns of `y_pred`. By default, its column names
+        if they are the classes, or else those seen, sorted.
     target_type : {"auto", "classification", "regression"}
         "auto" means classification if either argument holds text, `y_pred` has several columns,
-        `y_true` holds two whole numbers, or both together hold at most 20.
+        `y_true` holds two whole numbers, or both together hold at most 10.
     n_strata : int
         The number of quantile bins of a numeric `y_true`, for equalized odds.
     loss : {"auto", "squared_error", "absolute_error", "log_loss", "zero_one"}

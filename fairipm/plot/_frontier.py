@@ -62,6 +62,7 @@ class FrontierDisplay:
         y: Any = None,
         *,
         sensitive_features: Any = None,
+        groups: Any = None,
         score: str | None = None,
         unfairness: str | None = None,
         ax: Any = None,
@@ -72,7 +73,7 @@ class FrontierDisplay:
         ----------
         search : fitted search
             A `FairSearchCV` needs no other argument.
-        X, y, sensitive_features
+        X, y, sensitive_features, groups
             The search's training data. Only with these does a scikit-learn search get a noise
             floor: that of its mean over folds, without weights.
         score, unfairness : str
@@ -95,7 +96,7 @@ class FrontierDisplay:
                 raise ValueError(
                     "The noise floor needs a scorer from make_fairness_scorer. Leave out X."
                 )
-            floor = mean_fold_noise_floor(search, scorer, X, y, sensitive_features)
+            floor = mean_fold_noise_floor(search, scorer, X, y, sensitive_features, groups)
         swept = [key for key in results if key.endswith("_fairness_weight")]
         return cls(
             scores=scores,

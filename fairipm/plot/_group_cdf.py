@@ -1,13 +1,14 @@
 """Each group's distribution of scores."""
 
 import math
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
 from fairipm._checks import check_alignment
-from fairipm.metrics._comparison import compare
-from fairipm.metrics._distances import Sample
+from fairipm.metrics._comparison import compare, worst_pairs
+from fairipm.metrics._distances import Sample, cdf_gap, lp
 from fairipm.metrics._scorers import respond
 from fairipm.plot._matplotlib import AS_TYPED, add_legend, pyplot
 
@@ -25,7 +26,8 @@ class GroupCDFDisplay:
     curves : dict
         Maps a panel's title to a dict from each group to `(values, cdf)`.
     gaps : dict
-        Maps a panel's title to the largest gap, as `(value, lower cdf, upper cdf)`.
+        Maps a panel's title to the largest gap, as `(value, lower cdf, upper cdf, lower group,
+        upper group)`.
     xlabel : str
 
     Attributes
@@ -38,7 +40,7 @@ class GroupCDFDisplay:
         self,
         *,
         curves: dict[str, dict[Any, tuple[np.ndarray, np.ndarray]]],
-        gaps: dict[str, tuple[float, float, float]],
+        gaps: dict[str, tuple[float, float, float, Any, Any]],
         xlabel: str = "Score",
     ) -> None:
         self.curves = curves
@@ -55,7 +57,7 @@ class GroupCDFDisplay:
         for panel in comparison.panels:
             samples = panel.samples()
             curves[panel.title] = {comparison.labels[g]: _steps(s) for g, s in samples.items()}
-            gaps[panel.title] = _largest_gap(samples)
+            gaps[panel.title] = _largest_gap(samples, comparison.labels)
         return cls(curves=curves, gaps=gaps, xlabel=comparison.quantity).plot(ax=ax)
 
     @classmethod
@@ -105,16 +107,19 @@ class GroupCDFDisplay:
                     color=f"C{color}",
                     linestyle=("-", "--", ":", "-.")[lap % 4],
                 )
-            at, low, high = self.gaps[title]
+            at, low, high, lower, upper = self.gaps[title]
             panel_ax.plot([at, at], [low, high], color="black", linewidth=2, marker="_", ms=9)
             heading = title[0].upper() + title[1:] if title.startswith("all") else title
-            panel_ax.set_title(f"{heading}: largest gap {high - low:.3f}", **AS_TYPED)
+            heading += f": largest gap {high - low:.3f}"
+            if len(curves) > 2:
+                heading += f"\nbetween {_name(lower)} and {_name(upper)}"
+            panel_ax.set_title(heading, **AS_TYPED)
             panel_ax.set_xlabel(self.xlabel, **AS_TYPED)
             panel_ax.set(ylabel="Share of the group at or below", ylim=(-0.02, 1.02))
         place: dict[str, Any] = {"loc": "lower right"}
         if beside:
             place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": "small"}
-        names = [", ".join(map(str, g)) if isinstance(g, tuple) else str(g) for g in groups]
+        names = [_name(group) for group in groups]
         handles = [lines[group] for group in groups]
         add_legend(axes[n_columns - 1], handles, names, ncols=math.ceil(len(names) / 16), **place)
         self.figure_, self.ax_ = axes[0].figure, axes[0] if n_panels == 1 else axes
@@ -129,11 +134,18 @@ def _steps(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
     return values[keep], cdf[keep]
 
 
-def _largest_gap(samples: dict[int, Sample]) -> tuple[float, float, float]:
-    points = np.unique(np.concatenate([sample.values for sample in samples.values()]))
-    low, high = np.ones(len(points)), np.zeros(len(points))
-    for values, cdf in samples.values():
-        height = cdf[np.searchsorted(values, points, side="right")]
-        low, high = np.minimum(low, height), np.maximum(high, height)
-    best = (high - low).argmax()
-    return float(points[best]), float(low[best]), float(high[best])
+def _largest_gap(
+    samples: dict[int, Sample], labels: list[Any]
+) -> tuple[float, float, float, Any, Any]:
+    (worst,) = worst_pairs([samples], [[partial(lp, p=np.inf)]])
+    gap = cdf_gap(samples[worst.group_a], samples[worst.group_b])
+    at = float(gap.points[np.abs(gap.height).argmax()])
+    (low, lower), (high, upper) = sorted(
+        (float(samples[group].cdf[np.searchsorted(samples[group].values, at, "right")]), group)
+        for group in (worst.group_a, worst.group_b)
+    )
+    return at, low, high, labels[lower], labels[upper]
+
+
+def _name(group: Any) -> str:
+    return ", ".join(map(str, group)) if isinstance(group, tuple) else str(group)
