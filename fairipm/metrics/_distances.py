@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import chebyshev
-from scipy.linalg import solve_banded
+from scipy.linalg.lapack import dtbtrs
 
 
 class Sample(NamedTuple):
@@ -69,7 +69,7 @@ def laplacian(gap: Gap, bandwidth: float) -> float:
     """
     step = np.append(np.diff(gap.points) / bandwidth, np.inf)
     bands = np.stack([np.ones(len(step)), -np.exp(-step)])
-    decayed = solve_banded((1, 0), bands, np.diff(gap.height, prepend=0))
+    decayed, _ = dtbtrs(bands, np.diff(gap.height, prepend=0), uplo="L")
     return float(np.sqrt(decayed**2 @ -np.expm1(-2 * step)))
 
 

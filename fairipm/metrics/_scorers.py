@@ -121,13 +121,14 @@ class FairnessScorer:
         extra = "".join(f", {key}={value!r}" for key, value in {**options, **self.params}.items())
         return f"make_fairness_scorer({self.metric!r}{extra})"
 
-    # scikit-learn expects these of any scorer: the first in searches with weights, and the other
-    # three in TunedThresholdClassifierCV, which calls the metric itself on thresholded labels.
+    # scikit-learn expects these of any scorer: the first in searches with weights, and the
+    # others in TunedThresholdClassifierCV, which calls the metric itself on thresholded labels.
 
     def _accept_sample_weight(self) -> bool:
         return True
 
     _sign = -1
+    _get_metadata_request = get_metadata_routing  # the name that scikit-learn 1.6 asks for
 
     @property
     def _kwargs(self) -> dict[str, Any]:
