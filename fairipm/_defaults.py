@@ -4,6 +4,10 @@ import math
 
 import numpy as np
 
+# In fit, the automatic learning rate is divided by 1 + DAMPING * λ. The penalty's noise grows with
+# λ, and at the full rate it walks the weights to where the loss is too weak to pull them back.
+DAMPING = 0.2
+
 
 def batch_size(n_rows: int, n_cells: int, n_features: int) -> int:
     """A power of two from a few wide bands, so that folds rarely differ and recompile."""
@@ -36,8 +40,8 @@ def alpha(n_rows: np.ndarray | float, variance: float, classify: bool) -> np.nda
 def learning_rate(solver: str, variance: float, classify: bool, linear: bool) -> float:
     """The peak rate."""
     if solver == "adam":
-        # Adam moves each weight by about the rate, and a lone layer's weights have farther to go.
-        return (0.05 if linear else 0.01) * min(1, 4 / math.sqrt(variance))
+        # Adam moves each weight by about the rate, and logistic regression's must go farthest.
+        return (0.05 if linear and classify else 0.01) * min(1, 4 / math.sqrt(variance))
     # Plain SGD is stable below 2 / curvature, and the curvature is at most about the variance.
     return min(0.05, 0.5 / variance) * (4 if classify else 1)
 

@@ -136,6 +136,7 @@ class Run:
         # Unequal weights carry the information of fewer rows (Kish's effective sample size).
         n_effective = n_rows if weights is None else weights.sum() ** 2 / (weights @ weights)
         self._rate, self._alpha = model._peak_rate(), model._l2_weight(n_effective)
+        self._damping = _defaults.DAMPING if isinstance(model.learning_rate, str) else 0.0
 
     def _start(self, X: Any, varies: np.ndarray, weights: np.ndarray | None) -> None:
         model, (n_rows, n_features) = self._estimator, X.shape
@@ -182,7 +183,7 @@ class Run:
         for first in range(start, stop, capacity):
             steps = np.arange(first, min(first + capacity, stop))
             rate = self._rate * _defaults.fit_schedule(steps, n_steps)
-            rates = Rates(rate, self._alpha, _defaults.easing(steps, n_steps))
+            rates = Rates(rate, self._alpha, _defaults.easing(steps, n_steps), self._damping)
             draw = self._sampler.draw(self._rng, len(steps))
             yield make_chunk(draw, self._rows, self._target, rates, capacity)
 

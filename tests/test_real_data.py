@@ -68,10 +68,16 @@ def test_adult_criteria_halve_or_reach_the_noise_floor(adult, criterion):
 
 
 @pytest.mark.parametrize("task", ["student_mat", "student_por"])
-def test_a_huge_weight_does_not_spread_the_predictions(task):
-    for train, test in tasks.splits(task, range(2)):
-        free, fair = path_on(train, FairRegressor(random_state=0), [0, 100])
-        assert fair.predict(test.X).std() <= free.predict(test.X).std()
+@pytest.mark.parametrize("hidden", [(32,), ()])
+def test_a_huge_weight_does_not_spread_the_predictions(task, hidden):
+    ratios = []
+    for train, test in tasks.splits(task):
+        free, fair = path_on(
+            train, FairRegressor(hidden_layer_sizes=hidden, random_state=0), [0, 100]
+        )
+        ratios.append(fair.predict(test.X).std() / free.predict(test.X).std())
+    assert np.mean(ratios) <= 1
+    assert max(ratios) < 1.1  # one small split can go a few percent either way
 
 
 def test_compas_race_by_sex():

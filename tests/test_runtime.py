@@ -1,5 +1,6 @@
 """Compilation, progress, threads and interruption."""
 
+import inspect
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -102,13 +103,17 @@ def test_callbacks_watch_and_stop_without_changing_the_model():
     callback = pytest.importorskip("sklearn.callback", reason="callbacks need scikit-learn 1.9")
     X, y, _, group = toy()
 
+    class Watching(Watcher, callback.FitCallback):
+        pass
+
     def fit(*callbacks):
         model = FairRegressor(max_iter=20, random_state=0).set_callbacks(*callbacks)
         return model.fit(X, y, sensitive_features=group)
 
-    watcher, monitor = Watcher(), callback.ScoringMonitor(scoring="r2")
+    scoring = next(iter(inspect.signature(callback.ScoringMonitor).parameters))  # renamed in 1.10
+    watcher, monitor = Watching(), callback.ScoringMonitor(**{scoring: "r2"})
     watched = fit(watcher, monitor, callback.ProgressBar())
     np.testing.assert_array_equal(watched.predict(X), fit().predict(X))
     assert watcher.epochs == list(range(1, 21))
     assert monitor.get_logs().data_as_pandas["r2"].max() >= watched.score(X, y) - 1e-9
-    assert fit(Watcher(stop_after=15)).n_iter_ == 15
+    assert fit(Watching(stop_after=15)).n_iter_ == 15

@@ -110,11 +110,16 @@ def _run_chunk(
     def step(index: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
         (layers, moments), history = carry
         batch, pairs = _select(chunk, index), first_pairs if constant else pairs_at(index)
+        eased = batch.rates.eased(fairness_weights)
         gradient, values = jax.grad(objective, has_aux=True)(
-            layers, batch, pairs, fairness_weights, bandwidth, spec
+            layers, batch, pairs, eased, bandwidth, spec
         )
         direction, moments = solver.update(gradient, jax.tree.unflatten(structure, moments))
-        layers = jax.tree.map(lambda old, d: old - batch.rates.learning_rate * d, layers, direction)
+        rate = batch.rates.learning_rate / (1 + batch.rates.damping * eased)
+        layers = [
+            Layer(old.weight - rate[:, None, None] * d.weight, old.bias - rate[:, None] * d.bias)
+            for old, d in zip(layers, direction, strict=True)
+        ]
         history = jax.lax.dynamic_update_index_in_dim(history, values, index, 0)
         return State(layers, jax.tree.leaves(moments)), history
 

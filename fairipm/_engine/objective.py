@@ -46,6 +46,10 @@ class Rates(NamedTuple):
     learning_rate: Any
     alpha: Any
     easing: Any = 1.0  # a λ above 1 is raised to this power
+    damping: Any = 0.0  # the learning rate is divided by 1 + damping * λ
+
+    def eased(self, fairness_weights: Array) -> Array:
+        return jnp.minimum(fairness_weights, fairness_weights**self.easing)
 
 
 class Batch(NamedTuple):
@@ -81,8 +85,7 @@ def objective(
         quantity = losses[:, None, :] if spec.penalise_loss else scores
         penalty = _penalty(quantity, batch.blocks.weight, pairs, spec.kernel, bandwidth)
     squares = sum((layer.weight**2).sum() for layer in layers)
-    eased = jnp.minimum(fairness_weights, fairness_weights**batch.rates.easing)
-    total = (loss + eased * penalty).sum() + batch.rates.alpha / 2 * squares
+    total = (loss + fairness_weights * penalty).sum() + batch.rates.alpha / 2 * squares
     return total, jnp.stack([loss, penalty])
 
 
