@@ -110,10 +110,14 @@ def test_callbacks_watch_and_stop_without_changing_the_model():
         model = FairRegressor(max_iter=20, random_state=0).set_callbacks(*callbacks)
         return model.fit(X, y, sensitive_features=group)
 
+    def logged(estimator, X, y):
+        scores.append(estimator.score(X, y))
+        return scores[-1]
+
     scoring = next(iter(inspect.signature(callback.ScoringMonitor).parameters))  # renamed in 1.10
-    watcher, monitor = Watching(), callback.ScoringMonitor(**{scoring: "r2"})
+    watcher, monitor, scores = Watching(), callback.ScoringMonitor(**{scoring: logged}), []
     watched = fit(watcher, monitor, callback.ProgressBar())
     np.testing.assert_array_equal(watched.predict(X), fit().predict(X))
     assert watcher.epochs == list(range(1, 21))
-    assert monitor.get_logs().data_as_pandas["r2"].max() >= watched.score(X, y) - 1e-9
+    assert scores[-1] == watched.score(X, y)
     assert fit(Watching(stop_after=15)).n_iter_ == 15
