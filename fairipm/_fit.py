@@ -136,7 +136,8 @@ class Run:
         # Unequal weights carry the information of fewer rows (Kish's effective sample size).
         n_effective = n_rows if weights is None else weights.sum() ** 2 / (weights @ weights)
         self._rate, self._alpha = model._peak_rate(), model._l2_weight(n_effective)
-        self._damping = _defaults.DAMPING if isinstance(model.learning_rate, str) else 0.0
+        damped = isinstance(model.learning_rate, str) and n_groups > 1
+        self._damping = _defaults.DAMPING if damped else 0.0
 
     def _start(self, X: Any, varies: np.ndarray, weights: np.ndarray | None) -> None:
         model, (n_rows, n_features) = self._estimator, X.shape

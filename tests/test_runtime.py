@@ -112,7 +112,7 @@ def test_callbacks_watch_and_stop_without_changing_the_model():
 
     def logged(estimator, X, y):
         scores.append(estimator.score(X, y))
-        return scores[-1]
+        return {"r2": scores[-1]}
 
     scoring = next(iter(inspect.signature(callback.ScoringMonitor).parameters))  # renamed in 1.10
     watcher, monitor, scores = Watching(), callback.ScoringMonitor(**{scoring: logged}), []
