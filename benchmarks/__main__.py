@@ -25,6 +25,5 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*collapsed", FairnessWarning)
     warnings.filterwarnings("ignore", category=ConvergenceWarning)
     output = Output(arguments.quick)
-    output.machine()
     for name in arguments.names or NAMES:
         importlib.import_module(f"benchmarks.{name}").run(output)

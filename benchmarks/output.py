@@ -6,6 +6,7 @@ import re
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+import jax
 import pandas as pd
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -16,11 +17,16 @@ class Output:
         self.quick = quick
         self._figures = Path(__file__).with_name("quick") if quick else DOCS / "figures"
 
-    def table(self, name, rows):
-        """Print rows as Markdown, and put them between their markers in the docs."""
+    def table(self, name, rows, *, timed=False):
+        """Print rows as Markdown, and put them between their markers in the docs.
+
+        A table of times names its machine, since benchmarks can be run one at a time.
+        """
         frame = pd.DataFrame(rows).fillna("")
         lines = [frame.columns, ["---"] * frame.shape[1], *frame.itertuples(index=False)]
         text = "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+        if timed:
+            text += f"\n\n{_machine()}"
         print(f"\n{name}\n{text}", flush=True)
         start = f"<!-- table: {name} -->"
         (page,) = (page for page in DOCS.glob("*.md") if start in page.read_text("utf-8"))
@@ -35,18 +41,17 @@ class Output:
         self._figures.mkdir(exist_ok=True)
         figure.savefig(self._figures / f"{name}.png", dpi=100)
 
-    def machine(self):
-        import jax
 
-        info = Path("/proc/cpuinfo")
-        models = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
-        hardware = f"{models[0] if models else platform.processor()}, {os.cpu_count()} cores"
-        names = "jax", "numpy", "scipy", "scikit-learn", "fairlearn", "torch"
-        software = ", ".join(f"{name} {_version(name)}" for name in names)
-        row = {"Hardware": hardware, "JAX device": jax.default_backend()}
-        self.table(
-            "machine", [{**row, "Software": f"Python {platform.python_version()}, {software}"}]
-        )
+def _machine():
+    info = Path("/proc/cpuinfo")
+    models = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    hardware = f"{models[0] if models else platform.processor()}, {os.cpu_count()} cores"
+    names = "jax", "numpy", "scipy", "scikit-learn", "fairlearn", "torch"
+    software = ", ".join(f"{name} {_version(name)}" for name in names)
+    return (
+        f"On {hardware}, with JAX on the {jax.default_backend().upper()}.\n"
+        f"Python {platform.python_version()}, {software}."
+    )
 
 
 def _version(name):

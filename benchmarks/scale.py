@@ -68,7 +68,7 @@ def run(output):
         cases = [(10**4, 2000, 16, 1024, 3)]
     command = [sys.executable, "-m", __name__]
     rows = [json.loads(subprocess.check_output([*command, *map(str, case)])) for case in cases]
-    output.table("scale", rows)
+    output.table("scale", rows, timed=True)
 
 
 if __name__ == "__main__":

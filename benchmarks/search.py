@@ -52,7 +52,7 @@ def run(output):
     fit("`GridSearchCV`, same values", grid)
     binned = make_pipeline(tasks.make_encoder(tree_bins=True), pipeline[-1])
     fit("`FairSearchCV`, tree bins", FairSearchCV(binned, **options))
-    output.table("search", rows)
+    output.table("search", rows, timed=True)
 
     figure, axes = plt.subplots(1, 3, figsize=(13, 3.8), layout="constrained")
     sex = np.take(["Women", "Men"], test.group)

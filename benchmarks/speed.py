@@ -161,4 +161,4 @@ def run(output):
         *distances(10**4 if output.quick else 10**6, 2 * repeats),
         *([] if output.quick else streams(repeats)),
     ]
-    output.table("speed", rows)
+    output.table("speed", rows, timed=True)

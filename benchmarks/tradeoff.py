@@ -1,5 +1,6 @@
 """The best test score within a fairness budget, against the peers."""
 
+import sys
 import time
 from importlib import import_module
 
@@ -22,6 +23,7 @@ METHODS = {
     "Post, trees": ("post", {"trees": True}),
 }
 SLOW = ("PyTorch", "EG, trees")
+ADULT_ONLY = ("fairipm, tree bins", "EG, trees")
 # Rows of (task, measure, budget, the project's target), by whether the group is a feature.
 ROWS = {
     False: [
@@ -44,11 +46,11 @@ ROWS = {
 
 
 def applies(method, task, aware):
+    if method in ADULT_ONLY and task != "adult":
+        return False
     if method.startswith("EG"):
         return not aware and task not in tasks.REGRESSION
-    if method.startswith("Post"):
-        return aware
-    return task == "adult" if "bins" in method else True
+    return aware or not method.startswith("Post")
 
 
 def sweep(method, task, aware, seeds):
@@ -57,6 +59,7 @@ def sweep(method, task, aware, seeds):
     if adapter == "post":
         adapter = "barycenter" if regression else "threshold_optimizer"
     frontier = import_module(f"benchmarks.peers.{adapter}").frontier
+    print(f"{task}, {'aware' if aware else 'blind'}: {method}", file=sys.stderr, flush=True)
     points, seconds = [], []
     for split in tasks.splits(task, seeds):
         train, test = tasks.encode(*split, aware=aware, tree_bins="bins" in method)
@@ -64,9 +67,8 @@ def sweep(method, task, aware, seeds):
         outputs = list(frontier(train, test, regression, **options))
         seconds.append((time.perf_counter() - start) / len(outputs))
         points.append([measured(test, *output) for output in outputs])
-    return dict(zip(("score", "gap", "KS"), np.mean(points, axis=0).T, strict=True)), np.mean(
-        seconds
-    )
+    curve = dict(zip(("score", "gap", "KS"), np.mean(points, axis=0).T, strict=True))
+    return curve, np.mean(seconds)
 
 
 def measured(test, scores, decisions):
@@ -124,6 +126,6 @@ def run(output):
                 )
         output.table(setting, table)
     output.table("area", areas)
-    output.table("seconds", times)
+    output.table("seconds", times, timed=True)
     figure.legend(lines.values(), lines, loc="outside upper center", ncols=len(lines))
     output.figure("tradeoff", figure)
