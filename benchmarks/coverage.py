@@ -63,4 +63,4 @@ def time_reports(output):
         scores, groups = rng.random(n_rows), rng.integers(n_groups, size=n_rows)
         seconds = timed(partial(unfairness_report, None, scores, sensitive_features=groups))
         rows.append({"Rows": f"{n_rows:,}", "Groups": n_groups, "Seconds": f"{seconds:.1f}"})
-    output.table("report-time", rows)
+    output.table("report-time", rows, timed=True)
