@@ -49,7 +49,8 @@ def test_linear_classifier_is_logistic_regression(n_classes):
     X, value, _, group = toy(shares=(0.9, 0.1))
     y = np.digitize(value, [0, 1][: n_classes - 1])
     model = FairClassifier(0, alpha=0.02, **LINEAR).fit(X, y, sensitive_features=group)
-    logistic = LogisticRegression(C=1 / (0.02 * len(y)), tol=1e-8).fit(X, y)
+    # Its default L2 weight is one over the total sample weight.
+    logistic = LogisticRegression(tol=1e-8).fit(X, y, np.full(len(y), 1 / (0.02 * len(y))))
     np.testing.assert_allclose(model.coef_, logistic.coef_, atol=0.02)
     np.testing.assert_allclose(model.predict_proba(X), logistic.predict_proba(X), atol=0.02)
 

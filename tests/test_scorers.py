@@ -162,7 +162,7 @@ def test_weights_reach_the_scorer(either_routing):
 
 def test_with_routing_off_the_error_gives_the_fix():
     scoring = {"accuracy": "accuracy", "ks": kolmogorov_scorer}
-    search = GridSearchCV(LogisticRegression(), {"C": [1, 2]}, scoring=scoring, refit=RULE)
+    search = GridSearchCV(LogisticRegression(), {"tol": [0.1, 1]}, scoring=scoring, refit=RULE)
     fix = r"set_config\(enable_metadata_routing=True\)"
     with pytest.warns(UserWarning, match=f"{fix}|non-finite"), pytest.raises(ValueError, match=fix):
         search.fit(X, Y)
