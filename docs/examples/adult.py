@@ -35,7 +35,7 @@ def read_adult(path):
         raise ValueError(f"{path} must have {len(COLUMNS)} comma-separated columns, as published.")
     rows.columns = COLUMNS
     text = rows.columns.difference(NUMERIC)
-    rows[text] = rows[text].apply(lambda column: column.str.strip())
+    rows[text] = rows[text].replace(r"^\s+|\s+$", "", regex=True)
     rows[NUMERIC] = rows[NUMERIC].apply(pd.to_numeric, errors="coerce")
     rows["income"] = rows["income"].map(INCOME)
     if rows.isna().any(axis=None):
