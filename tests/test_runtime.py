@@ -37,6 +37,14 @@ def test_a_stream_costs_few_compilations_and_few_calls(monkeypatch):
     assert len(calls) < model.n_iter_ / 30
 
 
+def test_full_and_partial_chunks_of_a_stream_share_a_compilation():
+    X, y, _, group = toy(40_000)
+    model = FairRegressor(hidden_layer_sizes=(14,), random_state=0)
+    with compilations() as seen:
+        model.partial_fit(X, y, sensitive_features=group)
+    assert len(seen) == 1
+
+
 def test_strict_and_64_bit_jax_settings_give_the_same_model():
     X, value, _, group = toy()
     y, model = np.digitize(value, [0, 1]), FairClassifier(max_iter=5, random_state=0)

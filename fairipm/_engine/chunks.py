@@ -20,14 +20,14 @@ def make_chunk(
     draw: Draw, rows: Rows, target: np.ndarray, rates: Rates, capacity: int
 ) -> tuple[Batch, int]:
     """Return a chunk of `capacity` batches, and how many of them are to be trained on."""
-    n_steps = len(draw.rows)
 
     def padded(array: np.ndarray) -> np.ndarray:
-        return array if n_steps == capacity else array.take(range(capacity), axis=0, mode="clip")
+        return array if len(array) == capacity else array.take(range(capacity), axis=0, mode="clip")
 
     index, blocks = padded(draw.rows), draw.blocks
     if blocks is not None and draw.layout_varies:
         blocks = blocks._replace(layout=jax.tree.map(padded, blocks.layout))
     table = np.stack(np.broadcast_arrays(*rates), dtype=np.float32)
     rates = Rates(*map(padded, table))
-    return Batch(rows.take(index), target[index], padded(draw.loss_weight), blocks, rates), n_steps
+    chunk = Batch(rows.take(index), target[index], padded(draw.loss_weight), blocks, rates)
+    return chunk, len(draw.rows)
