@@ -182,7 +182,7 @@ def mean_fold_noise_floor(
     splitter = check_cv(search.cv, data.y, classifier=is_classifier(search))
     rng, draws = np.random.default_rng(0), []
     for _, test in splitter.split(data.X, data.y, groups):
-        y_true, groups, _ = data.metadata(test)
-        comparison, measure = scorer._compare(y_true, y_pred[test], groups, None, described)
+        y_true, sensitive, _ = data.metadata(test)
+        comparison, measure = scorer._compare(y_true, y_pred[test], sensitive, None, described)
         draws.append(Resampler(comparison, [measure], rng).permuted(_N_RESAMPLES))
     return noise_floor(np.mean(draws, axis=0)).item()

@@ -76,8 +76,9 @@ def describe_columns(name: str, X: Any, weights: np.ndarray | None) -> Columns:
 def extremes(X: Any) -> tuple[np.ndarray, np.ndarray]:
     low, high = np.full(X.shape[1], np.inf), np.full(X.shape[1], -np.inf)
     for rows in row_slices(X.shape[0], 1):  # in pieces, since SciPy copies what it reduces
-        low = np.minimum(low, dense(X[rows].min(0)).ravel())
-        high = np.maximum(high, dense(X[rows].max(0)).ravel())
+        piece = X[rows]
+        low = np.minimum(low, dense(piece.min(0)).ravel())
+        high = np.maximum(high, dense(piece.max(0)).ravel())
     return low, high
 
 
