@@ -38,11 +38,10 @@ def run(output):
         return model
 
     free = fit("No penalty", clone(pipeline).set_params(**{LAMBDA: 0}))
-    options = {"max_unfairness": 0.05, "fairness_weights": 2 if output.quick else 16}
-    if output.quick:
-        options["max_unfairness"] = 0.3
+    budget, n_weights = (0.3, 2) if output.quick else (0.05, 16)
+    options = {"max_unfairness": budget, "fairness_weights": n_weights}
     fair = fit("`FairSearchCV`", FairSearchCV(pipeline, **options))
-    rule = best_within_budget(score="accuracy", unfairness="ks", max_unfairness=fair.max_unfairness)
+    rule = best_within_budget(score="accuracy", unfairness="ks", max_unfairness=budget)
     grid = GridSearchCV(
         pipeline,
         {LAMBDA: fair.cv_results_["fairness_weight"]},

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from functools import cache
 from importlib import import_module
 
 import matplotlib.pyplot as plt
@@ -88,44 +89,49 @@ def cell(curve, measure, budget):
     return f"misses ({curve[measure].min():.3f})" if np.isnan(best) else f"{best:.3f}"
 
 
+def bold_best(cells):
+    best = max((c for c in cells.values() if c[0].isdigit()), default=None)
+    return {m: f"**{c}**" if c == best else c for m, c in cells.items()}
+
+
+def draw(ax, curves, measure, budget):
+    """Draw each method's frontier, and return its line."""
+    ax.axvline(budget, color="0.6", linestyle="--")
+    lines = {}
+    for m, curve in curves.items():
+        order, color = np.argsort(curve[measure]), f"C{list(METHODS).index(m)}"
+        (lines[m],) = ax.plot(curve[measure][order], curve["score"][order], ".-", color=color)
+    return lines
+
+
 def run(output):
     methods = [m for m in METHODS if not (output.quick and m in SLOW)]
     seeds = range(1 if output.quick else 5)
     figure, axes = plt.subplots(3, 4, figsize=(15, 10), layout="constrained")
-    panels, areas, times, lines = iter(axes.flat), [], [], {}
+    panels, areas, times, lines = iter(axes.flat), {}, {}, {}
+    swept = cache(sweep)  # Adult has a row for each of two measures
     for aware, rows in ROWS.items():
-        setting, table, curves = "aware" if aware else "blind", [], {}
+        setting, table = "aware" if aware else "blind", []
         for task, measure, budget, target in rows:
             if output.quick and task not in ("compas", "crime_reg"):
                 continue
-            if task not in curves:
-                swept = {
-                    m: sweep(m, task, aware, seeds) for m in methods if applies(m, task, aware)
-                }
-                curves[task] = {m: curve for m, (curve, _) in swept.items()}
-                name = {"Task": f"{task}, {setting}"}
-                times.append(name | {m: f"{seconds:.2f}" for m, (_, seconds) in swept.items()})
-                areas.append(
-                    name
-                    | {m: f"{area(c[measure], c['score']):.3f}" for m, c in curves[task].items()}
-                )
+            results = {m: swept(m, task, aware, seeds) for m in methods if applies(m, task, aware)}
+            curves = {m: curve for m, (curve, _) in results.items()}
+            title = f"{task}, {setting}"
+            times[title] = {m: f"{seconds:.2f}" for m, (_, seconds) in results.items()}
+            areas.setdefault(
+                title, {m: f"{area(c[measure], c['score']):.3f}" for m, c in curves.items()}
+            )
             score = "R²" if task in tasks.REGRESSION else "accuracy"
-            cells = {m: cell(curve, measure, budget) for m, curve in curves[task].items()}
-            best = max((c for c in cells.values() if c[0].isdigit()), default=None)
-            cells = {m: f"**{c}**" if c == best else c for m, c in cells.items()}
+            cells = bold_best({m: cell(curve, measure, budget) for m, curve in curves.items()})
             name = f"{task}, {score} at {measure} {budget:.2f}"
             table.append({"Task": name, "Target": f"{target:.3f}" if target else "", **cells})
 
             ax = next(panels)
-            ax.axvline(budget, color="0.6", linestyle="--")
-            ax.set(title=f"{task}, {setting}", xlabel=f"Test {measure}", ylabel=f"Test {score}")
-            for m, curve in curves[task].items():
-                order, color = np.argsort(curve[measure]), f"C{list(METHODS).index(m)}"
-                (lines[m],) = ax.plot(
-                    curve[measure][order], curve["score"][order], ".-", color=color
-                )
+            ax.set(title=title, xlabel=f"Test {measure}", ylabel=f"Test {score}")
+            lines |= draw(ax, curves, measure, budget)
         output.table(setting, table)
-    output.table("area", areas)
-    output.table("seconds", times, timed=True)
+    output.table("area", [{"Task": title, **row} for title, row in areas.items()])
+    output.table("seconds", [{"Task": title, **row} for title, row in times.items()], timed=True)
     figure.legend(lines.values(), lines, loc="outside upper center", ncols=len(lines))
     output.figure("tradeoff", figure)
