@@ -8,9 +8,11 @@ import joblib
 import numpy as np
 import pytest
 import skops.io
+from sklearn.base import clone
 
 from fairipm import _state
-from tests.saved_models import VALUE, X, continued, make_models, outputs
+from tests.saved_models import GROUP, VALUE, X, continued, make_models, outputs
+from tests.saved_models.scorers import AWARE, make_scorers, scored
 
 LOAD = """
 import json, pickle, sys, joblib, skops.io
@@ -73,3 +75,40 @@ def test_only_waiting_rows_are_saved(models):
         else:
             assert not held
             assert not any(value.tobytes() in saved for value in VALUE[1:])
+
+
+OTHERS = Path(__file__).with_name("saved_models") / "format_1" / "others"
+EXPECTED = json.loads((OTHERS / "expected.json").read_text())
+
+
+def test_released_scorers_load():
+    model = pickle.loads((OTHERS.parent / "regressor.pickle").read_bytes())
+    loaded = pickle.loads((OTHERS / "scorers.pickle").read_bytes())
+    assert scored(loaded, model) == pytest.approx(EXPECTED["scorers"])
+    assert repr(loaded) == repr(make_scorers())
+    assert loaded["unweighted"].get_metadata_routing().score.requests["sample_weight"] is False
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_a_released_budget_rule_loads_inside_its_search():
+    search = pickle.loads((OTHERS / "grid_search.pickle").read_bytes())
+    assert search.score(AWARE, VALUE) == pytest.approx(EXPECTED["grid_search"])
+    assert search.refit(search.cv_results_) == EXPECTED["best_index"]
+    assert clone(search).fit(AWARE, VALUE, sensitive_features=GROUP).best_index_ == 1
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_a_released_skops_file_loads_with_the_released_trusted_list():
+    trusted = [
+        "fairipm._classifier.FairClassifier",
+        "fairipm._regressor.FairRegressor",
+        "fairipm._search.FairSearchCV",
+        "fairipm._tree_bins.TreeBinEncoder",
+        "fairipm.metrics._scorers.FairnessScorer",
+    ]
+    loaded = skops.io.load(OTHERS / "all.skops", trusted=trusted)
+    expected = json.loads((OTHERS.parent / "expected.json").read_text())
+    for name, model in loaded["models"].items():
+        np.testing.assert_allclose(outputs(model), expected[name], atol=1e-12)
+    actual = scored(loaded["scorers"], loaded["models"]["regressor"])
+    assert actual == pytest.approx(EXPECTED["scorers"])
