@@ -3,9 +3,9 @@
 from fairipm import datasets, metrics, penalty
 from fairipm._budget import best_within_budget
 from fairipm._classifier import FairClassifier
-from fairipm._path import fairness_path
 from fairipm._regressor import FairRegressor
 from fairipm._search import FairSearchCV
+from fairipm._selection.path import fairness_path
 from fairipm._tree_bins import TreeBinEncoder
 from fairipm._warnings import FairnessWarning
 

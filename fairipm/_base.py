@@ -10,9 +10,7 @@ from sklearn.base import is_classifier
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fairipm import _defaults
-from fairipm._cells import CRITERIA, Strata
-from fairipm._checks import (
+from fairipm._data.checks import (
     as_array,
     check_count,
     check_length,
@@ -21,12 +19,14 @@ from fairipm._checks import (
     check_values,
     listed,
 )
-from fairipm._engine.loop import SOLVERS
-from fairipm._engine.objective import Spec
-from fairipm._engine.rows import row_slices
-from fairipm._groups import label_array
-from fairipm._kernels import KERNELS
-from fairipm._scaling import Scaling, describe_columns
+from fairipm._data.groups import label_array
+from fairipm._data.strata import CRITERIA, Strata
+from fairipm._network import defaults
+from fairipm._network.engine.loop import SOLVERS
+from fairipm._network.engine.objective import Spec
+from fairipm._network.engine.rows import row_slices
+from fairipm._network.scaling import Scaling, describe_columns
+from fairipm._objective.kernels import KERNELS
 from fairipm._state import VersionedEstimator
 from fairipm._warnings import warn
 
@@ -177,7 +177,7 @@ class BaseFairEstimator(VersionedEstimator):
         n_features = X.shape[1]
         scaling = Scaling(np.zeros(n_features), np.ones(n_features))
         varies = np.ones(n_features, dtype=bool)
-        variance = _defaults.assumed_variance(n_features)
+        variance = defaults.assumed_variance(n_features)
         if self.standardize:
             center, std, scale, varies = describe_columns("X", X, weights)
             variance = max(float(((std / scale)[varies] ** 2).sum()), 1)
@@ -197,12 +197,12 @@ class BaseFairEstimator(VersionedEstimator):
         if not isinstance(self.learning_rate, str):
             return self.learning_rate
         linear = not self._hidden_sizes()
-        return _defaults.learning_rate(self.solver, self._variance, is_classifier(self), linear)
+        return defaults.learning_rate(self.solver, self._variance, is_classifier(self), linear)
 
     def _l2_weight(self, n_rows: np.ndarray | float) -> np.ndarray | float:
         if not isinstance(self.alpha, str):
             return self.alpha
-        return _defaults.alpha(n_rows, self._variance, is_classifier(self))
+        return defaults.alpha(n_rows, self._variance, is_classifier(self))
 
     def _scale_target(self, target: np.ndarray) -> np.ndarray:
         scaling = Scaling(**self._scaling)

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fairipm._checks import check_number
+from fairipm._data.checks import check_number
 from fairipm._warnings import warn
 
 

@@ -9,11 +9,11 @@ from scipy.special import expit, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 
-from fairipm._cells import Strata, make_strata, positive_class
-from fairipm._checks import check_values, listed
-from fairipm._fit import FitMixin
-from fairipm._groups import warn_of_lookalikes
-from fairipm._partial_fit import StreamMixin
+from fairipm._data.checks import check_values, listed
+from fairipm._data.groups import warn_of_lookalikes
+from fairipm._data.strata import Strata, make_strata, positive_class
+from fairipm._network.fit import FitMixin
+from fairipm._network.stream import StreamMixin
 from fairipm._state import unchanged_on_failure
 
 

@@ -6,10 +6,10 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import RegressorMixin
 
-from fairipm._cells import Strata, make_strata
-from fairipm._checks import check_count, check_values
-from fairipm._fit import FitMixin
-from fairipm._partial_fit import StreamMixin
+from fairipm._data.checks import check_count, check_values
+from fairipm._data.strata import Strata, make_strata
+from fairipm._network.fit import FitMixin
+from fairipm._network.stream import StreamMixin
 from fairipm._state import unchanged_on_failure
 
 

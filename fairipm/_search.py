@@ -13,10 +13,10 @@ from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted
 
 from fairipm._budget import missed_budget, select
-from fairipm._checks import check_alignment, check_number
-from fairipm._folds import Data, OutOfFold, fit_fold, make_splits, score_model
-from fairipm._path import fair_step, fairness_path, resolve_weights
+from fairipm._data.checks import check_alignment, check_number
 from fairipm._progress import progress_bar
+from fairipm._selection.folds import Data, OutOfFold, fit_fold, make_splits, score_model
+from fairipm._selection.path import fair_step, fairness_path, resolve_weights
 from fairipm._state import VersionedEstimator, unchanged_on_failure
 from fairipm._warnings import warn
 from fairipm.metrics._scorers import FairnessScorer, make_fairness_scorer

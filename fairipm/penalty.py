@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from fairipm._kernels import KERNELS, pair_weights
+from fairipm._objective.kernels import KERNELS, pair_weights
 
 __all__ = ["kernel_penalty"]
 

@@ -11,7 +11,7 @@ import pytest
 from sklearn.model_selection import GridSearchCV
 
 from fairipm import FairClassifier, FairRegressor
-from fairipm._engine import loop
+from fairipm._network.engine import loop
 from tests.helpers import compilations, toy
 
 

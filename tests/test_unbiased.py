@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from fairipm._engine import stream
-from fairipm._engine.network import Layer
-from fairipm._engine.objective import Batch, Rates, Spec, objective
-from fairipm._engine.sampler import Sampler
-from fairipm._kernels import pair_weights
+from fairipm._network.engine import stream
+from fairipm._network.engine.network import Layer
+from fairipm._network.engine.objective import Batch, Rates, Spec, objective
+from fairipm._network.engine.sampler import Sampler
+from fairipm._objective.kernels import pair_weights
 from tests.helpers import full_objective
 
 LAM = 2.0

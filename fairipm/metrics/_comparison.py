@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fairipm._cells import CRITERIA, check_cells, make_strata
-from fairipm._checks import (
+from fairipm._data.checks import (
     check_alignment,
     check_count,
     check_length,
@@ -15,7 +14,8 @@ from fairipm._checks import (
     check_values,
     check_weights,
 )
-from fairipm._groups import encode_groups
+from fairipm._data.groups import encode_groups
+from fairipm._data.strata import CRITERIA, check_cells, make_strata
 from fairipm.metrics._distances import Sample, cdf_gap, make_sample
 from fairipm.metrics._measures import Distance, Measure
 from fairipm.metrics._predictions import LOSSES, read_predictions, row_losses, use_pandas_hints

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fairipm._cells import quantile_edges
-from fairipm._checks import MOST_CLASSES, check_count, check_number, check_option
+from fairipm._data.checks import MOST_CLASSES, check_count, check_number, check_option
+from fairipm._data.strata import quantile_edges
 from fairipm.metrics import _distances
 from fairipm.metrics._distances import Gap
 

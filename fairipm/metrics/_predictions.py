@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from fairipm._cells import positive_class
-from fairipm._checks import (
+from fairipm._data.checks import (
     MOST_CLASSES,
     check_option,
     check_values,
@@ -14,7 +13,8 @@ from fairipm._checks import (
     listed,
     reject_rows,
 )
-from fairipm._groups import warn_of_lookalikes
+from fairipm._data.groups import warn_of_lookalikes
+from fairipm._data.strata import positive_class
 from fairipm._warnings import warn
 
 LOSSES = ("auto", "squared_error", "absolute_error", "log_loss", "zero_one")

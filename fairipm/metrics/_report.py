@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fairipm._checks import check_count, check_number, make_rng
+from fairipm._data.checks import check_count, check_number, make_rng
 from fairipm.metrics._comparison import compare
 from fairipm.metrics._measures import MEASURES
 from fairipm.metrics._resampling import Resampler, noise_floor

@@ -10,8 +10,8 @@ from sklearn.base import is_classifier, is_regressor
 from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import MetadataRequest
 
-from fairipm._cells import CRITERIA
-from fairipm._checks import check_alignment, check_option, listed
+from fairipm._data.checks import check_alignment, check_option, listed
+from fairipm._data.strata import CRITERIA
 from fairipm._warnings import warn
 from fairipm.metrics._comparison import Comparison, compare, unfairness
 from fairipm.metrics._measures import MEASURES, Measure, make_measure

@@ -7,8 +7,8 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from fairipm._budget import BudgetRule, frontier
-from fairipm._folds import mean_fold_noise_floor
 from fairipm._search import FairSearchCV
+from fairipm._selection.folds import mean_fold_noise_floor
 from fairipm.metrics._scorers import FairnessScorer
 from fairipm.plot._matplotlib import AS_TYPED, pyplot
 

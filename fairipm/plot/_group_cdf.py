@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fairipm._checks import check_alignment
+from fairipm._data.checks import check_alignment
 from fairipm.metrics._comparison import compare, worst_pairs
 from fairipm.metrics._distances import Sample, cdf_gap, lp
 from fairipm.metrics._scorers import respond

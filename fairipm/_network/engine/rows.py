@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from fairipm._engine.network import IndexedRows, SparseRows
+from fairipm._network.engine.network import IndexedRows, SparseRows
 
 # Up to this width sparse rows are expanded a chunk at a time, which is the faster way.
 _MOST_EXPANDED_COLUMNS = 1024

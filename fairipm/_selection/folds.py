@@ -13,9 +13,15 @@ from sklearn.metrics import check_scoring
 from sklearn.model_selection import KFold, StratifiedGroupKFold, StratifiedKFold, check_cv
 from sklearn.utils import _safe_indexing, indexable
 
-from fairipm._checks import check_alignment, check_count, check_length, check_values, check_weights
-from fairipm._groups import Groups, encode_groups, label_array
-from fairipm._path import fit_path, transformed, with_final_step
+from fairipm._data.checks import (
+    check_alignment,
+    check_count,
+    check_length,
+    check_values,
+    check_weights,
+)
+from fairipm._data.groups import Groups, encode_groups, label_array
+from fairipm._selection.path import fit_path, transformed, with_final_step
 from fairipm.metrics._comparison import Comparison, unfairness
 from fairipm.metrics._measures import Measure
 from fairipm.metrics._resampling import Resampler, noise_floor

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fairipm._engine.network import Layer, forward
-from fairipm._kernels import KERNELS
+from fairipm._network.engine.network import Layer, forward
+from fairipm._objective.kernels import KERNELS
 
 
 class Spec(NamedTuple):

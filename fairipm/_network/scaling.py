@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fairipm._engine.network import Layer
-from fairipm._engine.rows import dense, is_wide_sparse, row_slices
+from fairipm._network.engine.network import Layer
+from fairipm._network.engine.rows import dense, is_wide_sparse, row_slices
 
 # Within these bounds, any ratio of two scales is a finite float64.
 _LARGEST, _SMALLEST = 1e150, 1e-150

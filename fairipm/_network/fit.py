@@ -8,19 +8,19 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import clone
 
-from fairipm import _defaults
 from fairipm._base import BaseFairEstimator, spaced_rows
-from fairipm._cells import Strata, check_cells
-from fairipm._checks import check_alignment, check_weights, make_rng
-from fairipm._engine.chunks import make_chunk
-from fairipm._engine.loop import State, diverged, initial_state, steps_per_chunk, train
-from fairipm._engine.network import Layer, initial_layers
-from fairipm._engine.objective import Batch, Rates
-from fairipm._engine.rows import make_rows
-from fairipm._engine.sampler import Sampler
-from fairipm._groups import encode_groups
+from fairipm._data.checks import check_alignment, check_weights, make_rng
+from fairipm._data.groups import encode_groups
+from fairipm._data.strata import Strata, check_cells
+from fairipm._network import defaults
+from fairipm._network.engine.chunks import make_chunk
+from fairipm._network.engine.loop import State, diverged, initial_state, steps_per_chunk, train
+from fairipm._network.engine.network import Layer, initial_layers
+from fairipm._network.engine.objective import Batch, Rates
+from fairipm._network.engine.rows import make_rows
+from fairipm._network.engine.sampler import Sampler
+from fairipm._network.scaling import Scaling
 from fairipm._progress import CallbackSupportMixin, progress_bar, with_callbacks
-from fairipm._scaling import Scaling
 from fairipm._state import unchanged_on_failure
 
 
@@ -127,17 +127,17 @@ class Run:
         batch_size, n_epochs = model.batch_size, model.max_iter
         if isinstance(batch_size, str):
             n_cells = int(np.count_nonzero(np.bincount(cells + 1)))
-            batch_size = _defaults.batch_size(n_rows, n_cells, n_features)
+            batch_size = defaults.batch_size(n_rows, n_cells, n_features)
         self._sampler = Sampler(cells, n_groups, weights, batch_size, bool(model.unbiased))
         self._epoch = math.ceil(n_rows / self._sampler.batch_size)
         if isinstance(n_epochs, str):
-            n_epochs = _defaults.epochs(n_rows, self._epoch, model.solver)
+            n_epochs = defaults.epochs(n_rows, self._epoch, model.solver)
         self.n_epochs = int(n_epochs)
         # Unequal weights carry the information of fewer rows (Kish's effective sample size).
         n_effective = n_rows if weights is None else weights.sum() ** 2 / (weights @ weights)
         self._rate, self._alpha = model._peak_rate(), model._l2_weight(n_effective)
         damped = isinstance(model.learning_rate, str) and n_groups > 1
-        self._damping = _defaults.DAMPING if damped else 0.0
+        self._damping = defaults.DAMPING if damped else 0.0
 
     def _start(self, X: Any, varies: np.ndarray, weights: np.ndarray | None) -> None:
         model, (n_rows, n_features) = self._estimator, X.shape
@@ -183,8 +183,8 @@ class Run:
         n_steps = self.n_epochs * self._epoch
         for first in range(start, stop, capacity):
             steps = np.arange(first, min(first + capacity, stop))
-            rate = self._rate * _defaults.fit_schedule(steps, n_steps)
-            rates = Rates(rate, self._alpha, _defaults.easing(steps, n_steps), self._damping)
+            rate = self._rate * defaults.fit_schedule(steps, n_steps)
+            rates = Rates(rate, self._alpha, defaults.easing(steps, n_steps), self._damping)
             draw = self._sampler.draw(self._rng, len(steps))
             yield make_chunk(draw, self._rows, self._target, rates, capacity)
 

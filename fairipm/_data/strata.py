@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fairipm._checks import listed
+from fairipm._data.checks import listed
 from fairipm._warnings import warn
 
 CRITERIA = ("statistical_parity", "equal_opportunity", "equalized_odds", "risk_parity")

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fairipm._engine.chunks import Draw
-from fairipm._engine.objective import Blocks, Layout
+from fairipm._network.engine.chunks import Draw
+from fairipm._network.engine.objective import Blocks, Layout
 
 WINDOW = 64
 # The penalty is quadratic in its rows, so a longer batch lends it only this many.

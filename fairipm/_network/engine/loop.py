@@ -14,10 +14,10 @@ import numpy as np
 import optax
 from jax import Array
 
-from fairipm._engine.network import Layer
-from fairipm._engine.objective import Batch, Spec, objective
-from fairipm._engine.rows import Rows
-from fairipm._kernels import pair_weights
+from fairipm._network.engine.network import Layer
+from fairipm._network.engine.objective import Batch, Spec, objective
+from fairipm._network.engine.rows import Rows
+from fairipm._objective.kernels import pair_weights
 
 SOLVERS = {"adam": optax.scale_by_adam(), "sgd": optax.identity()}
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from fairipm._engine.objective import Batch, Blocks, Rates
-from fairipm._engine.rows import Rows
+from fairipm._network.engine.objective import Batch, Blocks, Rates
+from fairipm._network.engine.rows import Rows
 
 
 class Draw(NamedTuple):

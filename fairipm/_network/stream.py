@@ -7,19 +7,19 @@ import numpy as np
 from scipy import sparse
 from sklearn.base import is_classifier
 
-from fairipm import _defaults
 from fairipm._base import BaseFairEstimator, spaced_rows
-from fairipm._cells import Strata, cell_name
-from fairipm._checks import check_alignment, listed, make_rng
-from fairipm._engine import stream
-from fairipm._engine.chunks import make_chunk
-from fairipm._engine.loop import State, diverged, initial_state, steps_per_chunk, train
-from fairipm._engine.network import Layer, initial_layers
-from fairipm._engine.objective import Batch, Rates
-from fairipm._engine.rows import make_rows
-from fairipm._groups import encode_groups, factorize_groups, recode_groups
+from fairipm._data.checks import check_alignment, listed, make_rng
+from fairipm._data.groups import encode_groups, factorize_groups, recode_groups
+from fairipm._data.strata import Strata, cell_name
+from fairipm._network import defaults
+from fairipm._network.engine import stream
+from fairipm._network.engine.chunks import make_chunk
+from fairipm._network.engine.loop import State, diverged, initial_state, steps_per_chunk, train
+from fairipm._network.engine.network import Layer, initial_layers
+from fairipm._network.engine.objective import Batch, Rates
+from fairipm._network.engine.rows import make_rows
+from fairipm._network.scaling import Scaling, extremes
 from fairipm._progress import progress_bar
-from fairipm._scaling import Scaling, extremes
 from fairipm._warnings import warn
 
 AUTO_BATCH_SIZE = 64
@@ -216,7 +216,7 @@ class StreamMixin(BaseFairEstimator):
         """Follow the schedules by the batches' place in the whole stream, not in this call."""
         rate = np.full(len(steps), self._peak_rate(), dtype=float)
         if isinstance(self.learning_rate, str):
-            rate *= _defaults.stream_schedule(self._seen["steps"] + steps)
+            rate *= defaults.stream_schedule(self._seen["steps"] + steps)
         # The rule for alpha would crush a model that has seen only a handful of rows.
         return Rates(rate, self._l2_weight(np.maximum(self._seen["rows"] + ends, 1000)))
 

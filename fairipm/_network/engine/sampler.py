@@ -11,8 +11,8 @@ set. Without replacement its target would be negative for a fair model, and rewa
 
 import numpy as np
 
-from fairipm._engine.chunks import Draw
-from fairipm._engine.objective import Blocks, Layout
+from fairipm._network.engine.chunks import Draw
+from fairipm._network.engine.objective import Blocks, Layout
 
 # Longer runs cost more time and remove little more noise. The plug-in baseline's bias falls with
 # the run, so it gets the longest that is affordable.

@@ -10,8 +10,8 @@ from sklearn.base import clone
 from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import get_routing_for_object
 
-from fairipm._checks import check_alignment, check_count, check_number
-from fairipm._fit import FitMixin, Run
+from fairipm._data.checks import check_alignment, check_count, check_number
+from fairipm._network.fit import FitMixin, Run
 from fairipm.metrics._scorers import final_step
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from fairipm._checks import check_length, listed, reject_rows
+from fairipm._data.checks import check_length, listed, reject_rows
 from fairipm._warnings import warn
 
 MAX_GROUPS = 256

@@ -1,0 +1,1 @@
+"""Losses and kernels, written once for NumPy and JAX."""

@@ -1,0 +1,1 @@
+"""Paths over λ, cross-validation and certificates: the work behind `FairSearchCV`."""
