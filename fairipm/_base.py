@@ -19,13 +19,13 @@ from fairipm._data.checks import (
     check_values,
     listed,
 )
+from fairipm._data.features import describe_columns, row_slices
 from fairipm._data.groups import label_array
 from fairipm._data.strata import CRITERIA, Strata
 from fairipm._network import defaults
 from fairipm._network.engine.loop import SOLVERS
 from fairipm._network.engine.objective import Spec
-from fairipm._network.engine.rows import row_slices
-from fairipm._network.scaling import Scaling, describe_columns
+from fairipm._network.layers import Scaling
 from fairipm._objective.kernels import KERNELS
 from fairipm._state import VersionedEstimator
 from fairipm._warnings import warn

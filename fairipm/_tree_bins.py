@@ -8,7 +8,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fairipm._data.checks import check_alignment, check_count, check_weights, few_whole_numbers
-from fairipm._network.scaling import describe_columns
+from fairipm._data.features import describe_columns
 from fairipm._state import VersionedEstimator, unchanged_on_failure
 
 

@@ -1,21 +1,44 @@
-"""The package's one warning class."""
+"""The package's one warning class, and a way to hold its warnings back."""
 
-import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+# Libraries whose frames lie between the user's line and ours.
+_GO_BETWEENS = ("fairipm", "sklearn", "joblib", "contextlib")
+_held: ContextVar[list[str] | None] = ContextVar("held_warnings", default=None)
 
 
 class FairnessWarning(UserWarning):
     """A fairness result was produced, but may not mean what it appears to."""
 
 
-def warn(message: str) -> None:
-    """Issue a `FairnessWarning` that points at the first caller outside this package."""
-    frame: FrameType | None = sys._getframe()
+def warn(*messages: str) -> None:
+    """Issue each message as a `FairnessWarning` that points at the user's own line."""
+    held = _held.get()
+    if held is not None:
+        held += [message for message in dict.fromkeys(messages) if message not in held]
+        return
+    frame: FrameType = sys._getframe()
     level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _GO_BETWEENS:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, FairnessWarning, stacklevel=level)
+    for message in messages:
+        warnings.warn(message, FairnessWarning, stacklevel=level)
+
+
+@contextmanager
+def held_warnings() -> Iterator[list[str]]:
+    """Collect the block's distinct messages instead of issuing them.
+
+    Unlike `warnings.catch_warnings`, this leaves other threads and the user's filters alone.
+    """
+    messages: list[str] = []
+    token = _held.set(messages)
+    try:
+        yield messages
+    finally:
+        _held.reset(token)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from fairipm._network.engine import stream
-from fairipm._network.engine.network import Layer
 from fairipm._network.engine.objective import Batch, Rates, Spec, objective
 from fairipm._network.engine.sampler import Sampler
+from fairipm._network.layers import Layer
 from fairipm._objective.kernels import pair_weights
 from tests.helpers import full_objective
 

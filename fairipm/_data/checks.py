@@ -1,7 +1,8 @@
 """Checks on arguments that estimators, metrics and searches share."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from fractions import Fraction
 from itertools import combinations
 from numbers import Integral, Real
 from typing import Any
@@ -13,6 +14,22 @@ from fairipm._warnings import warn
 
 # More distinct whole numbers than this are taken for a count or a score, not for class labels.
 MOST_CLASSES = 20
+# The largest value of each size argument. They lie above real use, and turn a slip of the finger
+# into an error before it fills the memory or runs for days. docs/inputs.md lists them.
+LIMITS = {
+    "batch_size": 10**7,
+    "bins": 10**6,
+    "cv": 1000,
+    "fairness_weights": 500,
+    "hidden_layer_sizes": 2**15,
+    "max_bins": 10**4,
+    "max_iter": 10**7,
+    "max_leaf_nodes": 2**17,
+    "n_groups": 10**4,
+    "n_resamples": 10**5,
+    "n_samples": 10**8,
+    "n_strata": 1000,
+}
 
 
 def check_option(name: str, value: Any, options: Collection[Any]) -> None:
@@ -21,7 +38,7 @@ def check_option(name: str, value: Any, options: Collection[Any]) -> None:
 
 
 def check_number(
-    name: str, value: Any, *, low: float = 0, strict: bool = False, also: str | None = None
+    name: str, value: object, *, low: float = 0, strict: bool = False, also: str | None = None
 ) -> None:
     """Require a finite number from `low` up (above it if `strict`), or the string `also`."""
     if isinstance(value, str) and value == also:
@@ -33,13 +50,21 @@ def check_number(
         raise ValueError(f"{name} must be a finite number {bound}{other}; got {value!r}.")
 
 
-def check_count(name: str, value: Any, *, low: int = 1, also: str | None = None) -> None:
-    """Require an integer from `low` up, or the string `also`."""
+def check_share(name: str, value: object) -> None:
+    """Require a number strictly between 0 and 1."""
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise ValueError(f"{name} must be a number above 0 and below 1; got {value!r}.")
+
+
+def check_count(name: str, value: object, *, low: int = 1, also: str | None = None) -> None:
+    """Require an integer from `low` up to its limit, or the string `also`."""
     if isinstance(value, str) and value == also:
         return
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < low:
         other = f" or {also!r}" if also else ""
         raise ValueError(f"{name} must be an integer of at least {low}{other}; got {value!r}.")
+    if int(value) > LIMITS.get(name, math.inf):
+        raise ValueError(f"{name} must be at most {LIMITS[name]:,}; got {int(value):,}.")
 
 
 def check_length(name: str, length: int, n_rows: int) -> None:
@@ -69,11 +94,14 @@ def as_array(values: Any) -> np.ndarray:
         array = np.ma.filled(values.astype(object), np.nan)
     else:
         array = np.asarray(values)
+    if array.dtype.kind == "T":  # NumPy's variable-width text, which pandas does not know
+        array = array.astype(object)
     if array.dtype == object and not pd.isna(array).any():
         kind = pd.api.types.infer_dtype(array.ravel())
         if kind in ("integer", "boolean"):
             return np.array(array.tolist())
-        if kind in ("floating", "mixed-integer-float", "decimal"):
+        is_fraction = array.size and isinstance(array.flat[0], Fraction)
+        if is_fraction or kind in ("floating", "mixed-integer-float", "decimal"):
             return array.astype(float)
     return array
 
@@ -107,6 +135,11 @@ def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray | None:
     # Scaling by a power of two rules out overflow and keeps sums of whole weights exact.
     weights = weights.astype(float)
     return np.ldexp(weights, -np.frexp(weights.max())[1])
+
+
+def effective_size(weights: np.ndarray | None, n_rows: int) -> float:
+    """Return the number of equally weighted rows that carry as much information (Kish's)."""
+    return n_rows if weights is None else float(weights.sum() ** 2 / (weights @ weights))
 
 
 def check_alignment(**arguments: Any) -> None:
@@ -165,3 +198,8 @@ def listed(items: Sequence[Any], most: int = 6) -> str:
     """Join the first few items for a message."""
     rest = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(map(str, items[:most])) + rest
+
+
+def quoted(items: Iterable[Any], most: int = 6) -> str:
+    """Join the first few labels for a message, as they would be typed."""
+    return listed([repr(item) for item in items], most)

@@ -15,11 +15,10 @@ from fairipm._data.strata import Strata, check_cells
 from fairipm._network import defaults
 from fairipm._network.engine.chunks import make_chunk
 from fairipm._network.engine.loop import State, diverged, initial_state, steps_per_chunk, train
-from fairipm._network.engine.network import Layer, initial_layers
 from fairipm._network.engine.objective import Batch, Rates
 from fairipm._network.engine.rows import make_rows
 from fairipm._network.engine.sampler import Sampler
-from fairipm._network.scaling import Scaling
+from fairipm._network.layers import Layer, Scaling, initial_layers
 from fairipm._progress import CallbackSupportMixin, progress_bar, with_callbacks
 from fairipm._state import unchanged_on_failure
 

@@ -9,16 +9,16 @@ from sklearn.base import is_classifier
 
 from fairipm._base import BaseFairEstimator, spaced_rows
 from fairipm._data.checks import check_alignment, listed, make_rng
+from fairipm._data.features import extremes
 from fairipm._data.groups import encode_groups, factorize_groups, recode_groups
 from fairipm._data.strata import Strata, cell_name
 from fairipm._network import defaults
 from fairipm._network.engine import stream
 from fairipm._network.engine.chunks import make_chunk
 from fairipm._network.engine.loop import State, diverged, initial_state, steps_per_chunk, train
-from fairipm._network.engine.network import Layer, initial_layers
 from fairipm._network.engine.objective import Batch, Rates
 from fairipm._network.engine.rows import make_rows
-from fairipm._network.scaling import Scaling, extremes
+from fairipm._network.layers import Layer, Scaling, initial_layers
 from fairipm._progress import progress_bar
 from fairipm._warnings import warn
 

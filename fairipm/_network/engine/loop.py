@@ -14,9 +14,9 @@ import numpy as np
 import optax
 from jax import Array
 
-from fairipm._network.engine.network import Layer
 from fairipm._network.engine.objective import Batch, Spec, objective
 from fairipm._network.engine.rows import Rows
+from fairipm._network.layers import Layer
 from fairipm._objective.kernels import pair_weights
 
 SOLVERS = {"adam": optax.scale_by_adam(), "sgd": optax.identity()}

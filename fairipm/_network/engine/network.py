@@ -1,18 +1,13 @@
 """A stack of ReLU networks evaluated on one shared batch."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-
-class Layer(NamedTuple):
-    weight: Any  # (models, outputs, inputs)
-    bias: Any  # (models, outputs)
+from fairipm._network.layers import Layer
 
 
 class SparseRows(NamedTuple):
@@ -29,20 +24,6 @@ class IndexedRows(NamedTuple):
 
     table: Any
     position: Any
-
-
-def initial_layers(
-    rng: np.random.Generator, sizes: Sequence[int], live: np.ndarray, bias: np.ndarray | float
-) -> list[Layer]:
-    """Start one model at the constant output `bias`, blind to the inputs not flagged `live`."""
-    layers = []
-    for n_in, n_out in pairwise(sizes):
-        weight = rng.uniform(-1, 1, (1, n_out, n_in)) * np.sqrt(6 / (n_in + n_out))
-        layers.append(Layer(weight.astype(np.float32), np.zeros((1, n_out), np.float32)))
-    layers[0].weight[..., ~live] = 0
-    layers[-1].weight[:] = 0
-    layers[-1].bias[:] = bias
-    return layers
 
 
 def forward(layers: Sequence[Layer], x: Array | IndexedRows | SparseRows, n_rows: int) -> Array:

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fairipm._network.engine.network import Layer, forward
+from fairipm._network.engine.network import forward
+from fairipm._network.layers import Layer
 from fairipm._objective.kernels import KERNELS
 
 

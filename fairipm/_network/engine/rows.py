@@ -1,33 +1,17 @@
 """Standardised rows, gathered on the host into the arrays that a chunk holds."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from scipy import sparse
 
+from fairipm._data.features import dense, is_wide_sparse, row_slices
 from fairipm._network.engine.network import IndexedRows, SparseRows
 
-# Up to this width sparse rows are expanded a chunk at a time, which is the faster way.
-_MOST_EXPANDED_COLUMNS = 1024
 # A table that fits the cache is gathered faster on the device. A larger one is gathered faster on
 # the host, where its cache misses overlap with training.
 _RESIDENT_SIZE = 2**22
-
-
-def is_wide_sparse(X: Any) -> bool:
-    return sparse.issparse(X) and X.shape[1] > _MOST_EXPANDED_COLUMNS
-
-
-def row_slices(n_rows: int, row_size: int) -> Iterator[slice]:
-    """Cut rows into pieces that fit a processor's cache."""
-    step = max(1, 2**16 // row_size)
-    return (slice(start, start + step) for start in range(0, n_rows, step))
-
-
-def dense(X: Any) -> np.ndarray:
-    return X.toarray() if sparse.issparse(X) else X
 
 
 class DenseRows:

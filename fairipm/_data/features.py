@@ -1,55 +1,39 @@
-"""Choose a centre and a scale for each column, and move weights between the two sets of units."""
+"""Measure the columns of a dense or sparse `X`, without copying it."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-
-from fairipm._network.engine.network import Layer
-from fairipm._network.engine.rows import dense, is_wide_sparse, row_slices
+from scipy import sparse
 
 # Within these bounds, any ratio of two scales is a finite float64.
 _LARGEST, _SMALLEST = 1e150, 1e-150
+# Up to this width sparse rows are expanded a chunk at a time, which is the faster way.
+_MOST_EXPANDED_COLUMNS = 1024
 
 
-class Scaling(NamedTuple):
-    """The network sees `(x - center) / scale` and predicts `(y - y_center) / y_scale`."""
-
-    center: np.ndarray
-    scale: np.ndarray
-    y_center: float = 0.0
-    y_scale: float = 1.0
-
-    def to_user(self, layers: list[Layer], model: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """Return one model's `coefs_` and `intercepts_`."""
-        coefs = [layer.weight[model].T.astype(float, order="C") for layer in layers]
-        intercepts = [layer.bias[model].astype(float) for layer in layers]
-        coefs[0] = coefs[0][: len(self.scale)] / self.scale[:, None]
-        intercepts[0] = intercepts[0] - self.center @ coefs[0]
-        coefs[-1] = coefs[-1] * self.y_scale
-        intercepts[-1] = intercepts[-1] * self.y_scale + self.y_center
-        return coefs, intercepts
-
-    def to_engine(self, coefs: list[np.ndarray], intercepts: list[np.ndarray]) -> list[Layer]:
-        """Undo `to_user`."""
-        weights = [*coefs[:-1], coefs[-1] / self.y_scale]
-        biases = [*intercepts[:-1], (intercepts[-1] - self.y_center) / self.y_scale]
-        biases[0] = biases[0] + self.center @ weights[0]
-        weights[0] = weights[0] * self.scale[:, None]
-        return [
-            Layer(weight.T[None].astype(np.float32, order="C"), bias[None].astype(np.float32))
-            for weight, bias in zip(weights, biases, strict=True)
-        ]
+def is_wide_sparse(X: Any) -> bool:
+    return sparse.issparse(X) and X.shape[1] > _MOST_EXPANDED_COLUMNS
 
 
-class Columns(NamedTuple):
+def row_slices(n_rows: int, row_size: int) -> Iterator[slice]:
+    """Cut rows into pieces that fit a processor's cache."""
+    step = max(1, 2**16 // row_size)
+    return (slice(start, start + step) for start in range(0, n_rows, step))
+
+
+def dense(X: Any) -> np.ndarray:
+    return X.toarray() if sparse.issparse(X) else X
+
+
+class Moments(NamedTuple):
     mean: np.ndarray
     std: np.ndarray  # 1 for a constant column
     scale: np.ndarray
     varies: np.ndarray
 
 
-def describe_columns(name: str, X: Any, weights: np.ndarray | None) -> Columns:
+def describe_columns(name: str, X: Any, weights: np.ndarray | None) -> Moments:
     """Measure each column without copying `X`.
 
     The scale is the standard deviation, but for two kinds of column in which that would blow up
@@ -70,7 +54,7 @@ def describe_columns(name: str, X: Any, weights: np.ndarray | None) -> Columns:
     two_valued = np.isclose(square, mean, rtol=1e-9, atol=0)
     scale = np.where(two_valued, 1, std / np.sqrt(np.clip(16 * nonzero, 1e-24, 1)))
     std, scale = (np.where(varies, span * value, 1) for value in (std, scale))
-    return Columns(low + span * mean, std, scale, varies)
+    return Moments(low + span * mean, std, scale, varies)
 
 
 def extremes(X: Any) -> tuple[np.ndarray, np.ndarray]:
