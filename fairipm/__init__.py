@@ -1,8 +1,12 @@
 """scikit-learn estimators that make the groups' score distributions match."""
 
-from fairipm import datasets, metrics, penalty
+from importlib import import_module
+from types import ModuleType
+
+from fairipm import datasets, metrics
 from fairipm._budget import best_within_budget
 from fairipm._classifier import FairClassifier
+from fairipm._grouping import Grouping
 from fairipm._regressor import FairRegressor
 from fairipm._search import FairSearchCV
 from fairipm._selection.path import fairness_path
@@ -16,6 +20,7 @@ __all__ = [
     "FairRegressor",
     "FairSearchCV",
     "FairnessWarning",
+    "Grouping",
     "TreeBinEncoder",
     "best_within_budget",
     "datasets",
@@ -23,3 +28,10 @@ __all__ = [
     "metrics",
     "penalty",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These need JAX or an extra, so they are imported on first use.
+    if name in ("audit", "onnx", "penalty", "plot"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,165 +1,216 @@
-"""What both estimators, and both ways to train them, share: validation and prediction."""
+"""What all four estimators share: the route from `fit`'s arguments to a trainer, and back."""
 
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pandas as pd
-from scipy import sparse
+from numpy.typing import ArrayLike
 from sklearn import get_config
-from sklearn.base import is_classifier
-from sklearn.utils import assert_all_finite, column_or_1d
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.base import clone
+from sklearn.utils import Tags, column_or_1d
+from sklearn.utils.validation import check_is_fitted
 
 from fairipm._data.checks import (
     as_array,
-    check_count,
+    check_alignment,
     check_length,
     check_number,
     check_option,
     check_values,
-    listed,
 )
-from fairipm._data.features import describe_columns, row_slices
-from fairipm._data.groups import label_array
+from fairipm._data.problem import Metadata, Problem, fit_in_progress, read_metadata
 from fairipm._data.strata import CRITERIA, Strata
-from fairipm._network import defaults
-from fairipm._network.engine.loop import SOLVERS
-from fairipm._network.engine.objective import Spec
-from fairipm._network.layers import Scaling
+from fairipm._data.terms import make_terms
+from fairipm._grouping import Grouping, check_grouping
+from fairipm._objective import Objective
 from fairipm._objective.kernels import KERNELS
-from fairipm._state import VersionedEstimator
+from fairipm._objective.losses import Loss
+from fairipm._progress import progress_bar
+from fairipm._sklearn import CallbackSupportMixin, callback_context, has_callbacks, with_callbacks
+from fairipm._state import VersionedEstimator, unchanged_on_failure
+from fairipm._trainer import Run, Tick, Trainer
+from fairipm._types import Columns, MatrixLike
 from fairipm._warnings import warn
 
-# partial_fit cannot continue a model after a change to one of these.
-_STRUCTURAL = ("criterion", "standardize", "solver", "n_strata", "pos_label")
 # Scores that vary less than this, relative to the target, are as good as constant.
 _COLLAPSED = 0.05
 
 
-def spaced_rows(X: Any, target: np.ndarray) -> tuple[Any, np.ndarray]:
-    """Take enough rows to judge the spread of the scores by."""
-    rows = np.linspace(0, len(target) - 1, min(len(target), 2000)).astype(int)
-    return X[rows], target[rows]
+class Path(NamedTuple):
+    """An estimator made ready for some data, so that each further λ costs only its training."""
+
+    fit: Callable[[Sequence[float]], list[Any]]  # returns an independent estimator for each λ
+    stacks: bool  # whether one call for many values costs much less than a call for each
 
 
-def _non_numeric_columns(X: pd.DataFrame) -> list[str]:
-    return [
-        repr(name)
-        for name, column in X.items()
-        if not pd.api.types.is_numeric_dtype(column.infer_objects())
-    ]
+class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
+    """A subclass joins a task, which reads `y`, to a kind of model, which reads `X`."""
 
+    __metadata_request__fit = {"sensitive_features": True, "control_features": True}
 
-class BaseFairEstimator(VersionedEstimator):
     fairness_weight: float
     criterion: str
+    grouping: Grouping | None
     kernel: str
     bandwidth: float
-    hidden_layer_sizes: Any
-    standardize: bool
-    alpha: Any
-    solver: str
-    learning_rate: Any
-    batch_size: Any
-    max_iter: Any
-    unbiased: bool
-    random_state: Any
     verbose: bool
 
-    coefs_: list[np.ndarray]
-    intercepts_: list[np.ndarray]
-    group_labels_: np.ndarray | None
+    group_labels_: Any
     n_features_in_: int
     n_iter_: int
-    _seen: dict[str, int]  # the steps and rows trained on
+
+    # The task.
+
+    @abstractmethod
+    def _loss(self) -> Loss: ...
 
     def _learn_target(self, y: np.ndarray) -> None:
         """Record what a fresh model must know of `y` before it can encode it."""
 
+    @abstractmethod
     def _encode_target(self, y: np.ndarray) -> np.ndarray:
         """Return `y` as numbers: itself, or each label's position in `classes_`."""
-        raise NotImplementedError
 
-    def _make_strata(self, target: np.ndarray, weights: np.ndarray | None) -> Strata:
-        raise NotImplementedError
+    @abstractmethod
+    def _make_strata(self, target: np.ndarray, weights: np.ndarray | None) -> Strata: ...
 
-    def _best_constant(
-        self, target: np.ndarray, weights: np.ndarray | None
-    ) -> tuple[np.ndarray, float]:
-        """Return the raw output of the best constant model, and its loss."""
-        raise NotImplementedError
+    # The model.
 
-    def _relative_spread(self, X: Any, target: np.ndarray) -> float:
-        """Return the spread of the scores as a share of the target's."""
-        raise NotImplementedError
+    @abstractmethod
+    def _check_X(self, X: Any, *, reset: bool) -> Any:
+        """Return a numeric array or CSR matrix. If `reset`, record its columns."""
 
-    @property
-    def _n_outputs(self) -> int:
-        return 1
+    @abstractmethod
+    def _make_trainer(self, problem: Problem) -> Trainer: ...
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
+    @abstractmethod
+    def _forward(self, X: Any) -> np.ndarray:
+        """Return the raw output for a checked `X`, of shape (outputs, rows)."""
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "coefs_")
+    @abstractmethod
+    def _has_left_the_start(self) -> bool:
+        """Tell whether training ran long enough for constant scores to mean something."""
+
+    @with_callbacks
+    def fit(
+        self,
+        X: MatrixLike,
+        y: ArrayLike,
+        *,
+        sensitive_features: Columns | None = None,
+        control_features: Columns | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
+        """Train a new model. If this fails or is interrupted, the previous one is kept.
+
+        Parameters
+        ----------
+        X : array, data frame or sparse matrix of shape (n_samples, n_features)
+        y : array of shape (n_samples,)
+        sensitive_features : array or data frame of shape (n_samples,) or (n_samples, n_columns)
+            Each row's group. Several columns mean their intersections, unless `grouping` says
+            otherwise. Without it there is no penalty.
+        control_features : array or data frame, default=None
+            A legitimate factor, such as occupation. Groups are then compared only within each of
+            its levels, and the levels may differ from each other. Several columns are crossed.
+        sample_weight : array of shape (n_samples,), default=None
+            Weighs rows in the loss and in the groups' distributions alike. Only ratios matter.
+
+        Returns
+        -------
+        self
+        """
+        # The context is opened first because scikit-learn tears it down even after a failure.
+        context = callback_context(self)
+        metadata = Metadata(sensitive_features, control_features, sample_weight)
+        with unchanged_on_failure(self):
+            problem = self._prepare(X, y, metadata)
+            self._warn_if_no_groups("fit", self.fairness_weight)
+            run = self._make_trainer(problem).start([self.fairness_weight])
+            with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
+                if context is None:
+                    run.advance(run.n_rounds, tick)
+                else:
+                    self._train_with_callbacks(run, tick, context, X, y, metadata)
+            vars(self).update(run.fitted(0))
+            self._warn_if_collapsed(problem.X, problem.target)
+        return self
+
+    def __fair_path__(self, X: Any, y: Any, metadata: Metadata) -> Path:
+        """Do the work that all values of λ share, leaving this estimator unchanged."""
+        template = clone(self)
+        if has_callbacks(self):  # each model needs its own hooks, and may be stopped on its own
+            return Path(partial(template._fit_each, X, y, metadata), False)
+        problem = template._prepare(X, y, metadata)
+        trainer = template._make_trainer(problem)
+        return Path(partial(template._fit_path, problem, trainer), trainer.stacks)
+
+    def _fit_each(
+        self, X: Any, y: Any, metadata: Metadata, fairness_weights: Sequence[float]
+    ) -> list[Self]:
+        models = (clone(self).set_params(fairness_weight=value) for value in fairness_weights)
+        return [model.fit(X, y, **metadata.given()) for model in models]
+
+    def _fit_path(
+        self, problem: Problem, trainer: Trainer, fairness_weights: Sequence[float]
+    ) -> list[Self]:
+        self._warn_if_no_groups("fit", max(fairness_weights))
+        stacks = [fairness_weights] if trainer.stacks else [[value] for value in fairness_weights]
+        unfitted, models = vars(clone(self)), []
+        set_up = {name: value for name, value in vars(self).items() if name not in unfitted}
+        with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
+            for stack in stacks:
+                run = trainer.start(stack)
+                run.advance(run.n_rounds, lambda share: tick(share / len(stacks)))
+                for index, value in enumerate(stack):
+                    models.append(clone(self).set_params(fairness_weight=value))
+                    vars(models[-1]).update(deepcopy(set_up), **run.fitted(index))
+        for model in models:
+            model._warn_if_collapsed(problem.X, problem.target)
+        return models
+
+    def _prepare(self, X: Any, y: Any, metadata: Metadata) -> Problem:
+        """Validate everything, and record the columns, classes, groups and strata."""
+        self._check_params()
+        check_alignment(X=X, y=y, **metadata.given())
+        X = self._check_X(X, reset=True)
+        y = self._check_y(y, X.shape[0])
+        counted = read_metadata(metadata, self.grouping, len(y))
+        X, y, (_, people, weights) = counted.of(X), counted.of(y), counted
+        self._learn_target(y)
+        target = self._encode_target(y)
+        strata = self._make_strata(target, weights)
+        self._strata = strata._asdict()  # a plain container, which skops trusts
+        self.group_labels_ = people and people.group_labels()
+        terms = make_terms(people, strata, target, weights) if people else []
+        return Problem(X, target, weights, terms)
+
+    def _train_with_callbacks(
+        self, run: Run, tick: Tick, context: Any, X: Any, y: Any, metadata: Metadata
+    ) -> None:
+        # A monitor hands all metadata to all its scorers, so only the weights can go that way.
+        weights = Metadata(sample_weight=metadata.sample_weight).given() or None
+        hook = {"estimator": self, "X": X, "y": y, "metadata": weights}
+        hook["reconstruction_attributes"] = partial(run.fitted, 0)
+        context.max_subtasks = run.n_rounds
+        with fit_in_progress(X, metadata):
+            context.call_on_fit_task_begin(**hook)
+            for _ in range(run.n_rounds):
+                epoch = context.subcontext(task_name="epoch").call_on_fit_task_begin(**hook)
+                run.advance(1, tick)
+                if epoch.call_on_fit_task_end(**hook):
+                    break
+            context.call_on_fit_task_end(**hook)
 
     def _check_params(self) -> None:
         check_number("fairness_weight", self.fairness_weight)
         check_option("criterion", self.criterion, CRITERIA)
+        check_grouping(self.grouping)
         check_option("kernel", self.kernel, KERNELS)
         check_number("bandwidth", self.bandwidth, strict=True)
-        for size in self._hidden_sizes():
-            check_count("Each entry of hidden_layer_sizes", size)
-        check_option("standardize", self.standardize, (True, False))
-        check_number("alpha", self.alpha, also="auto")
-        check_option("solver", self.solver, SOLVERS)
-        check_number("learning_rate", self.learning_rate, strict=True, also="auto")
-        check_count("batch_size", self.batch_size, also="auto")
-        check_count("max_iter", self.max_iter, also="auto")
-        check_option("unbiased", self.unbiased, (True, False))
-
-    def _hidden_sizes(self) -> list[int]:
-        sizes = self.hidden_layer_sizes
-        return list(sizes) if np.iterable(sizes) else [sizes]
-
-    def _structure(self) -> dict[str, Any]:
-        params = {name: getattr(self, name) for name in _STRUCTURAL if hasattr(self, name)}
-        return {**params, "hidden_layer_sizes": self._hidden_sizes()}
-
-    def _spec(self) -> Spec:
-        by_loss = self.criterion == "risk_parity"
-        return Spec(is_classifier(self), by_loss, self.kernel, bool(self.unbiased), self.solver)
-
-    def _check_X(self, X: Any, *, reset: bool) -> Any:
-        try:
-            X = validate_data(
-                self,
-                X,
-                reset=reset,
-                accept_sparse="csr",
-                dtype=(np.float64, np.float32),
-                ensure_all_finite=False,
-            )
-        except (TypeError, ValueError) as error:
-            if isinstance(X, pd.DataFrame) and (names := _non_numeric_columns(X)):
-                raise ValueError(
-                    f"X has the non-numeric column(s) {listed(names)}. Drop them, or encode them "
-                    f"ahead of {type(self).__name__} in a pipeline, e.g. with a OneHotEncoder."
-                ) from error
-            raise
-        try:
-            assert_all_finite(X, input_name="X")
-        except ValueError as error:
-            raise ValueError(
-                f"{error} Replace NaN and infinity in X, e.g. with a SimpleImputer ahead of "
-                f"{type(self).__name__} in a pipeline, or drop those rows."
-            ) from None
-        if sparse.issparse(X) and not X.has_canonical_format:
-            X = X.copy()
-            X.sum_duplicates()
-        return X
 
     def _check_y(self, y: Any, n_rows: int) -> np.ndarray:
         if y is None:
@@ -170,45 +221,16 @@ class BaseFairEstimator(VersionedEstimator):
         check_length("y", len(y), n_rows)
         return y
 
-    def _set_up(
-        self, X: Any, target: np.ndarray, weights: np.ndarray | None, labels: list[Any] | None
-    ) -> np.ndarray:
-        """Fix the groups, strata and scaling. Flag each column that is not constant."""
-        n_features = X.shape[1]
-        scaling = Scaling(np.zeros(n_features), np.ones(n_features))
-        varies = np.ones(n_features, dtype=bool)
-        variance = defaults.assumed_variance(n_features)
-        if self.standardize:
-            center, std, scale, varies = describe_columns("X", X, weights)
-            variance = max(float(((std / scale)[varies] ** 2).sum()), 1)
-            scaling = Scaling(center, scale)
-            if not is_classifier(self):
-                y = describe_columns("y", target[:, None], weights)
-                scaling = Scaling(center, scale, y.mean.item(), y.std.item())
-        self.group_labels_ = None if labels is None else label_array(labels)
-        # Plain containers, so that a saved model names no class but the estimator's own.
-        self._scaling = scaling._asdict()
-        self._strata = self._make_strata(target, weights)._asdict()
-        self._variance = variance
-        self._trained_as = self._structure()
-        return varies
+    def _objective(self) -> Objective:
+        return Objective(self._loss(), self.kernel, self.bandwidth, self.criterion == "risk_parity")
 
-    def _peak_rate(self) -> float:
-        if not isinstance(self.learning_rate, str):
-            return self.learning_rate
-        linear = not self._hidden_sizes()
-        return defaults.learning_rate(self.solver, self._variance, is_classifier(self), linear)
+    def _raw_output(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self._forward(self._check_X(X, reset=False))
 
-    def _l2_weight(self, n_rows: np.ndarray | float) -> np.ndarray | float:
-        if not isinstance(self.alpha, str):
-            return self.alpha
-        return defaults.alpha(n_rows, self._variance, is_classifier(self))
-
-    def _scale_target(self, target: np.ndarray) -> np.ndarray:
-        scaling = Scaling(**self._scaling)
-        return ((target - scaling.y_center) / scaling.y_scale).astype(np.float32)
-
-    def _warn_of_no_groups(self, method: str) -> None:
+    def _warn_if_no_groups(self, method: str, fairness_weight: float) -> None:
+        if self.group_labels_ is not None or fairness_weight == 0:
+            return
         how = f"Call {method}(X, y, sensitive_features=...)"
         if get_config()["enable_metadata_routing"]:
             how += ", with that same name on a pipeline or a search"
@@ -223,10 +245,14 @@ class BaseFairEstimator(VersionedEstimator):
         )
 
     def _warn_if_collapsed(self, X: Any, target: np.ndarray) -> None:
-        # Every model starts out constant, so a short run proves nothing.
-        if self.group_labels_ is None or self.fairness_weight == 0 or self._seen["steps"] < 100:
+        if (
+            self.group_labels_ is None
+            or self.fairness_weight == 0
+            or not self._has_left_the_start()
+        ):
             return
-        spread = self._relative_spread(X, target)
+        rows = np.linspace(0, len(target) - 1, min(len(target), 2000)).astype(int)
+        spread = self._loss().relative_spread(self._forward(X[rows]), target[rows])
         if spread < _COLLAPSED:
             warn(
                 f"With fairness_weight={self.fairness_weight:g} the scores have collapsed: their "
@@ -236,26 +262,10 @@ class BaseFairEstimator(VersionedEstimator):
                 "the target."
             )
 
-    def _raw_output(self, X: Any) -> np.ndarray:
-        check_is_fitted(self)
-        return self._forward(self._check_X(X, reset=False))
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
 
-    def _forward(self, X: Any) -> np.ndarray:
-        """Run the network in NumPy float64, a few rows at a time."""
-        result = np.empty((X.shape[0], len(self.intercepts_[-1])))
-        widest = max(1 if sparse.issparse(X) else X.shape[1], *map(len, self.intercepts_))
-        for rows in row_slices(X.shape[0], min(widest, 256)):
-            out = X[rows] @ self.coefs_[0] + self.intercepts_[0]
-            for coef, intercept in zip(self.coefs_[1:], self.intercepts_[1:], strict=True):
-                out = np.maximum(out, 0) @ coef + intercept
-            result[rows] = out
-        return result
-
-    def _linear_layer(self) -> tuple[np.ndarray, np.ndarray]:
-        check_is_fitted(self)
-        if len(self.coefs_) > 1:
-            raise AttributeError(
-                "coef_ and intercept_ exist only for a linear model, hidden_layer_sizes=(). "
-                "Use coefs_ and intercepts_."
-            )
-        return self.coefs_[0].T, self.intercepts_[0]
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "n_iter_")

@@ -9,13 +9,13 @@ from fairipm._data.checks import check_number
 from fairipm._warnings import warn
 
 
-def select(
+def eligible(
     scores: np.ndarray,
     unfairness: np.ndarray,
     max_unfairness: float,
     standard_error: Callable[[int], float],
-) -> int:
-    """Return the best candidate within the budget or, failing that, among the fairest."""
+) -> np.ndarray:
+    """Return the candidates within the budget or, failing that, within noise of the fairest."""
     usable = ~np.isnan(scores + unfairness)
     if not usable.any():
         raise ValueError(
@@ -27,15 +27,19 @@ def select(
     fairest = int(np.where(usable, unfairness, np.inf).argmin())
     if unfairness[fairest] > limit:
         limit = unfairness[fairest] + standard_error(fairest)
-    candidates = np.flatnonzero(usable & (unfairness <= limit))
-    return int(candidates[np.lexsort((unfairness[candidates], -scores[candidates]))[0]])
+    return np.flatnonzero(usable & (unfairness <= limit))
 
 
-def missed_budget(max_unfairness: float, unfairness: np.ndarray, chosen: int) -> str:
+UNINFORMATIVE_SCORE = (
+    "The score cannot tell the candidates apart, as accuracy cannot when one class is rare. Use "
+    "one that reads the probabilities, such as 'roc_auc' or 'neg_log_loss'."
+)
+
+
+def missed_budget(max_unfairness: object, lowest: object, chosen: object) -> str:
     return (
-        f"No candidate meets max_unfairness={max_unfairness:g}: the lowest unfairness is "
-        f"{np.nanmin(unfairness):.3g}. The best score within one standard error of that was "
-        f"chosen, at {unfairness[chosen]:.3g}."
+        f"No candidate meets max_unfairness={max_unfairness}: the lowest unfairness is {lowest}. "
+        f"The best score within one standard error of that was chosen, at {chosen}."
     )
 
 
@@ -56,19 +60,33 @@ def frontier(cv_results: dict[str, Any], score: Any, unfairness: Any) -> tuple[A
     return scores, -negated
 
 
-class BudgetRule(str):
-    """A `refit` callable that is also the score's name, which a search's own `score` looks up."""
+class BudgetRule:
+    """A `refit` callable that equals the score's name, by which a search's `score` looks it up.
 
+    It is no `str`, because skops would save it as one, and a reloaded search would have no budget.
+    """
+
+    score: str
     unfairness: str
     max_unfairness: float
 
-    def __new__(cls, score: str, unfairness: str = "", max_unfairness: float = 0.0) -> Self:
-        rule = super().__new__(cls, score)
-        rule.unfairness, rule.max_unfairness = unfairness, max_unfairness
+    # Format 1 pickled the score as the argument of `__new__`, and only the rest as attributes.
+    def __new__(cls, score: str = "", unfairness: str = "", max_unfairness: float = 0.0) -> Self:
+        rule = super().__new__(cls)
+        rule.score, rule.unfairness, rule.max_unfairness = score, unfairness, max_unfairness
         return rule
 
+    def __eq__(self, other: object) -> bool:
+        return vars(self) == vars(other) if isinstance(other, BudgetRule) else self.score == other
+
+    def __hash__(self) -> int:
+        return hash(self.score)
+
+    def __str__(self) -> str:
+        return self.score
+
     def __call__(self, cv_results: dict[str, Any]) -> int:
-        scores, unfairness = frontier(cv_results, str(self), self.unfairness)
+        scores, unfairness = frontier(cv_results, self.score, self.unfairness)
 
         def standard_error(index: int) -> float:
             suffix = f"_test_{self.unfairness}"
@@ -76,17 +94,23 @@ class BudgetRule(str):
             # The stored deviation divides by the number of splits, not by one less.
             return cv_results[f"std{suffix}"][index] / np.sqrt(max(n_splits - 1, 1))
 
-        chosen = select(scores, unfairness, self.max_unfairness, standard_error)
+        within = eligible(scores, unfairness, self.max_unfairness, standard_error)
+        chosen = int(within[np.lexsort((unfairness[within], -scores[within]))[0]])
         if unfairness[chosen] > self.max_unfairness:
+            figures = (f"{value:.3g}" for value in (np.nanmin(unfairness), unfairness[chosen]))
             warn(
-                f"{missed_budget(self.max_unfairness, unfairness, chosen)} Small folds have a high "
-                "noise floor; FairSearchCV pools them, which lowers it."
+                f"{missed_budget(self.max_unfairness, *figures)} Small folds have a high noise "
+                "floor; FairSearchCV pools them, which lowers it."
             )
+        if len(within) > 1 and np.ptp(scores[within]) <= 1e-3 * abs(scores[chosen]):
+            n_tied = np.count_nonzero(scores[within] == scores[chosen])
+            if n_tied > max(1, len(within) / 2):
+                warn(f"{UNINFORMATIVE_SCORE} The fairest of {n_tied} tied candidates was chosen.")
         return chosen
 
     def __repr__(self) -> str:
         return (
-            f"best_within_budget(score={str(self)!r}, unfairness={self.unfairness!r}, "
+            f"best_within_budget(score={self.score!r}, unfairness={self.unfairness!r}, "
             f"max_unfairness={self.max_unfairness!r})"
         )
 
@@ -95,7 +119,9 @@ def best_within_budget(*, score: str, unfairness: str, max_unfairness: float) ->
     """Make a `refit` rule for scikit-learn's searches: the best score within a fairness budget.
 
     It skips NaN and breaks ties toward the fairer model. If nothing meets the budget, it warns
-    and takes the best score within one standard error of the lowest unfairness.
+    and takes the best score within one standard error of the lowest unfairness. It also warns if
+    most scores tie. It sees only the folds' results, so unlike `FairSearchCV` it cannot check the
+    refitted model.
 
     Parameters
     ----------

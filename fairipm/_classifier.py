@@ -1,23 +1,29 @@
-"""The fair classifier."""
+"""The fair network classifier."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Literal, Self
 
 import numpy as np
-import pandas as pd
-from scipy.special import expit, softmax
-from sklearn.base import ClassifierMixin
-from sklearn.utils.multiclass import check_classification_targets
+from numpy.typing import ArrayLike
 
-from fairipm._data.checks import check_values, listed
-from fairipm._data.groups import warn_of_lookalikes
-from fairipm._data.strata import Strata, make_strata, positive_class
-from fairipm._network.fit import FitMixin
-from fairipm._network.stream import StreamMixin
+from fairipm._data.checks import check_values
+from fairipm._data.problem import Metadata
+from fairipm._grouping import Grouping
+from fairipm._network_base import NetworkEstimator
 from fairipm._state import unchanged_on_failure
+from fairipm._tasks import Classifying
+from fairipm._types import (
+    Auto,
+    Columns,
+    Criterion,
+    KernelName,
+    Label,
+    MatrixLike,
+    Seed,
+)
 
 
-class FairClassifier(ClassifierMixin, FitMixin, StreamMixin):
+class FairClassifier(Classifying, NetworkEstimator):
     """A linear model or MLP whose probabilities have the same distribution in every group.
 
     It minimises `cross-entropy + λ D²`, where D is a kernel distance between the groups'
@@ -25,47 +31,50 @@ class FairClassifier(ClassifierMixin, FitMixin, StreamMixin):
 
     Parameters
     ----------
-    fairness_weight : float
+    fairness_weight : float, default=1.0
         λ, the weight of the penalty. 0 trains an ordinary model; `FairSearchCV` chooses it.
-    criterion : str
+    criterion : str, default="statistical_parity"
         What must have the same distribution in every group: the probability
         ("statistical_parity"), the probability among positives ("equal_opportunity") or within
         each class ("equalized_odds"), or the cross-entropy ("risk_parity").
-    kernel : {"energy", "gaussian", "laplacian"}
+    grouping : Grouping, default=None
+        Which groups are compared. By default, every pair of the columns' intersections.
+    kernel : {"energy", "gaussian", "laplacian"}, default="energy"
         The kernel that defines the distance D.
-    bandwidth : float
+    bandwidth : float, default=0.1
         The kernel's width, in units of probability. The energy kernel ignores it.
-    hidden_layer_sizes : tuple of int
+    hidden_layer_sizes : tuple of int, default=(32,)
         The widths of the ReLU layers. `()` is logistic regression.
-    standardize : bool
+    standardize : bool, default=True
         Rescale the features internally, so that the defaults and λ suit any units.
         Weights and predictions are always in your units.
-    alpha : float or "auto"
+    alpha : float or "auto", default="auto"
         The objective includes `alpha / 2` times the sum of the squared (rescaled) weights.
-    solver : {"adam", "sgd"}
+    solver : {"adam", "sgd"}, default="adam"
         Adam, or plain stochastic gradient descent.
-    learning_rate : float or "auto"
+    learning_rate : float or "auto", default="auto"
         In `fit`, the peak of a cosine schedule. In `partial_fit`, a number is held constant and
         "auto" decreases.
-    batch_size : int or "auto"
+    batch_size : int or "auto", default="auto"
         Rows a step. A batch grows if it must, to hold two rows of every cell.
-    max_iter : int or "auto"
+    max_iter : int or "auto", default="auto"
         The number of epochs in `fit`.
-    unbiased : bool
+    unbiased : bool, default=True
         False trains on the biased plug-in estimate of the penalty, as a baseline.
-    pos_label : label or None
+    pos_label : label or None, default=None
         The positive class for equal opportunity; by default, the second of two.
-    random_state : int, RandomState or None
+    random_state : int, RandomState or None, default=None
         Seeds the initial weights and the batches. The same integer gives the same model.
-    verbose : bool
+    verbose : bool, default=False
         Show a progress bar.
 
     Attributes
     ----------
     classes_ : array
         The sorted labels.
-    group_labels_ : array or None
-        The sorted groups, as tuples if there were several columns. None without groups.
+    group_labels_ : array, dict of arrays or None
+        The sorted groups, as tuples if columns were crossed, and by attribute if there are several.
+        None without groups.
     coefs_, intercepts_ : list of arrays
         Each layer's weights, of shape (inputs, outputs), and biases.
     loss_curve_, penalty_curve_ : list of float
@@ -73,6 +82,11 @@ class FairClassifier(ClassifierMixin, FitMixin, StreamMixin):
         each of the last 100 batches after `partial_fit`.
     n_iter_ : int
         Epochs run by `fit`, or batches run by `partial_fit`.
+
+    See Also
+    --------
+    FairBoostingClassifier : Boosted trees under the same penalty, for raw tables.
+    FairSearchCV : Chooses `fairness_weight` to meet a budget.
 
     Examples
     --------
@@ -87,23 +101,25 @@ class FairClassifier(ClassifierMixin, FitMixin, StreamMixin):
         self,
         fairness_weight: float = 1.0,
         *,
-        criterion: str = "statistical_parity",
-        kernel: str = "energy",
+        criterion: Criterion = "statistical_parity",
+        grouping: Grouping | None = None,
+        kernel: KernelName = "energy",
         bandwidth: float = 0.1,
         hidden_layer_sizes: Sequence[int] = (32,),
         standardize: bool = True,
-        alpha: float | str = "auto",
-        solver: str = "adam",
-        learning_rate: float | str = "auto",
-        batch_size: int | str = "auto",
-        max_iter: int | str = "auto",
+        alpha: float | Auto = "auto",
+        solver: Literal["adam", "sgd"] = "adam",
+        learning_rate: float | Auto = "auto",
+        batch_size: int | Auto = "auto",
+        max_iter: int | Auto = "auto",
         unbiased: bool = True,
-        pos_label: Any = None,
-        random_state: Any = None,
+        pos_label: Label = None,
+        random_state: Seed = None,
         verbose: bool = False,
     ) -> None:
         self.fairness_weight = fairness_weight
         self.criterion = criterion
+        self.grouping = grouping
         self.kernel = kernel
         self.bandwidth = bandwidth
         self.hidden_layer_sizes = hidden_layer_sizes
@@ -120,12 +136,13 @@ class FairClassifier(ClassifierMixin, FitMixin, StreamMixin):
 
     def partial_fit(
         self,
-        X: Any,
-        y: Any,
+        X: MatrixLike,
+        y: ArrayLike,
         *,
-        sensitive_features: Any = None,
-        group_labels: Any = None,
-        classes: Any = None,
+        sensitive_features: Columns | None = None,
+        control_features: None = None,
+        group_labels: ArrayLike | None = None,
+        classes: ArrayLike | None = None,
     ) -> Self:
         """Continue training on the next rows of a stream.
 
@@ -137,9 +154,12 @@ class FairClassifier(ClassifierMixin, FitMixin, StreamMixin):
         ----------
         X, y, sensitive_features
             As in `fit`.
-        group_labels : list
+        control_features : None
+            Refused, as are several attributes, membership probabilities and `min_size`: a stream
+            cannot train on them without bias.
+        group_labels : list, default=None
             Every group that the stream will hold. Needed if the first call lacks some.
-        classes : list
+        classes : list, default=None
             Every class that the stream will hold. Needed if the first call lacks some.
 
         Returns
@@ -155,22 +175,8 @@ class FairClassifier(ClassifierMixin, FitMixin, StreamMixin):
                     f"classes differs from the classes that are already fixed, {self.classes_}. "
                     "Leave it out, or start again with a clone."
                 )
-            self._learn_chunk(X, y, sensitive_features, group_labels)
+            self._learn_chunk(X, y, Metadata(sensitive_features, control_features), group_labels)
         return self
-
-    def decision_function(self, X: Any) -> np.ndarray:
-        """Return the logits: of the second class if binary, else one column a class."""
-        logits = self._raw_output(X)
-        return logits[:, 0] if logits.shape[1] == 1 else logits
-
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Return the probabilities, with the columns in the order of `classes_`."""
-        return _probabilities(self._raw_output(X))
-
-    def predict(self, X: Any) -> np.ndarray:
-        """Return the most probable labels."""
-        logits = self.decision_function(X)
-        return self.classes_[(logits > 0).astype(int) if logits.ndim == 1 else logits.argmax(1)]
 
     @property
     def coef_(self) -> np.ndarray:
@@ -181,51 +187,3 @@ class FairClassifier(ClassifierMixin, FitMixin, StreamMixin):
     def intercept_(self) -> np.ndarray:
         """A linear model's intercepts, one for each row of `coef_`."""
         return self._linear_layer()[1]
-
-    @property
-    def _n_outputs(self) -> int:
-        return 1 if len(self.classes_) == 2 else len(self.classes_)
-
-    def _learn_target(self, y: np.ndarray) -> None:
-        check_classification_targets(y)
-        self.classes_ = np.unique(y)
-        if len(self.classes_) < 2:
-            raise ValueError(
-                f"y holds only one class, {self.classes_.tolist()[0]!r}. Pass rows of at least "
-                "two classes or, in the first call to partial_fit, declare them with classes=[...]."
-            )
-        warn_of_lookalikes("y", self.classes_.tolist())
-        if self.pos_label is not None:
-            positive_class(self.classes_.tolist(), self.pos_label)
-
-    def _encode_target(self, y: np.ndarray) -> np.ndarray:
-        codes, labels = pd.factorize(y)
-        position = {label: index for index, label in enumerate(self.classes_.tolist())}
-        if unseen := [repr(label) for label in labels.tolist() if label not in position]:
-            raise ValueError(
-                f"y holds the unseen label(s) {listed(unseen)}; the classes are {self.classes_}. "
-                "Declare every class with classes= in the first call to partial_fit."
-            )
-        return np.array([position[label] for label in labels.tolist()], dtype=np.int32)[codes]
-
-    def _make_strata(self, target: np.ndarray, weights: np.ndarray | None) -> Strata:
-        classes = self.classes_.tolist()
-        return make_strata(self.criterion, target, None, classes=classes, pos_label=self.pos_label)
-
-    def _best_constant(
-        self, target: np.ndarray, weights: np.ndarray | None
-    ) -> tuple[np.ndarray, float]:
-        mass = np.bincount(target.astype(int), weights)
-        log_share = np.log(mass / mass.sum())
-        logits = np.diff(log_share) if len(mass) == 2 else log_share - log_share.mean()
-        return logits, float(-np.exp(log_share) @ log_share)
-
-    def _relative_spread(self, X: Any, target: np.ndarray) -> float:
-        share = np.bincount(target) / len(target)
-        variance = share @ (1 - share)
-        scores = _probabilities(self._forward(X))
-        return float(np.sqrt(scores.var(axis=0).sum() / variance)) if variance else 1.0
-
-
-def _probabilities(logits: np.ndarray) -> np.ndarray:
-    return expit(logits * [-1, 1]) if logits.shape[1] == 1 else softmax(logits, axis=1)

@@ -1,41 +1,30 @@
-"""A progress bar for `verbose`, and scikit-learn's callbacks where it has them (from 1.9)."""
+"""A progress bar for `verbose`."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-try:
-    from sklearn.callback import CallbackSupportMixin, with_callbacks
-except ImportError:
-
-    class CallbackSupportMixin:  # type: ignore[no-redef]
-        pass
-
-    def with_callbacks(method: Any) -> Any:
-        return method
-
-
-__all__ = ["CallbackSupportMixin", "progress_bar", "with_callbacks"]
+from fairipm._trainer import Tick
 
 
 @contextmanager
-def progress_bar(label: str, total: int, shown: bool) -> Iterator[Callable[[int], None]]:
-    """Yield a function that advances a one-line bar on standard error."""
-    done, drawn = 0, -1
+def progress_bar(label: str, shown: bool) -> Iterator[Tick]:
+    """Yield a function that advances a one-line bar on standard error by a share of its length."""
+    done, drawn = 0.0, -1
 
-    def advance(amount: int) -> None:
+    def tick(share: float) -> None:
         nonlocal done, drawn
-        done += amount
-        percent = 100 * done // max(total, 1)
+        done += share
+        percent = min(int(100 * done + 1e-6), 100)
         if shown and percent > drawn:
             drawn = percent
             bar = "#" * (percent // 4)
             print(f"\r{label} [{bar:-<25}] {percent:3d}%", end="", file=sys.stderr, flush=True)
 
-    advance(0)
+    tick(0)
     try:
-        yield advance
+        yield tick
+        tick(1)
     finally:
         if shown:
             print(file=sys.stderr)

@@ -1,65 +1,85 @@
-"""The fair regressor."""
+"""The fair network regressor."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
-from sklearn.base import RegressorMixin
+from numpy.typing import ArrayLike
 
-from fairipm._data.checks import check_count, check_values
-from fairipm._data.strata import Strata, make_strata
-from fairipm._network.fit import FitMixin
-from fairipm._network.stream import StreamMixin
+from fairipm._data.problem import Metadata
+from fairipm._grouping import Grouping
+from fairipm._network_base import NetworkEstimator
 from fairipm._state import unchanged_on_failure
+from fairipm._tasks import Regressing
+from fairipm._types import (
+    Auto,
+    Columns,
+    Criterion,
+    KernelName,
+    MatrixLike,
+    RegressionLoss,
+    Seed,
+)
 
 
-class FairRegressor(RegressorMixin, FitMixin, StreamMixin):
+class FairRegressor(Regressing, NetworkEstimator):
     """A linear model or MLP whose predictions have the same distribution in every group.
 
-    It minimises `mean squared error + λ D²`, where D is a kernel distance between the groups'
+    It minimises `mean loss + λ D²`, where D is a kernel distance between the groups'
     distributions. Predicting needs no sensitive attribute.
 
     Parameters
     ----------
-    fairness_weight : float
+    fairness_weight : float, default=1.0
         λ, the weight of the penalty. 0 trains an ordinary model; `FairSearchCV` chooses it.
-    criterion : str
+    loss : {"squared_error", "poisson", "gamma", "tweedie"}, default="squared_error"
+        The last three are deviances with a log link, for counts, positive amounts, and amounts
+        that are often zero. Their predictions are positive, and after `fit` their weighted total
+        equals the target's. With an exposure, pass the rate as `y` and the exposure as
+        `sample_weight`.
+    power : float, default=1.5
+        The power of the Tweedie loss, from 1 (Poisson) to 2 (Gamma).
+    criterion : str, default="statistical_parity"
         What must have the same distribution in every group: the prediction
         ("statistical_parity"), the prediction within each bin of y ("equalized_odds"), or the
-        squared error ("risk_parity").
-    kernel : {"energy", "gaussian", "laplacian"}
+        loss ("risk_parity").
+    grouping : Grouping, default=None
+        Which groups are compared. By default, every pair of the columns' intersections.
+    kernel : {"energy", "gaussian", "laplacian"}, default="energy"
         The kernel that defines the distance D.
-    bandwidth : float
-        The kernel's width, in units of the rescaled target. The energy kernel ignores it.
-    hidden_layer_sizes : tuple of int
+    bandwidth : float, default=0.5
+        The kernel's width, in units of the rescaled target, or of the prediction's log under a
+        log link. The energy kernel ignores it.
+    hidden_layer_sizes : tuple of int, default=(32,)
         The widths of the ReLU layers. `()` is linear regression.
-    standardize : bool
+    standardize : bool, default=True
         Rescale the features and the target internally, so that the defaults and λ suit any units.
         Weights and predictions are always in your units.
-    alpha : float or "auto"
+    alpha : float or "auto", default="auto"
         The objective includes `alpha / 2` times the sum of the squared (rescaled) weights.
-    solver : {"adam", "sgd"}
+    solver : {"adam", "sgd"}, default="adam"
         Adam, or plain stochastic gradient descent.
-    learning_rate : float or "auto"
+    learning_rate : float or "auto", default="auto"
         In `fit`, the peak of a cosine schedule. In `partial_fit`, a number is held constant and
         "auto" decreases.
-    batch_size : int or "auto"
+    batch_size : int or "auto", default="auto"
         Rows a step. A batch grows if it must, to hold two rows of every cell.
-    max_iter : int or "auto"
+    max_iter : int or "auto", default="auto"
         The number of epochs in `fit`.
-    unbiased : bool
+    unbiased : bool, default=True
         False trains on the biased plug-in estimate of the penalty, as a baseline.
-    n_strata : int
+    n_strata : int, default=4
         The number of quantile bins of y for equalized odds.
-    random_state : int, RandomState or None
+    random_state : int, RandomState or None, default=None
         Seeds the initial weights and the batches. The same integer gives the same model.
-    verbose : bool
+    verbose : bool, default=False
         Show a progress bar.
 
     Attributes
     ----------
-    group_labels_ : array or None
-        The sorted groups, as tuples if there were several columns. None without groups.
+    group_labels_ : array, dict of arrays or None
+        The sorted groups, as tuples if columns were crossed, and by attribute if there are several.
+        None without groups.
     coefs_, intercepts_ : list of arrays
         Each layer's weights, of shape (inputs, outputs), and biases.
     loss_curve_, penalty_curve_ : list of float
@@ -67,6 +87,11 @@ class FairRegressor(RegressorMixin, FitMixin, StreamMixin):
         each of the last 100 batches after `partial_fit`.
     n_iter_ : int
         Epochs run by `fit`, or batches run by `partial_fit`.
+
+    See Also
+    --------
+    FairBoostingRegressor : Boosted trees under the same penalty, for raw tables.
+    FairSearchCV : Chooses `fairness_weight` to meet a budget.
 
     Examples
     --------
@@ -81,23 +106,29 @@ class FairRegressor(RegressorMixin, FitMixin, StreamMixin):
         self,
         fairness_weight: float = 1.0,
         *,
-        criterion: str = "statistical_parity",
-        kernel: str = "energy",
+        loss: RegressionLoss = "squared_error",
+        power: float = 1.5,
+        criterion: Criterion = "statistical_parity",
+        grouping: Grouping | None = None,
+        kernel: KernelName = "energy",
         bandwidth: float = 0.5,
         hidden_layer_sizes: Sequence[int] = (32,),
         standardize: bool = True,
-        alpha: float | str = "auto",
-        solver: str = "adam",
-        learning_rate: float | str = "auto",
-        batch_size: int | str = "auto",
-        max_iter: int | str = "auto",
+        alpha: float | Auto = "auto",
+        solver: Literal["adam", "sgd"] = "adam",
+        learning_rate: float | Auto = "auto",
+        batch_size: int | Auto = "auto",
+        max_iter: int | Auto = "auto",
         unbiased: bool = True,
         n_strata: int = 4,
-        random_state: Any = None,
+        random_state: Seed = None,
         verbose: bool = False,
     ) -> None:
         self.fairness_weight = fairness_weight
+        self.loss = loss
+        self.power = power
         self.criterion = criterion
+        self.grouping = grouping
         self.kernel = kernel
         self.bandwidth = bandwidth
         self.hidden_layer_sizes = hidden_layer_sizes
@@ -113,7 +144,13 @@ class FairRegressor(RegressorMixin, FitMixin, StreamMixin):
         self.verbose = verbose
 
     def partial_fit(
-        self, X: Any, y: Any, *, sensitive_features: Any = None, group_labels: Any = None
+        self,
+        X: MatrixLike,
+        y: ArrayLike,
+        *,
+        sensitive_features: Columns | None = None,
+        control_features: None = None,
+        group_labels: ArrayLike | None = None,
     ) -> Self:
         """Continue training on the next rows of a stream.
 
@@ -125,7 +162,10 @@ class FairRegressor(RegressorMixin, FitMixin, StreamMixin):
         ----------
         X, y, sensitive_features
             As in `fit`.
-        group_labels : list
+        control_features : None
+            Refused, as are several attributes, membership probabilities and `min_size`: a stream
+            cannot train on them without bias.
+        group_labels : list, default=None
             Every group that the stream will hold. Needed if the first call lacks some.
 
         Returns
@@ -133,16 +173,12 @@ class FairRegressor(RegressorMixin, FitMixin, StreamMixin):
         self
         """
         with unchanged_on_failure(self):
-            self._learn_chunk(X, y, sensitive_features, group_labels)
+            self._learn_chunk(X, y, Metadata(sensitive_features, control_features), group_labels)
         return self
-
-    def predict(self, X: Any) -> np.ndarray:
-        """Return the predictions, of shape (n_samples,)."""
-        return self._raw_output(X)[:, 0]
 
     @property
     def coef_(self) -> np.ndarray:
-        """A linear model's weights, of shape (n_features,)."""
+        """A linear model's weights, of shape (n_features,). Under a log link they act on the log."""
         return self._linear_layer()[0][0]
 
     @property
@@ -150,28 +186,10 @@ class FairRegressor(RegressorMixin, FitMixin, StreamMixin):
         """A linear model's intercept."""
         return self._linear_layer()[1][0]
 
-    def _check_params(self) -> None:
-        super()._check_params()
-        check_count("n_strata", self.n_strata)
-
-    def _encode_target(self, y: np.ndarray) -> np.ndarray:
-        try:
-            numbers = y.astype(float, copy=False)
-        except (TypeError, ValueError) as error:
-            raise ValueError(
-                f"y must be numeric ({error}). For labels, use FairClassifier."
-            ) from None
-        return check_values("y", numbers)
-
-    def _make_strata(self, target: np.ndarray, weights: np.ndarray | None) -> Strata:
-        return make_strata(self.criterion, target, weights, classes=None, n_strata=self.n_strata)
-
-    def _best_constant(
-        self, target: np.ndarray, weights: np.ndarray | None
-    ) -> tuple[np.ndarray, float]:
-        mean = np.average(target.astype(float), weights=weights)
-        return np.array([mean]), float(np.average((target - mean) ** 2, weights=weights))
-
-    def _relative_spread(self, X: Any, target: np.ndarray) -> float:
-        spread = target.std()
-        return float(self._forward(X).std() / spread) if spread else 1.0
+    def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
+        if version < 2:
+            added = {"loss": "squared_error", "power": 1.5}
+            state = {**added, **state}
+            if "_trained_as" in state:
+                state["_trained_as"] = {**added, **state["_trained_as"]}
+        return super()._migrate(state, version)

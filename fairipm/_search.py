@@ -1,25 +1,32 @@
 """Choose λ by cross-validation against a fairness budget."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
-from joblib.parallel import get_active_backend
-from sklearn.base import MetaEstimatorMixin, is_classifier
-from sklearn.pipeline import Pipeline
-from sklearn.utils import get_tags
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, MetaEstimatorMixin
+from sklearn.model_selection import BaseCrossValidator
+from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted
 
-from fairipm._budget import missed_budget, select
-from fairipm._data.checks import check_alignment, check_number
+from fairipm._data.checks import check_share
+from fairipm._data.problem import Metadata
 from fairipm._progress import progress_bar
-from fairipm._selection.folds import Data, OutOfFold, fit_fold, make_splits, score_model
-from fairipm._selection.path import fair_step, fairness_path, resolve_weights
+from fairipm._selection.candidates import read_budgets
+from fairipm._selection.certificate import Certifier
+from fairipm._selection.gauge import Gauge, measured_as
+from fairipm._selection.path import resolve_fairness_weights
+from fairipm._selection.pipelines import fair_step, fairness_weight_name, last_step, transformed
+from fairipm._selection.results import record
+from fairipm._selection.scoring import score
+from fairipm._selection.search import Search
+from fairipm._selection.splits import Data
 from fairipm._state import VersionedEstimator, unchanged_on_failure
-from fairipm._warnings import warn
-from fairipm.metrics._scorers import FairnessScorer, make_fairness_scorer
+from fairipm._types import Auto, Columns, MatrixLike
+from fairipm._warnings import held_warnings, warn
+from fairipm.metrics._scorers import FairnessScorer, MetricName, as_scorer
 
 
 def _estimator_has(name: str) -> Callable[[Any], bool]:
@@ -27,50 +34,80 @@ def _estimator_has(name: str) -> Callable[[Any], bool]:
 
 
 class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
-    """Find the best model whose unfairness is within a budget, and refit it on all the data.
+    """Find the best model whose unfairness is within a budget.
 
-    Each fold trains every λ in one pass. Unfairness is measured under the estimator's own
-    criterion on the pooled out-of-fold predictions, which is less noisy than a mean over folds.
-    Where the folds' scores lie apart, as those of nearly constant models do, pooling would hide a
-    gap, so the mean over folds counts if it is larger. Ties go to the fairer model. If nothing
-    meets the budget, the search warns and takes the best score within one standard error of the
-    lowest unfairness.
+    Unfairness is measured under the estimator's own criterion and grouping: first on the folds'
+    validation rows, and then on the refitted model itself. The larger figure counts, and a model
+    that turns out to be over the budget gives way to the next best. Scores that differ only by
+    noise are ranked by validation loss. If nothing meets the budget, the search warns and takes the
+    best score within one standard error of the lowest unfairness.
+
+    That makes the budget an estimate. With `confidence_level` it becomes a guarantee.
 
     Parameters
     ----------
-    estimator : FairClassifier, FairRegressor, or a pipeline that ends in one
-    max_unfairness : float
-        The budget, above 0.
-    metric : str or fairness scorer
-        A metric's name, or a scorer from `make_fairness_scorer`. A scorer's `criterion` and
-        `sensitive_columns`, if it has them, decide what is measured.
-    fairness_weights : int or list of float
-        The values of λ, or their count: 0 and a log grid from 0.05 to 50.
-    scoring : str, scorer or None
-        The score to maximise; by default accuracy or R².
-    cv : int, splitter or list of splits
+    estimator : fair estimator, or a pipeline or TransformedTargetRegressor that ends in one
+    max_unfairness : float or dict
+        The budget, above 0, or `{attribute: budget}` for every attribute of the grouping.
+    metric : str or fairness scorer, default="kolmogorov"
+        A metric's name, or a scorer from `make_fairness_scorer`. A scorer's `criterion`,
+        `grouping` and columns, if it has them, decide what is measured.
+    fairness_weights : "auto", int or list of float, default="auto"
+        "auto" places the values of λ where the budget is crossed, and goes up to 10,000 as long as
+        that helps. A count gives 0 and a log grid from 0.05 to 50.
+    scoring : str, scorer or None, default=None
+        The score to maximise. By default it is accuracy, R², or under a Poisson, Gamma or Tweedie
+        loss the share of deviance explained. A scorer gets the weights if it takes them, and the
+        groups if it asks for them.
+    cv : int, splitter or list of splits, default=5
         A count gives shuffled folds, with a fixed seed, stratified by group and class. They keep
         each of `groups` whole, if `fit` gets those.
-    n_jobs : int or None
+    confidence_level : float, default=None
+        Certify the budget on rows that the returned model never trained on. The chance that a
+        model is certified while its true unfairness is over the budget is at most 1 minus this, at
+        any sample size. It needs the Kolmogorov or ratio metric, and known groups.
+    certify_size : float, default=0.25
+        The share of the rows, or of `groups`, that is held out to certify.
+    n_jobs : int or None, default=None
         The number of folds to run at once, through joblib.
-    verbose : bool
+    verbose : bool, default=False
         Show a progress bar.
 
     Attributes
     ----------
     best_estimator_ : estimator
-        The chosen model, refitted on all rows.
+        The chosen model, refitted on all rows but any held out to certify.
     best_params_ : dict
         Its `fairness_weight`, under the name that `set_params` takes.
     best_index_ : int
         Its position in `cv_results_`.
-    best_score_, best_unfairness_ : float
-        Its mean validation score, and its pooled unfairness as a positive number.
+    best_score_ : float
+        Its mean validation score.
+    best_unfairness_ : float
+        Its unfairness at the worst attribute, as a positive number. When certifying, this is
+        measured on the rows held out.
     noise_floor_ : float
-        The unfairness that a fair model would exceed one time in twenty on these rows.
+        The unfairness that a fair model would exceed one time in twenty on the validation rows.
+    certified_ : bool
+        Whether the budget is certified. It is False without `confidence_level`.
+    unfairness_bound_ : float
+        The chosen model's upper confidence bound at the worst attribute, or NaN if there is none.
+    fit_warnings_ : list of str
+        The fairness warnings that `fit` issued.
     cv_results_ : dict of arrays
-        An entry for each λ under `fairness_weight`, `params`, `unfairness`, `mean_test_score`,
-        `std_test_score` and `split<k>_test_score`.
+        An entry for each λ under these keys:
+
+        - `fairness_weight`, `params`, and `outcome`, which says why it was or was not chosen;
+        - `mean_test_score`, `std_test_score`, `split<k>_test_score` and `mean_test_loss`;
+        - `validation_unfairness`, `training_unfairness` (NaN unless it was refitted), and
+          `unfairness`, the larger of the two. With several attributes, each also has its
+          `unfairness_<attribute>`;
+        - `unfairness_bound`, which is NaN unless it was tested on the rows held out.
+
+    See Also
+    --------
+    fairness_path : The models themselves, at given values of λ.
+    best_within_budget : The same budget for scikit-learn's searches, over any model.
 
     Examples
     --------
@@ -82,17 +119,23 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
     True
     """
 
-    __metadata_request__fit = {"sensitive_features": True, "groups": True}
+    __metadata_request__fit = {"sensitive_features": True, "control_features": True, "groups": True}
+    __metadata_request__score = {"sensitive_features": True, "control_features": True}
+
+    best_estimator_: Any
+    fit_warnings_: list[str]
 
     def __init__(
         self,
-        estimator: Any,
+        estimator: BaseEstimator,
         *,
-        max_unfairness: float,
-        metric: Any = "kolmogorov",
-        fairness_weights: Any = 16,
-        scoring: Any = None,
-        cv: Any = 5,
+        max_unfairness: float | Mapping[Hashable, float],
+        metric: MetricName | FairnessScorer = "kolmogorov",
+        fairness_weights: Auto | int | Sequence[float] = "auto",
+        scoring: str | Callable[..., float] | None = None,
+        cv: int | BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]] | None = 5,
+        confidence_level: float | None = None,
+        certify_size: float = 0.25,
         n_jobs: int | None = None,
         verbose: bool = False,
     ) -> None:
@@ -102,27 +145,30 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         self.fairness_weights = fairness_weights
         self.scoring = scoring
         self.cv = cv
+        self.confidence_level = confidence_level
+        self.certify_size = certify_size
         self.n_jobs = n_jobs
         self.verbose = verbose
 
     def fit(
         self,
-        X: Any,
-        y: Any,
+        X: MatrixLike,
+        y: ArrayLike,
         *,
-        sensitive_features: Any,
-        sample_weight: Any = None,
-        groups: Any = None,
+        sensitive_features: Columns,
+        control_features: Columns | None = None,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
     ) -> Self:
         """Run the search, with metadata routing on or off.
 
         Parameters
         ----------
-        X, y, sensitive_features
+        X, y, sensitive_features, control_features
             As in the estimator's `fit`.
-        sample_weight : array of shape (n_samples,)
+        sample_weight : array of shape (n_samples,), default=None
             Weighs training, the score and the unfairness.
-        groups : array of shape (n_samples,)
+        groups : array of shape (n_samples,), default=None
             The splitter's groups, such as a customer's ID, whose rows stay in one fold. These are
             not the sensitive groups.
 
@@ -130,98 +176,77 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         -------
         self
         """
-        check_number("max_unfairness", self.max_unfairness, strict=True)
-        if isinstance(self.scoring, list | tuple | set | dict):
-            raise ValueError(f"scoring must be a single name or scorer; got {self.scoring!r}.")
-        final, scorer = fair_step(self.estimator), self._fairness_scorer()
-        final._check_params()
-        weights = resolve_weights(self.fairness_weights)
-        data = Data.checked(X, y, sensitive_features, sample_weight)
-        check_alignment(X=X, y=y, groups=groups)
-        measured = data
-        if scorer.sensitive_columns is not None:
-            measured = Data.checked(X, y, scorer._groups(X, None), sample_weight)
-        splits = make_splits(self.cv, data, groups, is_classifier(final))
-        task = self.estimator, weights, self.scoring, scorer.response_method, data
-
-        with (
-            unchanged_on_failure(self),
-            progress_bar(type(self).__name__, len(splits) + 1, bool(self.verbose)) as advance,
-        ):
-            folds = []
-            for fold in Parallel(self.n_jobs, return_as=_return_as())(
-                delayed(fit_fold)(*task, train, test) for train, test in splits
-            ):
-                folds.append(fold)
-                advance(1)
-            pooled = OutOfFold(folds, measured, scorer, final)
-            self._record(weights, np.array([fold.scores for fold in folds]), pooled)
-            (self.best_estimator_,) = fairness_path(
-                self.estimator,
-                X,
-                y,
-                sensitive_features=sensitive_features,
-                fairness_weights=[weights[self.best_index_]],
-                sample_weight=sample_weight,
-            )
-            advance(1)
+        metadata = Metadata(sensitive_features, control_features, sample_weight)
+        with unchanged_on_failure(self):
+            with held_warnings() as messages:
+                search, certifier = self._set_up(Data.checked(X, y, metadata, groups))
+                with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
+                    chosen = search.run(tick)
+                name, is_sorted = (
+                    fairness_weight_name(self.estimator),
+                    isinstance(self.fairness_weights, str),
+                )
+                vars(self).update(record(search.candidates, chosen, certifier, name, is_sorted))
+            self.fit_warnings_ = messages
+            warn(*messages)
         return self
 
-    def _fairness_scorer(self) -> FairnessScorer:
-        if isinstance(self.metric, FairnessScorer):
-            return self.metric
-        return make_fairness_scorer(self.metric)
+    def _set_up(self, data: Data) -> tuple[Search, Certifier | None]:
+        if isinstance(self.scoring, list | tuple | set | dict):
+            raise ValueError(f"scoring must be a single name or scorer; got {self.scoring!r}.")
+        is_auto = isinstance(self.fairness_weights, str) and self.fairness_weights == "auto"
+        fixed = None if is_auto else resolve_fairness_weights(self.fairness_weights)
+        check_share("certify_size", self.certify_size)
+        defaults = measured_as(fair_step(self.estimator))
+        gauge, certifier = Gauge(as_scorer(self.metric), defaults, self.estimator, data), None
+        budgets = read_budgets(self.max_unfairness, gauge.people.names)
+        if self.confidence_level is not None:
+            check_share("confidence_level", self.confidence_level)
+            certifier = Certifier(gauge, data.clusters, self.certify_size, self.confidence_level)
+        options = {"scoring": self.scoring, "cv": self.cv, "n_jobs": self.n_jobs}
+        search = Search(
+            self.estimator, data, gauge, budgets, certifier, fairness_weights=fixed, **options
+        )
+        return search, certifier
 
-    def _record(self, weights: list[float], scores: np.ndarray, pooled: OutOfFold) -> None:
-        unfairness = np.array([pooled.unfairness(index) for index in range(len(weights))])
-        name = _weight_name(self.estimator)
-        self.cv_results_: dict[str, Any] = {
-            "fairness_weight": np.array(weights, dtype=float),
-            "params": [{name: weight} for weight in weights],
-            "unfairness": unfairness,
-            "mean_test_score": scores.mean(axis=0),
-            "std_test_score": scores.std(axis=0),
-            **{f"split{index}_test_score": row for index, row in enumerate(scores)},
-        }
-        budget = self.max_unfairness
-        self.best_index_ = best = select(scores.mean(0), unfairness, budget, pooled.standard_error)
-        self.best_params_ = {name: weights[best]}
-        self.best_score_ = float(scores.mean(axis=0)[best])
-        self.best_unfairness_ = float(unfairness[best])
-        self.noise_floor_ = pooled.noise_floor(best)
+    def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
+        if version < 2:
+            state = {"confidence_level": None, "certify_size": 0.25, **state}
+            if "best_estimator_" in state:
+                state |= {"certified_": False, "unfairness_bound_": np.nan, "fit_warnings_": []}
+        return state
 
-        problems = [missed_budget(budget, unfairness, best)] if unfairness[best] > budget else []
-        if budget < self.noise_floor_:
-            problems.append(
-                f"max_unfairness={budget:g} is below the noise floor, {self.noise_floor_:.3g}, "
-                "which even a perfectly fair model exceeds one time in twenty on this data. "
-                "Raise the budget, merge small groups or use more rows."
-            )
-        elif problems:
-            problems.append(
-                f"The noise floor is {self.noise_floor_:.3g}. Try larger fairness_weights, or a "
-                "larger network."
-            )
-        if problems:
-            warn(" ".join(problems))
-
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: MatrixLike) -> np.ndarray:
         """Return the chosen model's predictions."""
         return self._best().predict(X)
 
     @available_if(_estimator_has("predict_proba"))
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: MatrixLike) -> np.ndarray:
         """Return the chosen model's probabilities."""
         return self._best().predict_proba(X)
 
     @available_if(_estimator_has("decision_function"))
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: MatrixLike) -> np.ndarray:
         """Return the chosen model's logits."""
         return self._best().decision_function(X)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Return the chosen model's score under `scoring`."""
-        return score_model(self.scoring, self._best(), X, y, sample_weight)
+    def score(
+        self,
+        X: MatrixLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        sensitive_features: Columns | None = None,
+        control_features: Columns | None = None,
+    ) -> float:
+        """Return the chosen model's score under `scoring`, which gets the groups if it asks."""
+        model, metadata = (
+            self._best(),
+            Metadata(sensitive_features, control_features, sample_weight),
+        )
+        if not callable(self.scoring):  # so that no transformer need have declared its weights
+            model, X = last_step(model), transformed(model, X, metadata)
+        return score(self.scoring, model, X, y, metadata)
 
     @property
     def classes_(self) -> np.ndarray:
@@ -242,17 +267,5 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         check_is_fitted(self, "best_estimator_")
         return self.best_estimator_
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         return get_tags(self.estimator)
-
-
-def _weight_name(estimator: Any) -> str:
-    if isinstance(estimator, Pipeline):
-        return f"{estimator.steps[-1][0]}__{_weight_name(estimator[-1])}"
-    return "fairness_weight"
-
-
-def _return_as() -> str:
-    """Receive folds as they finish, on the joblib backends that can deliver them so."""
-    backend, _ = get_active_backend()
-    return "generator" if backend.supports_return_generator else "list"

@@ -6,13 +6,13 @@ from typing import Any
 
 from sklearn.base import BaseEstimator
 
-# Raise this, and migrate older states in __setstate__, whenever fitted attributes change meaning.
-FORMAT_VERSION = 1
+# Raise this, and extend `_migrate`, whenever parameters or fitted attributes change.
+FORMAT_VERSION = 2
 _KEY = "_fairipm_format"
 
 
 class VersionedEstimator(BaseEstimator):
-    """An estimator that refuses a state saved by a later release."""
+    """An estimator that updates a state saved by an earlier release, and refuses a later one."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), _KEY: FORMAT_VERSION}
@@ -25,7 +25,11 @@ class VersionedEstimator(BaseEstimator):
                 f"This {type(self).__name__} was saved in format version {version} by a newer "
                 f"fairipm; this one reads up to version {FORMAT_VERSION}. Upgrade fairipm."
             )
-        super().__setstate__(state)
+        super().__setstate__(self._migrate(state, version))
+
+    def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
+        """Return a state that was saved in format `version` as the current format has it."""
+        return state
 
 
 @contextmanager

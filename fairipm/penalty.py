@@ -2,20 +2,24 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from fairipm._data.checks import check_count, check_option
 from fairipm._objective.kernels import KERNELS, pair_weights
+from fairipm._types import KernelName
 
 __all__ = ["kernel_penalty"]
 
 
+@jax.numpy_dtype_promotion("standard")
 def kernel_penalty(
     scores: ArrayLike,
     groups: ArrayLike,
     *,
     n_groups: int = 2,
-    kernel: str = "energy",
+    kernel: KernelName = "energy",
     bandwidth: ArrayLike = 1.0,
     unbiased: bool = True,
 ) -> Array:
@@ -53,16 +57,17 @@ def kernel_penalty(
     2.0
     """
     scores, groups = jnp.asarray(scores), jnp.asarray(groups)
-    if kernel not in KERNELS:
-        raise ValueError(f"kernel must be one of {list(KERNELS)}; got {kernel!r}.")
-    if isinstance(bandwidth, int | float) and kernel != "energy" and not bandwidth > 0:
+    check_option("kernel", kernel, KERNELS)
+    check_count("n_groups", n_groups)
+    is_known = not isinstance(bandwidth, jax.core.Tracer)
+    if is_known and not KERNELS[kernel].is_distance and not np.all(np.asarray(bandwidth) > 0):
         raise ValueError(f"bandwidth must be above 0; got {bandwidth!r}.")
     if scores.ndim not in (1, 2) or groups.shape != scores.shape[:1]:
         raise ValueError(
             "scores must have shape (n,) or (n, k), and groups shape (n,); "
             f"got {scores.shape} and {groups.shape}."
         )
-    if jnp.issubdtype(groups.dtype, jnp.inexact):
+    if groups.size and jnp.issubdtype(groups.dtype, jnp.inexact):
         raise ValueError(f"groups must hold integer codes; got dtype {groups.dtype}.")
     groups = groups.astype(jnp.int32)
     # In half precision the pair weights would no longer cancel, which biases the estimate.
@@ -77,8 +82,8 @@ def kernel_penalty(
     n_present = (counts > 0).sum().astype(counts.dtype)
     size = jnp.where(member & (n_present > 1), counts[None, :], 0).sum(axis=1)
     weights = pair_weights(
-        groups, jnp.zeros_like(groups), size, jnp.maximum(n_present, 2), unbiased
+        groups, jnp.zeros_like(groups), size, jnp.maximum(n_present, 2), None, unbiased, jnp
     )
-    columns = jnp.where(size[:, None] > 0, scores.reshape(len(groups), -1), 0.0).T
-    values = KERNELS[kernel].value(columns[:, :, None] - columns[:, None, :], bandwidth)
+    columns = jnp.where(size[:, None] > 0, scores[:, None] if scores.ndim == 1 else scores, 0.0).T
+    values = KERNELS[kernel].value(columns[:, :, None] - columns[:, None, :], bandwidth, jnp)
     return jnp.where(out_of_range, jnp.nan, (weights[None] * values).sum(axis=(1, 2)).mean())

@@ -137,6 +137,25 @@ def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray | None:
     return np.ldexp(weights, -np.frexp(weights.max())[1])
 
 
+def check_no_times(X: Any) -> None:
+    """Refuse dates and durations, which would convert to counts of an arbitrary unit."""
+    if hasattr(X, "columns") and hasattr(X, "dtypes"):
+        names = [name for name, dtype in zip(X.columns, X.dtypes, strict=True) if _is_time(dtype)]
+        what = f"the non-numeric column(s) {quoted(names)}, of dates or times" if names else ""
+    else:
+        what = "dates or times" if _is_time(getattr(X, "dtype", None)) else ""
+    if what:
+        raise ValueError(
+            f"X has {what}. Drop them, or encode them as numbers, such as age in days."
+        )
+
+
+def _is_time(dtype: Any) -> bool:
+    if hasattr(dtype, "is_temporal"):  # polars
+        return dtype.is_temporal()
+    return getattr(dtype, "kind", "") in ("m", "M") or isinstance(dtype, pd.PeriodDtype)
+
+
 def effective_size(weights: np.ndarray | None, n_rows: int) -> float:
     """Return the number of equally weighted rows that carry as much information (Kish's)."""
     return n_rows if weights is None else float(weights.sum() ** 2 / (weights @ weights))

@@ -1,68 +1,113 @@
-"""Turn `sensitive_features` into integer codes and plain labels."""
+"""Turn columns of labels into integer codes and plain labels."""
 
+import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from fairipm._data.checks import check_length, listed, reject_rows
+from fairipm._data.checks import check_length, listed, quoted, reject_rows
 from fairipm._warnings import warn
 
 MAX_GROUPS = 256
+MAX_LEVELS = 10_000
 # What a missing value turns into when a column is read as, or cast to, text.
 _MISSING_AS_TEXT = {"", "nan", "NaN", "<NA>", "NaT"}
+# What people and other programs write for one. Any of these could also be a real group.
+_PLACEHOLDERS = {"?", "-", "--", ".", "na", "n/a", "n.a.", "#n/a", "nan", "none", "null", "\\n"}
 
 
 class Groups(NamedTuple):
-    codes: np.ndarray  # a row's position in `labels`
+    codes: np.ndarray  # a row's position in `labels`, or -1 if its label is missing
     labels: list[Any]  # sorted; tuples when there are several columns
 
 
-def encode_groups(sensitive_features: Any, n_rows: int) -> Groups:
-    """Encode a whole sample, which must hold groups that can be compared."""
-    groups = factorize_groups(sensitive_features, n_rows)
-    n_groups = len(groups.labels)
-    if n_groups > max(10, n_rows / 2):
-        raise _too_many(n_groups, n_rows)
-    if n_groups < 2:
-        raise ValueError(
-            f"sensitive_features holds only one group, {groups.labels[0]!r}, so there is nothing "
-            "to compare. Pass rows from at least two groups; in cross-validation, stratify the "
-            "folds by group."
-        )
-    return groups
+class Role(NamedTuple):
+    """What the labels are for, which decides their limit and the wording of errors."""
+
+    argument: str
+    noun: str = "groups"
+    most: int = MAX_GROUPS
+    if_missing: str = (
+        "Drop those rows, make them a group of their own, e.g. with .fillna('unknown'), or pass "
+        "grouping=Grouping(missing='ignore')."
+    )
 
 
-def factorize_groups(values: Any, n_rows: int | None, name: str = "sensitive_features") -> Groups:
-    """Encode any rows, however few: a chunk of a stream, or a list of declared labels."""
-    columns = _columns(values, name)
+SENSITIVE = Role("sensitive_features")
+CONTROL = Role(
+    "control_features",
+    "levels",
+    MAX_LEVELS,
+    "Drop those rows, or make them a level of their own, e.g. with .fillna('unknown').",
+)
+
+
+def as_table(values: Any, name: str, n_rows: int | None = None) -> pd.DataFrame:
+    """Return one or several columns as a data frame, each with its own type."""
+    if isinstance(values, pd.MultiIndex):
+        table = values.to_frame(index=False, allow_duplicates=True)
+    elif isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
+        table = pd.Series(values).to_frame()
+    elif isinstance(values, pd.DataFrame):
+        table = values
+    elif isinstance(values, Mapping) or hasattr(values, "columns"):
+        # A polars frame goes column by column, since converting it whole would mix their types.
+        keys = values if isinstance(values, Mapping) else values.columns
+        columns = {key: as_table(values[key], name, n_rows).iloc[:, 0].array for key in keys}
+        table = pd.DataFrame(columns)
+    else:
+        is_list = isinstance(values, list | tuple)
+        array = np.array(values, dtype=object) if is_list else np.asanyarray(values)
+        if array.ndim not in (1, 2):
+            raise ValueError(
+                f"{name} must hold the values themselves, one or several a row, not a column's "
+                f"name or a scalar; got {values!r}."
+            )
+        title = getattr(values, "name", None)  # of a polars series
+        array = array.astype(object) if array.dtype.kind == "T" else array
+        table = pd.DataFrame(array, columns=[title] if title else None)
+    if table.empty:
+        raise ValueError(f"{name} is empty; it must hold one value or several a row.")
     if n_rows is not None:
-        check_length(name, len(columns[0]), n_rows)
-    first, *others = (_factorize_column(column, name) for column in columns)
+        check_length(name, len(table), n_rows)
+    return table
+
+
+def column_position(names: Sequence[Hashable], key: Hashable, wanted_by: str, of: str) -> int:
+    """Find a column by its name or, failing that, by its position."""
+    if list(names).count(key) == 1:
+        return list(names).index(key)
+    if isinstance(key, int | np.integer) and -len(names) <= key < len(names):
+        return int(key) % len(names)
+    unnamed = list(names) == list(range(len(names)))
+    has = f"{len(names)} unnamed columns" if unnamed else f"the columns {listed(names, 20)}"
+    raise ValueError(f"{wanted_by} holds {key!r}, but {of} has {has}.")
+
+
+def factorize(table: pd.DataFrame, role: Role, allow_missing: bool = False) -> Groups:
+    """Encode the intersections of the columns, for any rows however few."""
+    first, *others = (_factorize_column(c, role, allow_missing) for _, c in table.items())
     if not others:
         return first
     codes, labels = first.codes, [(label,) for label in first.labels]
     for other in others:
-        width = len(other.labels)
-        codes, present = pd.factorize(codes * width + other.codes, sort=True)
-        if len(present) > MAX_GROUPS:
-            raise _too_many(len(present), len(codes))
+        width, known = len(other.labels), (codes >= 0) & (other.codes >= 0)
+        codes = np.where(known, codes * width + other.codes, -1)
+        codes[known], present = pd.factorize(codes[known], sort=True)
+        if len(present) > role.most:
+            raise _too_many(role, len(present), len(codes))
         labels = [(*labels[code // width], other.labels[code % width]) for code in present]
     return Groups(codes, labels)
 
 
-def recode_groups(groups: Groups, known: Sequence[Any]) -> np.ndarray:
-    """Return each row's position in `known`, which must cover every row."""
-    position = {label: code for code, label in enumerate(known)}
-    if unseen := [repr(label) for label in groups.labels if label not in position]:
-        raise ValueError(
-            f"sensitive_features holds the unseen group(s) {listed(unseen)}; the known groups "
-            f"are {listed([repr(label) for label in known])}. Declare every group with "
-            "group_labels= in the first call to partial_fit."
-        )
-    return np.array([position[label] for label in groups.labels])[groups.codes]
+def check_not_continuous(groups: Groups, role: Role) -> None:
+    """Refuse a whole sample in which about every row has a label of its own."""
+    n_rows = np.count_nonzero(groups.codes >= 0)
+    if len(groups.labels) > max(10, n_rows / 2):
+        raise _too_many(role, len(groups.labels), int(n_rows))
 
 
 def label_array(labels: Sequence[Any]) -> np.ndarray:
@@ -72,85 +117,83 @@ def label_array(labels: Sequence[Any]) -> np.ndarray:
     return np.fromiter(labels, dtype=object, count=len(labels))
 
 
-def warn_of_lookalikes(name: str, labels: Sequence[Any]) -> None:
-    spellings = defaultdict(list)
-    for label in labels:
-        spellings["".join(str(label).split()).casefold()].append(label)
-    if alike := [same for same in spellings.values() if len(same) > 1]:
-        warn(
-            f"{name} has labels that differ only in case, spaces or type: {listed(alike)}. They "
-            "are kept apart; if they mean the same, merge them, e.g. with .str.strip().str.lower()."
-        )
+def label_text(label: Any) -> str:
+    """Return a label as a reader should see it."""
+    return ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
 
 
-def _columns(values: Any, name: str) -> list[pd.Series]:
-    if isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
-        return [pd.Series(values)]
-    if isinstance(values, Mapping):
-        frame = pd.DataFrame(
-            {key: _columns(column, name)[0].array for key, column in values.items()}
-        )
-    elif isinstance(values, pd.DataFrame):
-        frame = values
-    elif hasattr(values, "columns"):  # polars: converting it whole would mix the columns' types
-        frame = pd.DataFrame({key: np.asarray(values[key]) for key in values.columns})
-    else:
-        is_list = isinstance(values, list | tuple)
-        array = np.array(values, dtype=object) if is_list else np.asanyarray(values)
-        if array.ndim not in (1, 2):
-            raise ValueError(
-                f"{name} must hold the values themselves, one or several a row, not a column's "
-                f"name or a scalar; got {values!r}."
-            )
-        frame = pd.DataFrame(array)
-    if frame.empty:
-        raise ValueError(f"{name} is empty; it must hold one value or several a row.")
-    return [column for _, column in frame.items()]
-
-
-def _factorize_column(column: pd.Series, name: str) -> Groups:
-    codes, uniques = pd.factorize(column)
-    if len(uniques) > MAX_GROUPS:
-        raise _too_many(len(uniques), len(column))
-    values = uniques.tolist()
-    # The last entry serves code -1, which pandas gives to a missing value.
-    missing = np.array([_is_missing(value) for value in values] + [True])
-    if missing[:-1].any() or codes.min() < 0:
-        reject_rows(
-            name,
-            missing[codes],
-            "missing values (NaN, None or blank)",
-            "Drop those rows, or make them a group of their own, e.g. with .fillna('unknown').",
-        )
-    labels = [_plain(value) for value in values]
-    try:
-        order = sorted(range(len(values)), key=values.__getitem__)
-    except TypeError:
-        order = sorted(range(len(values)), key=lambda code: repr(labels[code]))
-    warn_of_lookalikes(name, labels)
-    if order != sorted(order):
-        codes = np.argsort(order)[codes]
-    return Groups(codes, [labels[code] for code in order])
-
-
-def _is_missing(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_is_missing, value))
-    return value.strip() in _MISSING_AS_TEXT if isinstance(value, str) else bool(pd.isna(value))
-
-
-def _plain(label: Any) -> Any:
+def plain(label: Any) -> Any:
     """Reduce a label to built-in types, so that a saved model needs no pandas object."""
     if isinstance(label, tuple):
-        return tuple(map(_plain, label))
+        return tuple(map(plain, label))
     if isinstance(label, np.generic):
         label = label.item()
     return label if type(label) in (str, int, float, bool) else str(label)
 
 
-def _too_many(n_groups: int, n_rows: int) -> ValueError:
+def sorted_order(values: Sequence[Any]) -> list[int]:
+    """Return the positions that sort the values, even if their types are mixed."""
+    try:
+        return sorted(range(len(values)), key=values.__getitem__)
+    except TypeError:
+        return sorted(range(len(values)), key=lambda index: repr(plain(values[index])))
+
+
+def warn_of_lookalikes(name: str, labels: Sequence[Any]) -> None:
+    spellings = defaultdict(list)
+    for label in labels:
+        parts = label if isinstance(label, tuple) else (label,)
+        spellings[tuple(_visible(str(part)).casefold() for part in parts)].append(label)
+    if alike := [ascii(same) for same in spellings.values() if len(same) > 1]:
+        warn(
+            f"{name} has labels that differ only in case, spaces, invisible characters or type: "
+            f"{listed(alike)}. They are kept apart; if they mean the same, merge them, e.g. with "
+            ".str.strip().str.lower() or .replace()."
+        )
+
+
+def _visible(text: str) -> str:
+    """Drop spaces and what does not print, and spell each accented letter in one way."""
+    shown = (c for c in text if unicodedata.category(c)[0] not in "CZ" and c not in "\ufe0e\ufe0f")
+    return unicodedata.normalize("NFKC", "".join(shown))
+
+
+def _factorize_column(column: pd.Series, role: Role, allow_missing: bool) -> Groups:
+    codes, uniques = pd.factorize(column)
+    if len(uniques) > role.most:
+        raise _too_many(role, len(uniques), len(column))
+    values = uniques.tolist()
+    # The last entry serves code -1, which pandas gives to a missing value.
+    missing = np.array([_is_missing(value) for value in values] + [True])
+    if not allow_missing and (missing[:-1].any() or codes.min() < 0):
+        cause = "missing values (NaN, None or blank)"
+        reject_rows(role.argument, missing[codes], cause, role.if_missing)
+    present = np.flatnonzero(~missing)
+    order = present[sorted_order([values[code] for code in present])]
+    labels = [plain(values[code]) for code in order]
+    warn_of_lookalikes(role.argument, labels)
+    if odd := [v for v in labels if isinstance(v, str) and _visible(v).lower() in _PLACEHOLDERS]:
+        warn(
+            f"{role.argument} holds {quoted(odd)}, which may stand for a missing value, but is "
+            f"taken as one of the {role.noun}. Replace it with NaN if the value is missing, or "
+            "with a name such as 'unknown' to keep it."
+        )
+    if not np.array_equal(order, np.arange(len(values))):
+        new_codes = np.full(len(missing), -1)
+        new_codes[order] = np.arange(len(order))
+        codes = new_codes[codes]
+    return Groups(codes, labels)
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_is_missing, value))
+    return _visible(value) in _MISSING_AS_TEXT if isinstance(value, str) else bool(pd.isna(value))
+
+
+def _too_many(role: Role, n_labels: int, n_rows: int) -> ValueError:
     return ValueError(
-        f"sensitive_features makes {n_groups} groups out of {n_rows} rows; at most {MAX_GROUPS} "
-        "groups, of several rows each, can be compared. If it is continuous, such as age, bin "
-        "it, e.g. with pandas.qcut(values, 4) or pandas.cut(values, edges)."
+        f"{role.argument} makes {n_labels} {role.noun} out of {n_rows} rows; at most {role.most} "
+        f"{role.noun}, of several rows each, can be compared. If it is continuous, such as age, "
+        "bin it, e.g. with pandas.qcut(values, 4) or pandas.cut(values, edges)."
     )

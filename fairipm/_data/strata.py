@@ -1,37 +1,42 @@
-"""A criterion's partition of the rows, for training and metrics alike.
-
-A stratum is a set of rows among which groups are compared. A cell is one group within one
-stratum, numbered `stratum * n_groups + group`. Rows that the criterion ignores are in cell -1.
-"""
+"""A criterion's partition of the rows by their target, for training and metrics alike."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from fairipm._data.checks import listed
+from fairipm._data.checks import quoted
+from fairipm._types import Criterion
 from fairipm._warnings import warn
 
-CRITERIA = ("statistical_parity", "equal_opportunity", "equalized_odds", "risk_parity")
+CRITERIA = get_args(Criterion)
 CONDITIONAL_CRITERIA = ("equal_opportunity", "equalized_odds")
-SMALL_CELL = 10
+# Pairs of labels, in sorted order, of which everyone takes the second as positive.
+_USUAL_PAIRS = [
+    ("0", "1"),
+    ("-1", "1"),
+    ("false", "true"),
+    ("n", "y"),
+    ("no", "yes"),
+    ("negative", "positive"),
+]
 
 
 class Strata(NamedTuple):
     """The rule that takes a target, or a class's position, to its stratum.
 
-    The target falls in a bin between `edges`, closed on the right; `of_bin` names its stratum.
+    The target falls in a bin between `edges`, closed on the right; `of_bin` names its stratum, or
+    is -1 if the criterion ignores such rows.
     """
 
     edges: np.ndarray
     of_bin: np.ndarray
     names: list[str]
 
-    def cells(self, target: np.ndarray | None, groups: np.ndarray, n_groups: int) -> np.ndarray:
+    def of_rows(self, target: np.ndarray | None, n_rows: int) -> np.ndarray:
         if target is None or not len(self.edges):
-            return groups
-        stratum = self.of_bin[np.searchsorted(self.edges, target)]
-        return np.where(stratum < 0, -1, stratum * n_groups + groups)
+            return np.zeros(n_rows, dtype=int)
+        return self.of_bin[np.searchsorted(self.edges, target)]
 
 
 def make_strata(
@@ -62,13 +67,20 @@ def make_strata(
 
 
 def positive_class(classes: Sequence[Any], pos_label: Any) -> int:
-    """Return the position of the positive class: `pos_label`, or else the second of two."""
+    """Return the position of the positive class: `pos_label`, or else the second of two.
+
+    Call it only where the choice matters, since it warns unless the choice is the obvious one.
+    """
     if pos_label is None and len(classes) == 2:
+        if tuple(str(label).lower().removesuffix(".0") for label in classes) not in _USUAL_PAIRS:
+            warn(
+                f"Of the classes {quoted(classes)}, {classes[1]!r} is taken as the positive one, "
+                "only because it sorts last. Pass pos_label= to name the positive class."
+            )
         return 1
     if pos_label not in classes:
         raise ValueError(
-            f"pos_label must name the positive class among {listed([repr(c) for c in classes])}; "
-            f"got {pos_label!r}."
+            f"pos_label must name the positive class among {quoted(classes)}; got {pos_label!r}."
         )
     return list(classes).index(pos_label)
 
@@ -83,36 +95,6 @@ def quantile_edges(values: np.ndarray, weights: np.ndarray | None, n_bins: int) 
     # Cross-multiplied, so that whole weights give exactly the edges that repeated rows would.
     edges = values[order[np.searchsorted(total * n_bins, total[-1] * np.arange(1, n_bins))]]
     return np.unique(np.minimum(edges, below_top.max()))
-
-
-def check_cells(cells: np.ndarray, labels: Sequence[Any], strata: Strata) -> None:
-    """Warn of empty and very small cells, and raise if no stratum holds two groups."""
-    shape = len(strata.names), len(labels)
-    counts = np.bincount(cells + 1, minlength=shape[0] * shape[1] + 1)[1:].reshape(shape)
-    if ((counts > 0).sum(axis=1) < 2).all():
-        raise ValueError(
-            "sensitive_features has only one group, or none, with rows of positive weight among "
-            f"{listed(strata.names)}, so there is nothing to compare. Pass rows from at least two "
-            "groups there, or choose another criterion."
-        )
-    # A stratum with no rows at all is a class that did not occur, not a gap between groups.
-    empty = np.flatnonzero((counts == 0) & counts.any(axis=1, keepdims=True))
-    if len(empty):
-        names = [cell_name(cell, labels, strata) for cell in empty]
-        warn(f"No rows for {listed(names)}. Such an empty cell is left out of the comparison.")
-    small = np.flatnonzero((counts > 0) & (counts < SMALL_CELL))
-    if len(small):
-        names = [f"{cell_name(c, labels, strata)} ({counts.flat[c]} rows)" for c in small]
-        warn(
-            f"Very few rows for {listed(names)}. Such a small cell is used, but is mostly noise "
-            "and can dominate the result; consider merging small groups."
-        )
-
-
-def cell_name(cell: int | np.integer, labels: Sequence[Any], strata: Strata) -> str:
-    stratum, group = divmod(int(cell), len(labels))
-    where = f" where {strata.names[stratum]}" if len(strata.edges) else ""
-    return f"group {labels[group]!r}{where}"
 
 
 def _quantile_strata(target: np.ndarray, weights: np.ndarray | None, n_strata: int) -> Strata:

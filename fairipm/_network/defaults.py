@@ -1,4 +1,8 @@
-"""What "auto" means. The rules depend only on the size and shape of the data."""
+"""What "auto" means. The rules depend only on the size and shape of the data.
+
+`bounded` says that the scores are probabilities, whose loss has at most an eighth of the squared
+error's curvature.
+"""
 
 import math
 
@@ -27,23 +31,23 @@ def assumed_variance(n_features: int) -> float:
     return min(n_features, 100)
 
 
-def alpha(n_rows: np.ndarray | float, variance: float, classify: bool) -> np.ndarray | float:
+def alpha(n_rows: np.ndarray | float, variance: float, bounded: bool) -> np.ndarray | float:
     """A normal prior on the weights, tighter as the rescaled features' total `variance` grows.
 
     Keeping the scores' prior variance fixed takes the power 1 for a linear model and 1/2 for one
     hidden layer; validation rows favoured a power in between. The cap stops the prior from
     switching off every hidden unit when there are more features than rows.
     """
-    return np.minimum((0.6 if classify else 1.5) * variance**0.75 / n_rows, 0.07)
+    return np.minimum((0.6 if bounded else 1.5) * variance**0.75 / n_rows, 0.07)
 
 
-def learning_rate(solver: str, variance: float, classify: bool, linear: bool) -> float:
+def learning_rate(solver: str, variance: float, bounded: bool, linear: bool) -> float:
     """The peak rate."""
     if solver == "adam":
         # Adam moves each weight by about the rate, and logistic regression's must go farthest.
-        return (0.05 if linear and classify else 0.01) * min(1, 4 / math.sqrt(variance))
+        return (0.05 if linear and bounded else 0.01) * min(1, 4 / math.sqrt(variance))
     # Plain SGD is stable below 2 / curvature, and the curvature is at most about the variance.
-    return min(0.05, 0.5 / variance) * (4 if classify else 1)
+    return min(0.05, 0.5 / variance) * (4 if bounded else 1)
 
 
 def fit_schedule(step: np.ndarray, n_steps: int) -> np.ndarray:

@@ -1,211 +1,151 @@
-"""`fit`: train on a data set, for one value of λ or for a stack of them."""
+"""Train a stack of networks on a data set, one for each λ."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from copy import deepcopy
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
-from sklearn.base import clone
 
-from fairipm._base import BaseFairEstimator, spaced_rows
-from fairipm._data.checks import check_alignment, check_weights, make_rng
-from fairipm._data.groups import encode_groups
-from fairipm._data.strata import Strata, check_cells
+from fairipm._data.checks import effective_size, make_rng
+from fairipm._data.problem import Problem
 from fairipm._network import defaults
 from fairipm._network.engine.chunks import make_chunk
-from fairipm._network.engine.loop import State, diverged, initial_state, steps_per_chunk, train
-from fairipm._network.engine.objective import Batch, Rates
+from fairipm._network.engine.loop import diverged, initial_state, steps_per_chunk, train
+from fairipm._network.engine.objective import Batch, Rates, Spec
 from fairipm._network.engine.rows import make_rows
 from fairipm._network.engine.sampler import Sampler
-from fairipm._network.layers import Layer, Scaling, initial_layers
-from fairipm._progress import CallbackSupportMixin, progress_bar, with_callbacks
-from fairipm._state import unchanged_on_failure
+from fairipm._network.engine.term_sampler import TermSampler
+from fairipm._network.layers import Layer, initial_layers, raw_output
+from fairipm._network.settings import Settings, measure_units
+from fairipm._objective import Objective
+from fairipm._trainer import Tick
 
 
-class FitMixin(CallbackSupportMixin, BaseFairEstimator):
-    __metadata_request__fit = {"sensitive_features": True}
+class NetworkTrainer:
+    """Resolves the "auto" settings for a problem."""
 
-    @with_callbacks
-    def fit(
-        self, X: Any, y: Any, *, sensitive_features: Any = None, sample_weight: Any = None
-    ) -> Self:
-        """Train a new model. If this fails or is interrupted, the previous one is kept.
+    stacks = True
 
-        Parameters
-        ----------
-        X : array, data frame or sparse matrix of shape (n_samples, n_features)
-        y : array of shape (n_samples,)
-        sensitive_features : array or data frame of shape (n_samples,) or (n_samples, n_columns)
-            Each row's group. Several columns mean their intersections. Without it there is no
-            penalty.
-        sample_weight : array of shape (n_samples,)
-            Weighs rows in the loss and in the groups' distributions alike. Only ratios matter.
-
-        Returns
-        -------
-        self
-        """
-        # The context is opened first because scikit-learn tears it down even after a failure.
-        context = None
-        if getattr(self, "_skl_callbacks", None):
-            context = self._init_callback_context(max_subtasks=None)
-        with unchanged_on_failure(self):
-            run = Run(self, X, y, sensitive_features, sample_weight, [self.fairness_weight])
-            with run.progress_bar() as advance:
-                if context is None:
-                    run.train(run.n_epochs, advance)
-                else:
-                    data = {"X": X, "y": y, "metadata": None}
-                    if sample_weight is not None:
-                        data["metadata"] = {"sample_weight": sample_weight}
-                    self._train_with_callbacks(run, context, advance, data)
-            self.__dict__.update(run.attributes(0))
-            self._warn_if_collapsed(*run.probe)
-        return self
-
-    def _train_with_callbacks(
-        self, run: "Run", context: Any, advance: Callable[[int], None], data: dict[str, Any]
-    ) -> None:
-        hook = {"estimator": self, "reconstruction_attributes": lambda: run.attributes(0), **data}
-        context.max_subtasks = run.n_epochs
-        context.call_on_fit_task_begin(**hook)
-        for _ in range(run.n_epochs):
-            epoch = context.subcontext(task_name="epoch").call_on_fit_task_begin(**hook)
-            run.train(1, advance)
-            if epoch.call_on_fit_task_end(**hook):
-                break
-        context.call_on_fit_task_end(**hook)
-
-
-class Run:
-    """Validates the data, sets `estimator` up for it, and trains one model for each λ."""
-
-    def __init__(
-        self,
-        estimator: BaseFairEstimator,
-        X: Any,
-        y: Any,
-        sensitive_features: Any,
-        sample_weight: Any,
-        fairness_weights: Sequence[float],
-    ) -> None:
-        estimator._check_params()
-        self._estimator, self._fairness_weights = estimator, fairness_weights
-        check_alignment(
-            X=X, y=y, sensitive_features=sensitive_features, sample_weight=sample_weight
+    def __init__(self, problem: Problem, objective: Objective, settings: Settings) -> None:
+        self.problem, self.objective, self.settings = problem, objective, settings
+        loss, n_rows = objective.loss, len(problem.target)
+        self.units = units = measure_units(
+            problem.X, problem.target, problem.weights, loss, settings.standardize
         )
-        X = estimator._check_X(X, reset=True)
-        y = estimator._check_y(y, X.shape[0])
-        weights = check_weights(sample_weight, len(y))
-        codes, labels = np.zeros(len(y), dtype=int), None
-        if sensitive_features is not None:
-            codes, labels = encode_groups(sensitive_features, len(y))
-        if weights is not None and not weights.all():
-            keep = weights > 0
-            X, y, codes = X[keep], y[keep], codes[keep]
-            weights = check_weights(weights[keep], len(y))
-        estimator._learn_target(y)
-        target = estimator._encode_target(y)
-        varies = estimator._set_up(X, target, weights, labels)
-        if labels is not None:
-            strata = Strata(**estimator._strata)
-            codes = strata.cells(target, codes, len(labels))
-            check_cells(codes, labels, strata)
-        elif max(fairness_weights) > 0:
-            estimator._warn_of_no_groups("fit")
-
-        self.probe = spaced_rows(X, target)
-        self._target = estimator._scale_target(target)
-        self._plan(X, codes, len(labels or [None]), weights)
-        self._start(X, varies, weights)
-
-    def _plan(self, X: Any, cells: np.ndarray, n_groups: int, weights: np.ndarray | None) -> None:
-        """Resolve the "auto" parameters."""
-        model, (n_rows, n_features) = self._estimator, X.shape
-        batch_size, n_epochs = model.batch_size, model.max_iter
-        if isinstance(batch_size, str):
-            n_cells = int(np.count_nonzero(np.bincount(cells + 1)))
-            batch_size = defaults.batch_size(n_rows, n_cells, n_features)
-        self._sampler = Sampler(cells, n_groups, weights, batch_size, bool(model.unbiased))
-        self._epoch = math.ceil(n_rows / self._sampler.batch_size)
+        target = loss.rescaled(problem.target, units.scaling.y_center, units.scaling.y_scale)
+        self.target = target.astype(np.float32)
+        self.sampler = _make_sampler(problem, settings)
+        self.steps_per_epoch = math.ceil(n_rows / self.sampler.batch_size)
+        n_epochs = settings.max_iter
         if isinstance(n_epochs, str):
-            n_epochs = defaults.epochs(n_rows, self._epoch, model.solver)
+            n_epochs = defaults.epochs(n_rows, self.steps_per_epoch, settings.solver)
         self.n_epochs = int(n_epochs)
-        # Unequal weights carry the information of fewer rows (Kish's effective sample size).
-        n_effective = n_rows if weights is None else weights.sum() ** 2 / (weights @ weights)
-        self._rate, self._alpha = model._peak_rate(), model._l2_weight(n_effective)
-        damped = isinstance(model.learning_rate, str) and n_groups > 1
+        self._rate = settings.peak_rate(units.variance, loss)
+        n_effective = effective_size(problem.weights, n_rows)
+        self._alpha = settings.l2_weight(n_effective, units.variance, loss)
+        damped = isinstance(settings.learning_rate, str) and problem.terms
         self._damping = defaults.DAMPING if damped else 0.0
 
-    def _start(self, X: Any, varies: np.ndarray, weights: np.ndarray | None) -> None:
-        model, (n_rows, n_features) = self._estimator, X.shape
-        self._scaling = Scaling(**model._scaling)
+    def rates(self, steps: np.ndarray) -> Rates:
+        n_steps = self.n_epochs * self.steps_per_epoch
+        rate = self._rate * defaults.fit_schedule(steps, n_steps)
+        return Rates(rate, self._alpha, defaults.easing(steps, n_steps), self._damping)
+
+    def start(self, fairness_weights: Sequence[float]) -> "NetworkRun":
+        return NetworkRun(self, fairness_weights)
+
+
+class NetworkRun:
+    """The models share their initial weights and their batches."""
+
+    def __init__(self, trainer: NetworkTrainer, fairness_weights: Sequence[float]) -> None:
+        self._trainer, self._fairness_weights = trainer, fairness_weights
+        self.n_rounds = trainer.n_epochs
+        problem, settings, loss = trainer.problem, trainer.settings, trainer.objective.loss
+        (n_rows, n_features), scaling = problem.X.shape, trainer.units.scaling
         # Padding lets folds share a compilation when one lacks a rare one-hot column. On large
         # data the memory matters more.
         padding = -n_features % 16 if n_rows * n_features < 2**26 else 0
         self._rows = make_rows(
-            X, self._scaling.center, self._scaling.scale, n_features + padding, revisited=True
+            problem.X, scaling.center, scaling.scale, n_features + padding, revisited=True
         )
-        self._rng = make_rng(model.random_state)
-        bias, self._constant_loss = model._best_constant(self._target, weights)
-        sizes = [n_features, *model._hidden_sizes(), model._n_outputs]
-        layers = initial_layers(self._rng, sizes, varies, bias)
+        self._rng = make_rng(settings.random_state)
+        sizes = [n_features, *settings.hidden_layer_sizes, loss.n_outputs]
+        bias = loss.best_constant(trainer.target, problem.weights)
+        layers = initial_layers(self._rng, sizes, trainer.units.varies, bias)
         layers[0] = layers[0]._replace(
             weight=np.pad(layers[0].weight, [(0, 0)] * 2 + [(0, padding)])
         )
-        n_models = len(self._fairness_weights)
+        n_models = len(fairness_weights)
         stack = [Layer(*(np.repeat(part, n_models, axis=0) for part in layer)) for layer in layers]
-        self._state: State = initial_state(stack, model.solver)
+        self._state = initial_state(stack, settings.solver)
         self._curves = np.zeros((0, 2, n_models))
 
-    def progress_bar(self) -> Any:
-        model = self._estimator
-        return progress_bar(type(model).__name__, self.n_epochs * self._epoch, bool(model.verbose))
-
-    def train(self, n_epochs: int, advance: Callable[[int], None]) -> None:
-        model, first = self._estimator, len(self._curves) * self._epoch
-        chunks = self._chunks(first, first + n_epochs * self._epoch)
+    def advance(self, n_rounds: int, tick: Tick) -> None:
+        trainer, objective = self._trainer, self._trainer.objective
+        epoch = trainer.steps_per_epoch
+        first = len(self._curves) * epoch
         self._state, history = train(
-            self._state, chunks, self._fairness_weights, model.bandwidth, model._spec(), advance
+            self._state,
+            self._chunks(first, first + n_rounds * epoch),
+            self._fairness_weights,
+            objective.bandwidth,
+            Spec.of(objective, trainer.settings.unbiased, trainer.settings.solver),
+            lambda n_steps: tick(n_steps / (self.n_rounds * epoch)),
         )
-        by_epoch = history.reshape(n_epochs, self._epoch, 2, -1).mean(axis=1, dtype=float)
+        by_epoch = history.reshape(n_rounds, epoch, 2, -1).mean(axis=1, dtype=float)
         self._curves = np.concatenate([self._curves, by_epoch])
-        # Adam's bounded steps can ruin a model without ever overflowing.
-        finished = len(self._curves) == self.n_epochs
-        last_loss = np.minimum(history[-1, 0], by_epoch[-1, 0])  # one batch may hold an outlier
-        if finished and last_loss.max() > 100 * self._constant_loss + 10:
-            raise diverged()
+        if len(self._curves) == self.n_rounds:
+            # Adam's bounded steps can ruin a model without ever overflowing.
+            last_loss = np.minimum(history[-1, 0], by_epoch[-1, 0])  # a batch may hold an outlier
+            constant = objective.loss.constant_loss(trainer.target, trainer.problem.weights)
+            if last_loss.max() > 100 * constant + 10:
+                raise diverged()
 
     def _chunks(self, start: int, stop: int) -> Iterator[tuple[Batch, int]]:
-        capacity = steps_per_chunk(self._state.layers, self._sampler.batch_size, self._rows)
-        n_steps = self.n_epochs * self._epoch
+        trainer = self._trainer
+        capacity = steps_per_chunk(self._state.layers, trainer.sampler.batch_size, self._rows)
         for first in range(start, stop, capacity):
             steps = np.arange(first, min(first + capacity, stop))
-            rate = self._rate * defaults.fit_schedule(steps, n_steps)
-            rates = Rates(rate, self._alpha, defaults.easing(steps, n_steps), self._damping)
-            draw = self._sampler.draw(self._rng, len(steps))
-            yield make_chunk(draw, self._rows, self._target, rates, capacity)
+            draw = trainer.sampler.draw(self._rng, len(steps))
+            yield make_chunk(draw, self._rows, trainer.target, trainer.rates(steps), capacity)
 
-    def attributes(self, model: int) -> dict[str, Any]:
-        """Return what training has so far added to one model's fitted attributes."""
-        coefs, intercepts = self._scaling.to_user(self._state.layers, model)
+    def fitted(self, model: int) -> dict[str, Any]:
+        trainer, problem = self._trainer, self._trainer.problem
+        coefs, intercepts = trainer.units.scaling.to_user(self._state.layers, model)
+        intercepts[-1] += trainer.objective.loss.final_shift(
+            lambda: raw_output(coefs, intercepts, problem.X), problem.target, problem.weights
+        )
+        n_epochs = len(self._curves)
         return {
+            **trainer.units.fitted(),
             "coefs_": coefs,
             "intercepts_": intercepts,
             "loss_curve_": self._curves[:, 0, model].tolist(),
             "penalty_curve_": self._curves[:, 1, model].tolist(),
-            "n_iter_": len(self._curves),
-            "_seen": {"steps": len(self._curves) * self._epoch, "rows": len(self._target)},
+            "n_iter_": n_epochs,
+            "_seen": {"steps": n_epochs * trainer.steps_per_epoch, "rows": len(problem.target)},
             "_stream": None,
         }
 
-    def estimators(self) -> list[Any]:
-        """Return an independent fitted estimator for each λ."""
-        template = self._estimator
-        unfitted = vars(clone(template))
-        set_up = {name: value for name, value in vars(template).items() if name not in unfitted}
-        models = [clone(template).set_params(fairness_weight=w) for w in self._fairness_weights]
-        for index, model in enumerate(models):
-            vars(model).update(deepcopy(set_up), **self.attributes(index))
-        return models
+
+def _make_sampler(problem: Problem, settings: Settings) -> Sampler | TermSampler:
+    """Put every cell in every batch where that is possible, and otherwise draw terms at random."""
+    (n_rows, n_features), unbiased = problem.X.shape, bool(settings.unbiased)
+
+    def batch_size(n_cells: int) -> int:
+        if isinstance(settings.batch_size, str):
+            return defaults.batch_size(n_rows, n_cells, n_features)
+        return settings.batch_size
+
+    cells, n_groups = np.zeros(n_rows, dtype=int), 1
+    if problem.terms:
+        terms, *others = problem.terms
+        is_plain = terms.membership is None and terms.attribute.reference is None
+        if others or not is_plain or len(terms.level_mass) > 1:
+            n_cells = sum(int(each.compared.sum()) for each in problem.terms)
+            return TermSampler(problem.terms, batch_size(min(4 * n_cells, 64)), unbiased)
+        cells = np.where(np.append(terms.set_aside, False)[terms.cells], -1, terms.cells)
+        n_groups = terms.n_groups
+    n_cells = int(np.count_nonzero(np.bincount(cells + 1)))
+    return Sampler(cells, n_groups, problem.weights, batch_size(n_cells), unbiased)

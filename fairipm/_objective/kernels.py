@@ -1,56 +1,69 @@
 """Kernels as functions of the gap between two scores, and the weight of each pair of rows."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array
-from jax.typing import ArrayLike
+from fairipm._objective.ops import Array
 
 
 class Kernel(NamedTuple):
-    """Both functions take `(gap, bandwidth)`."""
+    """Both functions take `(gap, bandwidth, xp)`, where `xp` is `numpy` or `jax.numpy`."""
 
-    value: Callable[[Array, ArrayLike], Array]
+    value: Callable[[Array, Array, Any], Array]
     # The derivative, which is odd, at abs(gap). Autodiff of `value` is several times slower.
-    slope: Callable[[Array, ArrayLike], Array | float]
+    slope: Callable[[Array, Array, Any], Array]
+    # Whether the value is -abs(gap), which needs no bandwidth and allows shortcuts.
+    is_distance: bool = False
 
 
-def _abs(gap: Array) -> Array:
+def _abs(gap: Array, xp: Any) -> Array:
     # jnp.abs has slope 1 at 0. This has slope 0, the middle of the subgradient.
-    return gap * jnp.sign(gap)
+    return gap * xp.sign(gap)
 
 
-def _gaussian(gap: Array, bandwidth: ArrayLike) -> Array:
-    return jnp.exp(-0.5 * (gap / bandwidth) ** 2)
-
-
-def _laplacian(gap: Array, bandwidth: ArrayLike) -> Array:
-    return jnp.exp(-_abs(gap) / bandwidth)
+def _gaussian(gap: Array, width: Array, xp: Any) -> Array:
+    return xp.exp(-0.5 * (gap / width) ** 2)
 
 
 KERNELS = {
     # Its other terms, |s| + |s'|, drop out, because each row's pair weights sum to zero.
-    "energy": Kernel(lambda gap, width: -_abs(gap), lambda gap, width: -1.0),
-    "gaussian": Kernel(_gaussian, lambda gap, width: -gap / width**2 * _gaussian(gap, width)),
-    "laplacian": Kernel(_laplacian, lambda gap, width: -jnp.exp(-gap / width) / width),
+    "energy": Kernel(lambda gap, width, xp: -_abs(gap, xp), lambda gap, width, xp: -1.0, True),
+    "gaussian": Kernel(
+        _gaussian, lambda gap, width, xp: -gap / width**2 * _gaussian(gap, width, xp)
+    ),
+    "laplacian": Kernel(
+        lambda gap, width, xp: xp.exp(-_abs(gap, xp) / width),
+        lambda gap, width, xp: -xp.exp(-gap / width) / width,
+    ),
 }
 
 
 def pair_weights(
-    group: Array, stratum: Array, size: Array, n_groups: ArrayLike, unbiased: bool
+    group: Array,
+    stratum: Array,
+    size: Array,
+    n_groups: Array,
+    reference: Array | None,
+    unbiased: bool,
+    xp: Any,
 ) -> Array:
     """Return W such that `sum(W * K)` is the mean D² over pairs of groups, summed over strata.
 
     `size` is the number of rows in each row's cell, or 0 to leave the row out. Every stratum
-    holds `n_groups` cells.
+    holds `n_groups` cells. With a `reference` group, only the pairs that include it count.
     """
-    share = jnp.where(size > 0, 1 / jnp.maximum(size, 1), 0)
+    share = xp.where(size > 0, 1 / xp.maximum(size, 1), 0)
     if unbiased:
-        partner = share / jnp.maximum(size - 1, 1)
-        within = jnp.where(jnp.eye(len(size), dtype=bool), 0, partner[:, None])
+        partner = share / xp.maximum(size - 1, 1)
+        within = xp.where(xp.eye(len(size), dtype=bool), 0, partner[:, None])
     else:
         within = share[:, None] ** 2
     across = -share[:, None] * share[None, :] / (n_groups - 1)
-    weights = jnp.where(group[:, None] == group[None, :], within, across)
-    return jnp.where(stratum[:, None] == stratum[None, :], weights * (2 / n_groups), 0)
+    factor = 2 / n_groups
+    if reference is not None:
+        is_reference = group == reference
+        within = xp.where(is_reference[:, None], within, within / (n_groups - 1))
+        across = xp.where(is_reference[:, None] | is_reference[None, :], across, 0)
+        factor = 1
+    weights = xp.where(group[:, None] == group[None, :], within, across)
+    return xp.where(stratum[:, None] == stratum[None, :], weights * factor, 0)

@@ -1,43 +1,46 @@
-"""Train many values of λ in one pass."""
+"""Train many values of λ on the same rows."""
 
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from sklearn import get_config
-from sklearn.base import clone
-from sklearn.pipeline import Pipeline
-from sklearn.utils.metadata_routing import get_routing_for_object
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, clone
 
 from fairipm._data.checks import check_alignment, check_count, check_number
-from fairipm._network.fit import FitMixin, Run
-from fairipm.metrics._scorers import final_step
+from fairipm._data.problem import Metadata
+from fairipm._selection.pipelines import fair_step, fit_outer_steps, with_fair_step
+from fairipm._types import Columns, MatrixLike
 
 
 def fairness_path(
-    estimator: Any,
-    X: Any,
-    y: Any,
+    estimator: BaseEstimator,
+    X: MatrixLike,
+    y: ArrayLike,
     *,
-    sensitive_features: Any,
+    sensitive_features: Columns,
     fairness_weights: int | Sequence[float],
-    sample_weight: Any = None,
-) -> list[Any]:
-    """Fit an estimator at many values of λ, in one compiled pass over shared batches.
+    control_features: Columns | None = None,
+    sample_weight: ArrayLike | None = None,
+) -> list[BaseEstimator]:
+    """Fit an estimator at many values of λ, doing their common work once.
 
-    The models agree with separate fits to within the noise of training.
+    Networks train together, in one compiled pass over shared batches, and agree with separate fits
+    to within the noise of training. Boosting builds its data set and smooths its groups once. An
+    estimator with callbacks is fitted once for each value.
 
     Parameters
     ----------
-    estimator : FairClassifier, FairRegressor, or a pipeline that ends in one
-        Left unchanged. A pipeline's transformers are fitted once.
-    X, y, sensitive_features
+    estimator : fair estimator, or a pipeline or TransformedTargetRegressor that ends in one
+        Left unchanged. The transformers are fitted once.
+    X, y, sensitive_features, control_features
         As in the estimator's `fit`, with metadata routing on or off.
     fairness_weights : int or list of float
         The values of λ, or their count: 0 and a log grid from 0.05 to 50.
-    sample_weight : array of shape (n_samples,)
-        Goes to the fair estimator and, with routing on, to transformers that request it.
+    sample_weight : array of shape (n_samples,), default=None
+        Goes to the fair estimator. With routing on, it also goes to transformers that request it,
+        and not to a fair estimator that declines it.
 
     Returns
     -------
@@ -55,82 +58,42 @@ def fairness_path(
     >>> [model.fairness_weight for model in path]
     [0, 3]
     """
-    weights = resolve_weights(fairness_weights)
-    template, run = fit_path(estimator, X, y, sensitive_features, sample_weight, weights)
-    models = run.estimators()
-    for model in models:
-        model._warn_if_collapsed(*run.probe)
-    return [deepcopy(with_final_step(template, model)) for model in models]
+    values = resolve_fairness_weights(fairness_weights)
+    path = PreparedPath(
+        estimator, X, y, Metadata(sensitive_features, control_features, sample_weight)
+    )
+    return [path.independent(model) for model in path.fit(values)]
 
 
-def resolve_weights(fairness_weights: Any) -> list[float]:
+class PreparedPath:
+    """A clone of an estimator with its transformers fitted, and its fair step ready to train."""
+
+    def __init__(self, estimator: Any, X: Any, y: Any, metadata: Metadata) -> None:
+        fair_step(estimator)
+        if metadata.sensitive_features is None:
+            raise ValueError("sensitive_features is None. Pass each row's group.")
+        check_alignment(X=X, y=y, **metadata.given())
+        self.template = clone(estimator)
+        arguments = fit_outer_steps(self.template, X, y, metadata)
+        self.fit, self.stacks = fair_step(self.template).__fair_path__(*arguments)
+
+    def whole(self, model: Any) -> Any:
+        """Return the whole estimator around a fitted fair step. The transformers are shared."""
+        return with_fair_step(self.template, model)
+
+    def independent(self, model: Any) -> Any:
+        return with_fair_step(deepcopy(with_fair_step(self.template, None)), model)
+
+
+def resolve_fairness_weights(fairness_weights: Any) -> list[float]:
     if np.ndim(fairness_weights) == 0:
-        check_count("fairness_weights, as a count,", fairness_weights, low=2)
+        check_count("fairness_weights", fairness_weights, low=2)
         grid = np.geomspace(0.05, 50, fairness_weights - 1) if fairness_weights > 2 else [1]
-        return [0.0, *(float(f"{weight:.3g}") for weight in grid)]
-    weights = [w.item() if isinstance(w, np.generic) else w for w in fairness_weights]
-    if not weights:
+        return [0.0, *(float(f"{value:.3g}") for value in grid)]
+    if not len(fairness_weights):
         raise ValueError("fairness_weights is empty. Pass a count, or at least one value.")
-    for weight in weights:
-        check_number("Each entry of fairness_weights", weight)
-    return weights
-
-
-def fair_step(estimator: Any) -> Any:
-    final = final_step(estimator)
-    if not isinstance(final, FitMixin):
-        raise TypeError(
-            "estimator must be a FairClassifier, a FairRegressor or a pipeline that ends in one; "
-            f"got {type(final).__name__}. For other models, use GridSearchCV with "
-            "refit=best_within_budget(...)."
-        )
-    return final
-
-
-def fit_path(
-    estimator: Any, X: Any, y: Any, groups: Any, sample_weight: Any, weights: Sequence[float]
-) -> tuple[Any, Run]:
-    """Return a clone with its transformers fitted, and the finished run of its final step."""
-    fair_step(estimator)._check_params()
-    if groups is None:
-        raise ValueError("sensitive_features is None. Pass each row's group.")
-    metadata = {"sensitive_features": groups, "sample_weight": sample_weight}
-    check_alignment(X=X, y=y, **metadata)
-    template = step = clone(estimator)
-    while isinstance(step, Pipeline):
-        if len(step) > 1:
-            head = step[:-1]
-            X = head.fit_transform(X, y, **_requested(head, metadata))
-            step.steps[:-1] = head.steps  # a pipeline with a cache fits clones
-        step = step[-1]
-    run = Run(step, X, y, groups, sample_weight, weights)
-    with run.progress_bar() as advance:
-        run.train(run.n_epochs, advance)
-    return template, run
-
-
-def transformed(template: Any, X: Any) -> Any:
-    """Return what the final step of `template` sees of `X`."""
-    if not isinstance(template, Pipeline):
-        return X
-    for _, step in template.steps[:-1]:
-        if step is not None and step != "passthrough":
-            X = step.transform(X)
-    return transformed(template[-1], X)
-
-
-def with_final_step(template: Any, model: Any) -> Any:
-    """Return `template` ending in `model`. The transformers are shared, not copied."""
-    if not isinstance(template, Pipeline):
-        return model
-    pipeline = template[:]
-    pipeline.steps[-1] = template.steps[-1][0], with_final_step(template[-1], model)
-    return pipeline
-
-
-def _requested(head: Pipeline, metadata: dict[str, Any]) -> dict[str, Any]:
-    if not get_config()["enable_metadata_routing"]:
-        return {}
-    given = [name for name, value in metadata.items() if value is not None]
-    wanted = get_routing_for_object(head).consumes("fit_transform", given)
-    return {name: metadata[name] for name in wanted}
+    check_count("fairness_weights", len(fairness_weights))
+    values = [each.item() if isinstance(each, np.generic) else each for each in fairness_weights]
+    for value in values:
+        check_number("Each entry of fairness_weights", value)
+    return values

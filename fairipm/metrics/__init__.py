@@ -1,11 +1,13 @@
-"""Unfairness metrics, their scorers, and a report with error bars. They work on any model."""
+"""Unfairness metrics, their scorers, and reports with error bars. They work on any model."""
 
+from fairipm.metrics._group_report import group_report
 from fairipm.metrics._report import unfairness_report
 from fairipm.metrics._scorers import (
     kernel_scorer,
     kolmogorov_scorer,
     lp_scorer,
     make_fairness_scorer,
+    ratio_scorer,
     total_variation_scorer,
     wasserstein_scorer,
 )
@@ -13,11 +15,13 @@ from fairipm.metrics._unfairness import (
     kernel_unfairness,
     kolmogorov_unfairness,
     lp_unfairness,
+    ratio_unfairness,
     total_variation_unfairness,
     wasserstein_unfairness,
 )
 
 __all__ = [
+    "group_report",
     "kernel_scorer",
     "kernel_unfairness",
     "kolmogorov_scorer",
@@ -25,6 +29,8 @@ __all__ = [
     "lp_scorer",
     "lp_unfairness",
     "make_fairness_scorer",
+    "ratio_scorer",
+    "ratio_unfairness",
     "total_variation_scorer",
     "total_variation_unfairness",
     "unfairness_report",

@@ -9,10 +9,16 @@ import numpy as np
 from numpy.polynomial import chebyshev
 from scipy.linalg.lapack import dtbtrs
 
+from fairipm._objective.kernels import KERNELS
+
 
 class Sample(NamedTuple):
     values: np.ndarray  # sorted
     cdf: np.ndarray  # cdf[i] is the share of the weight in the first i values
+
+    def at(self, points: np.ndarray) -> np.ndarray:
+        """Return the share of the weight at or below each point."""
+        return self.cdf[np.searchsorted(self.values, points, side="right")]
 
 
 class Gap(NamedTuple):
@@ -60,6 +66,15 @@ def total_variation(gap: Gap, edges: np.ndarray) -> float:
     """Half the L1 distance between histograms whose bins are closed on the right."""
     at_edges = np.append(0, gap.height)[np.searchsorted(gap.points, edges, side="right")]
     return float(np.abs(np.diff(at_edges, prepend=0, append=0)).sum() / 2)
+
+
+def kernel(gap: Gap, name: str, bandwidth: float) -> float:
+    """Use a kernel's linear-time formula if it has one here, and otherwise sum over all pairs."""
+    if shortcut := {"gaussian": gaussian, "laplacian": laplacian}.get(name):
+        return shortcut(gap, bandwidth)
+    mass, value = np.diff(gap.height, prepend=0), KERNELS[name].value
+    square = mass @ [value(gap.points - point, bandwidth, np) @ mass for point in gap.points]
+    return float(np.sqrt(max(square, 0)))
 
 
 def laplacian(gap: Gap, bandwidth: float) -> float:

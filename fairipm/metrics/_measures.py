@@ -1,40 +1,118 @@
-"""The five metrics by name: check their parameters, and tune a distance to a pooled sample."""
+"""A metric is a statistic of a term, with its range. Here are the five that are distances."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from functools import partial
-from inspect import signature
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.spatial.distance import pdist
 
 from fairipm._data.checks import MOST_CLASSES, check_count, check_number, check_option
 from fairipm._data.strata import quantile_edges
+from fairipm._objective.kernels import KERNELS
 from fairipm.metrics import _distances
-from fairipm.metrics._distances import Gap
+from fairipm.metrics._comparison import Comparison, Needs, Panel
+from fairipm.metrics._distances import Gap, Sample, cdf_gap
 
-Distance = Callable[[Gap], float]
-# Takes a stratum's pooled values and weights, from which a bandwidth or bins may be chosen.
-Measure = Callable[[np.ndarray, np.ndarray | None], Distance]
+Pairs = tuple[np.ndarray, np.ndarray]
+
+
+class Grid(NamedTuple):
+    """Bins of a panel's values, closed on the right, on which CDFs are cheap to resample."""
+
+    tops: np.ndarray  # each bin's largest value
+    points: np.ndarray  # each bin's mean value
+
+    def at(self, cdfs: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+        """Return the CDFs at cuts that no bin straddles."""
+        index = np.searchsorted(self.tops, cuts, side="right") - 1
+        return np.where(index < 0, 0, cdfs[..., index])
+
+
+class Statistic(ABC):
+    """A metric once its bins, bandwidth or cut-offs are fixed for a panel."""
+
+    cuts = np.zeros(0)  # where a grid must have the end of a bin
+
+    @abstractmethod
+    def exact(self, a: Sample, b: Sample, gap: Gap) -> float:
+        """Return the value for one pair of groups."""
+
+    @abstractmethod
+    def on_grid(self, cdfs: np.ndarray, grid: Grid, pairs: Pairs) -> np.ndarray:
+        """Take CDFs of shape (draws, groups, bins) to values of shape (draws, pairs)."""
+
+
+class Measure(NamedTuple):
+    statistics: Callable[[Comparison], list[Statistic]]  # one for each panel
+    needs: Needs
+
+    @property
+    def ceiling(self) -> float:
+        return np.inf if self.needs.units else 1.0
+
+
+class Norm(Statistic):
+    """A distance that is the p-norm of the difference between two CDFs' coordinates."""
+
+    def __init__(
+        self,
+        distance: Callable[[Gap], float],
+        coordinates: Callable[[np.ndarray, Grid], np.ndarray],
+        p: float,
+    ) -> None:
+        self.distance, self.coordinates, self.p = distance, coordinates, p
+
+    def exact(self, a: Sample, b: Sample, gap: Gap) -> float:
+        return self.distance(gap)
+
+    def size(self, gaps: np.ndarray, grid: Grid) -> np.ndarray:
+        """Return the norm of each gap between CDFs, which runs along the last axis."""
+        return self._norm(self.coordinates(gaps, grid))
+
+    def on_grid(self, cdfs: np.ndarray, grid: Grid, pairs: Pairs) -> np.ndarray:
+        points, (first, second) = self.coordinates(cdfs, grid), pairs
+        if len(first) < 4 * cdfs.shape[1]:
+            return self._norm(points[:, first] - points[:, second])
+        if self.p == 2:  # so many pairs are all the pairs, in the order that pdist has too
+            points = points - points.mean(axis=1, keepdims=True)
+            gram = points @ points.transpose(0, 2, 1)
+            own = np.einsum("rgg->rg", gram)
+            return np.sqrt(
+                np.maximum(own[:, first] + own[:, second] - 2 * gram[:, first, second], 0)
+            )
+        return np.array([pdist(draw, "minkowski", p=self.p) for draw in points])
+
+    def _norm(self, vectors: np.ndarray) -> np.ndarray:
+        top = np.abs(vectors).max(axis=-1, initial=0)
+        if self.p in (1, 2, np.inf):
+            return top if self.p == np.inf else np.linalg.norm(vectors, self.p, axis=-1)
+        return top * np.linalg.norm(vectors / np.maximum(top, 1e-300)[..., None], self.p, axis=-1)
+
+
+def lp_norm(p: float) -> Norm:
+    return Norm(partial(_distances.lp, p=p), partial(_heights, p=p), p)
 
 
 def lp(p: float = 2) -> Measure:
     if p != np.inf:
         check_number("p", p, low=1)
-    return lambda values, weights: partial(_distances.lp, p=p)
+    return _each_panel(lambda panel: lp_norm(p), units=p != np.inf)
 
 
 def kernel(kernel: str = "energy", bandwidth: Any = "scale") -> Measure:
-    check_option("kernel", kernel, ("energy", "gaussian", "laplacian"))
+    check_option("kernel", kernel, KERNELS)
     check_number("bandwidth", bandwidth, strict=True, also="scale")
 
-    def measure(values: np.ndarray, weights: np.ndarray | None) -> Distance:
-        if kernel == "energy":
-            return _distances.energy
-        width = _pooled_std(values, weights) if isinstance(bandwidth, str) else bandwidth
-        distance = _distances.gaussian if kernel == "gaussian" else _distances.laplacian
-        return partial(distance, bandwidth=width)
+    def statistic(panel: Panel) -> Statistic:
+        if KERNELS[kernel].is_distance:
+            return Norm(_distances.energy, lambda cdfs, grid: 2**0.5 * _heights(cdfs, grid, 2), 2)
+        width = _pooled_std(panel) if isinstance(bandwidth, str) else bandwidth
+        distance = partial(_distances.kernel, name=kernel, bandwidth=width)
+        return Norm(distance, _KernelCoordinates(kernel, width), 2)
 
-    return measure
+    return _each_panel(statistic, units=True)
 
 
 def total_variation(bins: Any = "auto") -> Measure:
@@ -43,23 +121,29 @@ def total_variation(bins: Any = "auto") -> Measure:
     elif np.ndim(bins) > 1 or len(bins) < 2 or not (np.diff(bins) > 0).all():
         raise ValueError(f"bins must be 'auto', a count, or increasing edges; got {bins!r}.")
 
-    def measure(values: np.ndarray, weights: np.ndarray | None) -> Distance:
+    def statistic(panel: Panel) -> Statistic:
         if isinstance(bins, str):
-            edges = np.unique(values)
+            edges = np.unique(panel.values)
             if len(edges) > MOST_CLASSES:
-                edges = quantile_edges(values, weights, 10)
+                edges = quantile_edges(panel.values, panel.weights, 10)
         else:
             # numpy.histogram closes bins on the left, and the last on both sides.
             bounds = np.asarray(bins, dtype=float)
             if bounds.ndim == 0:
-                bounds = np.linspace(values.min(), values.max(), bins + 1)
+                bounds = np.linspace(panel.values.min(), panel.values.max(), bins + 1)
             edges = np.append(np.nextafter(bounds[:-1], -np.inf), bounds[-1])
-        return partial(_distances.total_variation, edges=edges)
 
-    return measure
+        def halved_masses(cdfs: np.ndarray, grid: Grid) -> np.ndarray:
+            return np.diff(grid.at(cdfs, np.append(edges, np.inf)), prepend=0) / 2
+
+        norm = Norm(partial(_distances.total_variation, edges=edges), halved_masses, 1)
+        norm.cuts = edges
+        return norm
+
+    return _each_panel(statistic, units=False)
 
 
-MEASURES: dict[str, Callable[..., Measure]] = {
+DISTANCES: dict[str, Callable[..., Measure]] = {
     "kolmogorov": lambda: lp(np.inf),
     "wasserstein": lambda: lp(1),
     "lp": lp,
@@ -68,14 +152,55 @@ MEASURES: dict[str, Callable[..., Measure]] = {
 }
 
 
-def make_measure(metric: str, arguments: dict[str, Any]) -> tuple[Measure, dict[str, Any]]:
-    """Build a measure from its own arguments, and return the others with it."""
-    own = signature(MEASURES[metric]).parameters
-    measure = MEASURES[metric](**{key: arguments[key] for key in own if key in arguments})
-    return measure, {key: value for key, value in arguments.items() if key not in own}
+def pair_values(panel: Panel, statistics: Sequence[Statistic]) -> np.ndarray:
+    """Return the exact values, of shape (pairs, statistics)."""
+    values = []
+    for first, second in zip(*panel.pairs, strict=True):
+        a, b = panel.samples[first], panel.samples[second]
+        gap = cdf_gap(a, b)
+        values.append([statistic.exact(a, b, gap) for statistic in statistics])
+    if not np.isfinite(values).all():
+        raise ValueError("y_pred is too large to measure in float64. Rescale it.")
+    return np.array(values)
 
 
-def _pooled_std(values: np.ndarray, weights: np.ndarray | None) -> float:
+def unfairness_by_attribute(comparison: Comparison, measure: Measure) -> np.ndarray:
+    panels = zip(comparison.panels, measure.statistics(comparison), strict=True)
+    worst = np.array([pair_values(panel, [statistic]).max() for panel, statistic in panels])
+    # The linear reading of probabilities can overshoot what any two distributions can reach.
+    return comparison.by_attribute(np.minimum(worst, measure.ceiling))
+
+
+def _each_panel(statistic: Callable[[Panel], Statistic], units: bool) -> Measure:
+    return Measure(lambda comparison: list(map(statistic, comparison.panels)), Needs(units))
+
+
+def _heights(cdfs: np.ndarray, grid: Grid, p: float) -> np.ndarray:
+    if p == np.inf:
+        return cdfs
+    return cdfs[..., :-1] * np.maximum(np.diff(grid.points), 0) ** (1 / p)
+
+
+class _KernelCoordinates:
+    """The bins' masses in a basis where the kernel distance is the Euclidean one."""
+
+    def __init__(self, kernel: str, bandwidth: float) -> None:
+        self._kernel, self._bandwidth = KERNELS[kernel], bandwidth
+        self._basis: np.ndarray | None = None
+
+    def __call__(self, cdfs: np.ndarray, grid: Grid) -> np.ndarray:
+        step = -(-len(grid.points) // 256)  # neighbouring bins are merged, to keep the basis small
+        starts = np.arange(0, len(grid.points), step)
+        if self._basis is None:
+            points = grid.points[np.minimum(starts + step // 2, len(grid.points) - 1)]
+            gram = self._kernel.value(points[:, None] - points, self._bandwidth, np)
+            eigenvalues, vectors = np.linalg.eigh(gram)
+            self._basis = vectors * np.sqrt(np.maximum(eigenvalues, 0))
+        return np.add.reduceat(np.diff(cdfs, prepend=0), starts, axis=-1) @ self._basis
+
+
+def _pooled_std(panel: Panel) -> float:
+    values, weights = panel.values, panel.weights
     span = np.ptp(values) or 1.0
     unit = (values - values.min()) / span
     variance = np.average((unit - np.average(unit, weights=weights)) ** 2, weights=weights)

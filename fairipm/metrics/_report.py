@@ -1,31 +1,36 @@
-"""Every metric at once, with error bars."""
-
-from typing import Any
+"""Every distance at once, with error bars."""
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
-from fairipm._data.checks import check_count, check_number, make_rng
-from fairipm.metrics._comparison import compare
-from fairipm.metrics._measures import MEASURES
-from fairipm.metrics._resampling import Resampler, noise_floor
+from fairipm._data.checks import check_count, check_share, make_rng
+from fairipm._data.problem import Metadata
+from fairipm._grouping import Grouping
+from fairipm._types import Columns, Criterion, Label, RowLoss, Seed, TargetType
+from fairipm.metrics._comparison import Comparison, Needs, Options, compare
+from fairipm.metrics._intervals import summarise
+from fairipm.metrics._measures import DISTANCES
 
 
 def unfairness_report(
-    y_true: Any,
-    y_pred: Any,
+    y_true: ArrayLike | None,
+    y_pred: ArrayLike,
     *,
-    sensitive_features: Any,
-    criterion: str = "statistical_parity",
-    sample_weight: Any = None,
-    pos_label: Any = None,
-    labels: Any = None,
-    target_type: str = "auto",
+    sensitive_features: Columns,
+    control_features: Columns | None = None,
+    grouping: Grouping | None = None,
+    criterion: Criterion = "statistical_parity",
+    sample_weight: ArrayLike | None = None,
+    pos_label: Label = None,
+    labels: ArrayLike | None = None,
+    target_type: TargetType = "auto",
     n_strata: int = 4,
-    loss: str = "auto",
+    loss: RowLoss = "auto",
+    power: float = 1.5,
     n_resamples: int = 200,
     confidence_level: float = 0.95,
-    random_state: Any = None,
+    random_state: Seed = None,
 ) -> pd.DataFrame:
     """Audit any model's predictions: each metric, its uncertainty, and the worst pair of groups.
 
@@ -34,22 +39,30 @@ def unfairness_report(
 
     Parameters
     ----------
-    n_resamples : int
+    n_resamples : int, default=200
         The number of permutations, and of bootstrap samples.
-    confidence_level : float
+    confidence_level : float, default=0.95
         The interval holds the true value at least this often.
-    random_state : int, RandomState or None
+    random_state : int, RandomState or None, default=None
         Seeds the resampling.
 
     Returns
     -------
     report : DataFrame
-        A row for each metric, with its default parameters, and these columns:
+        A row for each of the five distances, with its default parameters, and these columns:
 
         - `value`, and its confidence interval `ci_low`, `ci_high`;
         - `noise_floor`: the 95th percentile of the value when groups are shuffled within strata;
-        - `p_value`: the chance of a value this large from a perfectly fair model;
+        - `p_value`: the chance that a perfectly fair model shows, for some pair, a gap as large
+          for that pair's size;
         - `group_a`, `group_b`: the worst pair, with `n_a` and `n_b` rows in the worst stratum.
+
+        With `grouping` or `control_features`, it also names that pair's `attribute` and `stratum`,
+        and counts the rows left out, once for each attribute: `n_ignored` and `n_set_aside`.
+
+    See Also
+    --------
+    group_report : A row for each group, with the direction of its gap.
 
     Examples
     --------
@@ -58,47 +71,42 @@ def unfairness_report(
     >>> report.loc["kolmogorov", ["group_a", "group_b"]].tolist()
     ['a', 'b']
     """
-    check_count("n_resamples", n_resamples)
-    check_number("confidence_level", confidence_level, strict=True)
-    if confidence_level >= 1:
-        raise ValueError(f"confidence_level must be below 1, such as 0.95; got {confidence_level}.")
-    comparison = compare(
-        y_true,
-        y_pred,
-        sensitive_features=sensitive_features,
-        criterion=criterion,
-        sample_weight=sample_weight,
-        pos_label=pos_label,
-        labels=labels,
-        target_type=target_type,
-        n_strata=n_strata,
-        loss=loss,
-    )
-    measures = [make() for make in MEASURES.values()]
-    resampler = Resampler(comparison, measures, make_rng(random_state))
-    worst = resampler.observed()
-    value = np.array([pair.value for pair in worst])
-    permuted = resampler.permuted(n_resamples)
-    errors = resampler.bootstrapped(n_resamples, centred=True)
+    metadata = Metadata(sensitive_features, control_features, sample_weight)
+    options = Options(criterion, grouping, pos_label, labels, target_type, n_strata, loss, power)
+    check_resampling(n_resamples, confidence_level)
+    comparison = compare(y_true, y_pred, metadata, options, Needs(units=True))
+    report = distance_table(comparison, n_resamples, confidence_level, random_state)
+    is_plain = grouping is None and control_features is None
+    return report.loc[:, :"n_b"] if is_plain else report
 
-    # Each metric is a norm of the gap, so by the triangle inequality it is off by at most the norm
-    # of the gap's sampling error. Unlike a percentile interval, that also holds at zero. A tiny or
-    # constant cell shows the bootstrap too little variation, so permutations set a minimum.
-    margin = np.quantile([errors, permuted], confidence_level, axis=1, method="higher").max(axis=0)
-    ceiling = [1 if name in ("kolmogorov", "total_variation") else np.inf for name in MEASURES]
-    as_large = (permuted >= value * (1 - 1e-9)).sum(axis=0)  # ties count, despite rounding
-    samples, names = resampler.samples, comparison.labels
-    return pd.DataFrame(
-        {
-            "value": value,
-            "ci_low": np.maximum(value - margin, 0),
-            "ci_high": np.maximum(np.minimum(value + margin, ceiling), value),
-            "noise_floor": noise_floor(permuted),
-            "p_value": (1 + as_large) / (1 + n_resamples),
-            "group_a": [names[pair.group_a] for pair in worst],
-            "group_b": [names[pair.group_b] for pair in worst],
-            "n_a": [len(samples[pair.panel][pair.group_a].values) for pair in worst],
-            "n_b": [len(samples[pair.panel][pair.group_b].values) for pair in worst],
-        },
-        index=pd.Index(list(MEASURES), name="metric"),
-    )
+
+def check_resampling(n_resamples: int, confidence_level: float) -> None:
+    check_count("n_resamples", n_resamples)
+    check_share("confidence_level", confidence_level)
+
+
+def distance_table(
+    comparison: Comparison, n_resamples: int, confidence_level: float, random_state: Seed
+) -> pd.DataFrame:
+    measures, seed = [make() for make in DISTANCES.values()], make_rng(random_state).integers(2**31)
+    summary = summarise(comparison, measures, n_resamples, confidence_level, int(seed))
+    pairs = []
+    for panel, a, b in summary.worst:
+        terms = panel.terms
+        sizes = np.rint(terms.size[panel.stratum, panel.groups]).astype(int)
+        pairs.append(
+            {
+                "group_a": panel.label(a),
+                "group_b": panel.label(b),
+                "n_a": sizes[a],
+                "n_b": sizes[b],
+                "attribute": terms.attribute.name,
+                "stratum": terms.stratum_names[panel.stratum],
+                "n_ignored": sum(int((t.attribute.codes < 0).sum()) for t in comparison.terms),
+                "n_set_aside": round(sum(t.size[t.set_aside].sum() for t in comparison.terms)),
+            }
+        )
+    index = pd.Index(list(DISTANCES), name="metric")
+    columns = "value", "ci_low", "ci_high", "noise_floor", "p_value"
+    numbers = pd.DataFrame(dict(zip(columns, summary[:5], strict=True)), index=index)
+    return numbers.join(pd.DataFrame(pairs, index=index))

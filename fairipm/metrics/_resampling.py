@@ -1,89 +1,129 @@
-"""Permutation and bootstrap draws of the metrics, from values that are sorted only once."""
+"""Permutation and bootstrap draws of a panel's statistics, for all pairs of groups at once.
 
-from collections.abc import Sequence
+A draw needs only each group's CDF on a grid, so its cost is linear in the rows. With few distinct
+values the grid holds them all, and nothing is approximated.
+"""
+
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fairipm.metrics._comparison import Comparison, Panel, Worst, worst_pairs
-from fairipm.metrics._distances import Sample, make_sample
-from fairipm.metrics._measures import Measure
+from fairipm.metrics._binomial import lower_limit, upper_limit
+from fairipm.metrics._comparison import Comparison, Panel
+from fairipm.metrics._measures import Grid, Measure, Statistic
 
 
 class Resampler:
-    """Draws have shape (n_resamples, measures). Bins and bandwidths stay as observed."""
+    """Bins, bandwidths and cut-offs stay as observed."""
 
-    def __init__(
-        self, comparison: Comparison, measures: Sequence[Measure], rng: np.random.Generator
-    ) -> None:
-        self._rng = rng
-        self._distances = comparison.distances(measures)
-        # A stratum's panels hold the same rows, which must be resampled together.
-        self._strata = {panel.stratum: panel for panel in comparison.panels}
-        self._panels = [panel.sorted() for panel in comparison.panels]
-        self._members = [panel.members() for panel in self._panels]
-        self.samples = [panel.samples(is_sorted=True) for panel in self._panels]
+    def __init__(self, panel: Panel, statistics: Sequence[Statistic], seed: int) -> None:
+        self._panel, self._statistics = panel, statistics
+        # A stratum's columns hold the same rows, which must be resampled alike.
+        self._seed = [seed, panel.attribute, panel.stratum]
+        n_pairs = len(panel.pairs[0])
+        cuts = np.concatenate([statistic.cuts for statistic in statistics])
+        self.grid, self._bins = _make_grid(
+            panel.values, cuts, min(max(2**21 // n_pairs, 128), 2048)
+        )
+        self.cdfs = self._cdfs(self._bins[None], np.ones((1, 1)))
+        self._at_once = max(1, 2**19 // max(len(panel.values), self.cdfs.size * 4, n_pairs * 8))
 
-    def observed(self) -> list[Worst]:
-        return worst_pairs(self.samples, self._distances)
+    def values(self, cdfs: np.ndarray) -> np.ndarray:
+        """Return the statistics of some draws' CDFs, of shape (draws, pairs, statistics)."""
+        each = [s.on_grid(cdfs, self.grid, self._panel.pairs) for s in self._statistics]
+        return np.stack(each, axis=-1)
 
-    def permuted(self, n_resamples: int) -> np.ndarray:
-        """Draw the metrics of a fair model, by shuffling the values within each stratum.
+    def permuted(self, n_resamples: int) -> Iterator[np.ndarray]:
+        """Yield the CDFs of a fair model, by shuffling the values within the stratum.
 
         A weight stays with its group, since a group's weights decide how noisy its CDF is.
         """
-        draws = []
-        for _ in range(n_resamples):
-            orders = {key: self._rng.permutation(p.rows) for key, p in self._strata.items()}
-            samples = []
-            for panel in self._panels:
-                source, rows = self._strata[panel.stratum], orders[panel.stratum][panel.rows]
-                weights = None if source.weights is None else source.weights[rows]
-                shuffled = panel._replace(groups=source.groups[rows], weights=weights)
-                samples.append(shuffled.samples(is_sorted=True))
-            draws.append(self._values(samples))
-        return np.array(draws)
-
-    def bootstrapped(self, n_resamples: int, *, centred: bool) -> np.ndarray:
-        """Draw the metrics after resampling each cell with replacement.
-
-        If `centred`, each CDF has the observed one subtracted, so that a draw is the size of the
-        sampling error in the gap instead of the size of the gap.
-        """
-        members = {key: panel.members() for key, panel in self._strata.items()}
-        draws = []
-        for _ in range(n_resamples):
-            counts = {key: self._counts(cells) for key, cells in members.items()}
-            parts = zip(self._panels, self._members, self.samples, strict=True)
-            draws.append(
-                self._values(
-                    [_reweighed(*part, counts[part[0].stratum], centred) for part in parts]
-                )
+        rng = np.random.default_rng([*self._seed, 0])
+        for n_draws in self._batches(n_resamples):
+            yield self._cdfs(
+                rng.permuted(np.tile(self._bins, (n_draws, 1)), axis=1), np.ones((1, 1))
             )
-        return np.array(draws)
 
-    def _counts(self, members: dict[int, np.ndarray]) -> np.ndarray:
-        drawn = np.concatenate([self._rng.choice(rows, len(rows)) for rows in members.values()])
-        return np.bincount(drawn, minlength=len(drawn))
+    def errors(self, n_resamples: int) -> Iterator[np.ndarray]:
+        """Yield the CDFs' sampling errors, by a bootstrap that gives each row a normal multiplier."""
+        rng = np.random.default_rng([*self._seed, 1])
+        for n_draws in self._batches(n_resamples):
+            multipliers = rng.standard_normal((n_draws, len(self._bins)), dtype=np.float32)
+            sums = self._cdfs(np.broadcast_to(self._bins, multipliers.shape), multipliers)
+            yield sums - self.cdfs * sums[..., -1:]
 
-    def _values(self, samples: list[dict[int, Sample]]) -> list[float]:
-        return [worst.value for worst in worst_pairs(samples, self._distances)]
+    def binomial_reach(self, level: float) -> np.ndarray:
+        """Return how far each CDF's exact binomial limits lie from it, at all but the last bin.
+
+        No resampling sees variation in a constant cell, but these limits allow for it.
+        """
+        panel, cdfs = self._panel, np.clip(self.cdfs[0, :, :-1], 0, 1)
+        sizes = panel.terms.effective_size[panel.stratum, panel.groups, None]
+        above, below = upper_limit(cdfs, sizes, 1 - level), lower_limit(cdfs, sizes, 1 - level)
+        return np.maximum(above - cdfs, cdfs - below)
+
+    def _batches(self, n_resamples: int) -> list[int]:
+        return [min(self._at_once, n_resamples - k) for k in range(0, n_resamples, self._at_once)]
+
+    def _cdfs(self, bins: np.ndarray, multipliers: np.ndarray) -> np.ndarray:
+        panel, n_draws = self._panel, len(bins)
+        n_groups, n_bins = len(panel.groups), len(self.grid.tops)
+        keys = bins + (np.arange(n_draws) * n_groups * n_bins)[:, None]
+
+        def histogram(groups: np.ndarray | int, shares: np.ndarray) -> np.ndarray:
+            weights = np.broadcast_to(multipliers * shares, keys.shape).ravel()
+            cells = keys + np.multiply(groups, n_bins, dtype=np.intp)
+            return np.bincount(cells.ravel(), weights, n_draws * n_groups * n_bins)
+
+        if panel.terms.membership is None:
+            total = histogram(panel.members, panel.shares)
+        else:
+            total = np.sum([histogram(*each) for each in enumerate(panel.shares)], axis=0)
+        return total.reshape(n_draws, n_groups, n_bins).cumsum(axis=-1)
 
 
-def noise_floor(permuted: np.ndarray) -> np.ndarray:
-    """What a perfectly fair model exceeds only one time in twenty."""
-    return np.quantile(permuted, 0.95, axis=0)
+def fair_draws(
+    comparison: Comparison, measure: Measure, n_resamples: int, seed: int = 0
+) -> np.ndarray:
+    """Return a perfectly fair model's unfairness, of shape (attributes, n_resamples)."""
+    draws = [
+        np.concatenate([each.values(cdfs).max(axis=(1, 2)) for cdfs in each.permuted(n_resamples)])
+        for each in _resamplers(comparison, measure, seed)
+    ]
+    return comparison.by_attribute(np.minimum(draws, measure.ceiling))
 
 
-def _reweighed(
-    panel: Panel,
-    members: dict[int, np.ndarray],
-    observed: dict[int, Sample],
-    counts: np.ndarray,
-    centred: bool,
-) -> dict[int, Sample]:
-    weights = counts[panel.rows] if panel.weights is None else counts[panel.rows] * panel.weights
-    samples = {}
-    for group, (values, cdf) in observed.items():
-        drawn = make_sample(values, weights[members[group]])
-        samples[group] = Sample(values, drawn.cdf - cdf) if centred else drawn
-    return samples
+def bootstrap_draws(comparison: Comparison, measure: Measure, n_resamples: int) -> np.ndarray:
+    """Return the unfairness on bootstrap samples, of shape (attributes, n_resamples)."""
+    draws = [
+        np.concatenate(
+            [each.values(each.cdfs + e).max(axis=(1, 2)) for e in each.errors(n_resamples)]
+        )
+        for each in _resamplers(comparison, measure, 0)
+    ]
+    return comparison.by_attribute(np.minimum(draws, measure.ceiling))
+
+
+def noise_floor(fair: np.ndarray) -> np.ndarray:
+    """Return what a fair model exceeds one time in twenty, from draws along the first axis."""
+    return np.quantile(fair, 0.95, axis=0)
+
+
+def _resamplers(comparison: Comparison, measure: Measure, seed: int) -> Iterator[Resampler]:
+    for panel, statistic in zip(comparison.panels, measure.statistics(comparison), strict=True):
+        yield Resampler(panel, [statistic], seed)
+
+
+def _make_grid(values: np.ndarray, cuts: np.ndarray, n_bins: int) -> tuple[Grid, np.ndarray]:
+    """Return the grid and each value's bin."""
+    tops = np.unique(values)
+    if np.isin(tops, [0, 1]).all():  # decisions could have gone either way, even if none did
+        return Grid(np.arange(2.0), np.arange(2.0)), values.astype(np.intp)
+    if len(tops) > n_bins:
+        # Equal counts serve Kolmogorov, and equal widths keep a long tail from sharing one bin.
+        quantiles = np.sort(values)[np.linspace(0, len(values) - 1, n_bins).astype(int)]
+        ends = np.concatenate([quantiles, np.linspace(tops[0], tops[-1], n_bins // 8), cuts])
+        tops = np.unique(tops[np.maximum(np.searchsorted(tops, ends, side="right") - 1, 0)])
+    bins = np.searchsorted(tops, values)
+    points = tops + np.bincount(bins, values - tops[bins]) / np.bincount(bins)
+    return Grid(tops, points), bins

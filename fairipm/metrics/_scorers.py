@@ -1,108 +1,151 @@
 """The metrics as scikit-learn scorers."""
 
+from collections.abc import Callable, Hashable, Sequence
 from inspect import signature
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
-from sklearn import get_config
-from sklearn.base import is_classifier, is_regressor
-from sklearn.pipeline import Pipeline
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 from sklearn.utils.metadata_routing import MetadataRequest
 
-from fairipm._data.checks import check_alignment, check_option, listed
-from fairipm._data.strata import CRITERIA
+from fairipm._data.checks import check_alignment, check_option
+from fairipm._data.groups import column_position
+from fairipm._data.problem import Metadata, metadata_of_fit
+from fairipm._sklearn import Scorer
+from fairipm._types import Columns, MatrixLike, ResponseMethod
 from fairipm._warnings import warn
-from fairipm.metrics._comparison import Comparison, compare, unfairness
-from fairipm.metrics._measures import MEASURES, Measure, make_measure
-from fairipm.metrics._unfairness import METRICS
+from fairipm._wrappers import inner_value, is_routing_on
+from fairipm.metrics._comparison import Comparison, Options, compare
+from fairipm.metrics._measures import Measure, unfairness_by_attribute
+from fairipm.metrics._responses import (
+    RESPONSE_METHODS,
+    respond,
+    warn_of_absent_groups,
+    with_all_classes,
+)
+from fairipm.metrics._unfairness import MEASURES, METRICS
 
-_RESPONSE_METHODS = ("auto", "predict_proba", "decision_function", "predict")
-_FROM_THE_CALL = ("y_true", "y_pred", "sensitive_features", "sample_weight")
-
-
-def final_step(estimator: Any) -> Any:
-    """Return the estimator at the end of a pipeline, however nested."""
-    return final_step(estimator.steps[-1][1]) if isinstance(estimator, Pipeline) else estimator
-
-
-def _chosen_step(estimator: Any) -> Any:
-    """Look through searches as well as pipelines."""
-    step = final_step(estimator)
-    return _chosen_step(step.best_estimator_) if hasattr(step, "best_estimator_") else step
+MetricName = Literal["kolmogorov", "wasserstein", "lp", "kernel", "total_variation", "ratio"]
+ColumnKeys = Hashable | Sequence[Hashable]
 
 
-def respond(estimator: Any, X: Any, response_method: str) -> tuple[Any, dict[str, Any]]:
-    """Return an estimator's scores, and the metric arguments that say what they are."""
-    check_option("response_method", response_method, _RESPONSE_METHODS)
-    if response_method == "auto":
-        # A margin is left alone: risk parity cannot use it, and its scale is arbitrary.
-        has_probabilities = hasattr(estimator, "predict_proba") and not is_regressor(estimator)
-        response_method = "predict_proba" if has_probabilities else "predict"
-    y_pred = getattr(estimator, response_method)(X)
-    if is_classifier(estimator):
-        pos_label = getattr(_chosen_step(estimator), "pos_label", None)
-        described = {"labels": estimator.classes_, "pos_label": pos_label}
-        return y_pred, {**described, "target_type": "classification"}
-    return y_pred, {"target_type": "regression"} if is_regressor(estimator) else {}
-
-
-class FairnessScorer:
+class FairnessScorer(Scorer):
     """Scores an estimator by its negated unfairness. Build one with `make_fairness_scorer`."""
 
     def __init__(
-        self, metric: str, response_method: str, sensitive_columns: Any, params: dict[str, Any]
+        self,
+        metric: str,
+        response_method: str,
+        sensitive_columns: Any,
+        params: dict[str, Any],
+        control_columns: Any = None,
     ) -> None:
         self.metric = metric
         self.response_method = response_method
         self.sensitive_columns = sensitive_columns
+        self.control_columns = control_columns
         self.params = params
-        self._requests: dict[str, Any] = {"sample_weight": True}
-        if sensitive_columns is None:
-            self._requests["sensitive_features"] = True
+        columns = Metadata(sensitive_columns, control_columns).given()
+        self._requests = {name: True for name in Metadata._fields if name not in columns}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "control_columns" not in state:  # saved in format 1
+            requests = {"control_features": True, **state["_requests"]}
+            state = {**state, "control_columns": None, "_requests": requests}
+        vars(self).update(state)
 
     def __call__(
         self,
-        estimator: Any,
-        X: Any,
-        y_true: Any = None,
+        estimator: BaseEstimator,
+        X: MatrixLike,
+        y_true: ArrayLike | None = None,
         *,
-        sensitive_features: Any = None,
-        sample_weight: Any = None,
+        sensitive_features: Columns | None = None,
+        control_features: Columns | None = None,
+        sample_weight: ArrayLike | None = None,
     ) -> float:
-        groups = self._groups(X, sensitive_features)
-        check_alignment(X=X, y_true=y_true, sensitive_features=groups, sample_weight=sample_weight)
-        y_pred, described = respond(estimator, X, self.response_method)
-        comparison, measure = self._compare(y_true, y_pred, groups, sample_weight, described)
-        trained_on = getattr(_chosen_step(estimator), "group_labels_", None)
-        if trained_on is not None:
-            warn_of_absent_groups(trained_on.tolist(), comparison.labels)
-        return -unfairness(comparison, measure)
+        metadata = Metadata(sensitive_features, control_features, sample_weight)
+        comparison = self.compare(estimator, X, y_true, metadata)
+        return -float(unfairness_by_attribute(comparison, self.measure).max())
 
-    def _compare(
-        self, y_true: Any, y_pred: Any, groups: Any, sample_weight: Any, defaults: dict[str, Any]
-    ) -> tuple[Comparison, Measure]:
-        measure, shared = make_measure(self.metric, {**defaults, **self.params})
-        data = {"sensitive_features": groups, "sample_weight": sample_weight}
-        return compare(y_true, y_pred, **data, **shared), measure
+    @property
+    def measure(self) -> Measure:
+        return MEASURES[self.metric](**self.own_params)
 
-    def _groups(self, X: Any, sensitive_features: Any) -> Any:
-        if self.sensitive_columns is not None:
-            if sensitive_features is not None:
+    @property
+    def own_params(self) -> dict[str, Any]:
+        """The arguments that only this metric takes."""
+        return {name: value for name, value in self.params.items() if name not in Options._fields}
+
+    @property
+    def method(self) -> str:
+        """The response method, once a metric that needs decisions has had its say."""
+        is_free = self.response_method == "auto"
+        return "predict" if is_free and self.measure.needs.labels else self.response_method
+
+    def compare(self, estimator: Any, X: Any, y_true: Any, metadata: Metadata) -> Comparison:
+        """Predict, and split the rows into what the metric compares."""
+        metadata = self.metadata(X, metadata)
+        check_alignment(X=X, y_true=y_true, **metadata.given())
+        y_pred, described = respond(estimator, X, self.method, metadata)
+        y_pred, options = self.options(y_true, y_pred, described)
+        comparison = compare(y_true, y_pred, metadata, options, self.measure.needs)
+        warn_of_absent_groups(inner_value(estimator, "group_labels_"), comparison)
+        return comparison
+
+    def options(self, y_true: Any, y_pred: Any, defaults: dict[str, Any]) -> tuple[Any, Options]:
+        """Lay this scorer's arguments over the defaults, and give `y_pred` a column a class."""
+        own = {name: value for name, value in self.params.items() if name in Options._fields}
+        params = defaults | {name: value for name, value in own.items() if value is not None}
+        needs_positive = (
+            self.measure.needs.direction or params.get("criterion") == "equal_opportunity"
+        )
+        y_pred, params = with_all_classes(y_true, y_pred, params, needs_positive)
+        return y_pred, Options(**params)
+
+    def metadata(self, X: Any, given: Metadata) -> Metadata:
+        """Add to the call's metadata what this scorer reads from columns of `X`."""
+        from_columns = Metadata(self.sensitive_columns, self.control_columns).given()
+        result = given.given()
+        if given.sensitive_features is None and (fitting := metadata_of_fit(X)):
+            own = fitting._replace(sample_weight=None).given()
+            result |= {name: own[name] for name in own if name not in from_columns}
+        for name, columns in from_columns.items():
+            argument = name.replace("features", "columns")
+            if name in result:
                 raise ValueError(
-                    "This scorer reads its groups from sensitive_columns, but was also given "
-                    "sensitive_features. Use one or the other."
+                    f"This scorer reads {argument}, but was also given {name}. Use one or the other."
                 )
-            return _take_columns(X, self.sensitive_columns)
-        if sensitive_features is None:
+            result[name] = _take_columns(X, columns, argument)
+        if "sensitive_features" not in result:
             raise _no_groups()
-        return sensitive_features
+        return Metadata(**result)
+
+    def metric_of_decisions(self, y_true: Any, y_pred: Any, **metadata: Any) -> float:
+        """Serve `TunedThresholdClassifierCV`, which shows its scorer neither `X` nor the model."""
+        if metadata.get("sensitive_features") is None or self.control_columns is not None:
+            raise ValueError(
+                "TunedThresholdClassifierCV hides X from its scorer, so the groups must be routed: "
+                "call sklearn.set_config(enable_metadata_routing=True), pass sensitive_features= "
+                "to fit, and leave sensitive_columns and control_columns unset."
+            )
+        params = {"target_type": "classification", **self.params}
+        matters = self.measure.needs.direction or params.get("criterion") == "equal_opportunity"
+        if matters and params.get("pos_label") is None:
+            warn(
+                "TunedThresholdClassifierCV hides the estimator's pos_label from its scorer, so "
+                f"{max(np.unique(y_true).tolist())!r} is taken as the positive class. Pass "
+                "pos_label= to make_fairness_scorer."
+            )
+        return METRICS[self.metric](y_true, y_pred, **metadata, **params)
 
     def set_score_request(self, **requests: bool | str | None) -> Self:
-        """Change how `sensitive_features` and `sample_weight` are routed. Both start as True."""
+        """Change how the three keywords are routed. Each starts as True."""
         for name in requests:
-            check_option("A routed name", name, ("sensitive_features", "sample_weight"))
-        self._requests = {**self._requests, **requests}
+            check_option("A routed name", name, Metadata._fields)
+        self._requests = {**self._requests, **requests}  # type: ignore[dict-item]
         return self
 
     def get_metadata_routing(self) -> MetadataRequest:
@@ -113,86 +156,75 @@ class FairnessScorer:
         return request
 
     def __repr__(self) -> str:
-        options = (
-            {"response_method": self.response_method} if self.response_method != "auto" else {}
-        )
-        if self.sensitive_columns is not None:
-            options["sensitive_columns"] = self.sensitive_columns
-        extra = "".join(f", {key}={value!r}" for key, value in {**options, **self.params}.items())
+        options = {
+            "response_method": None if self.response_method == "auto" else self.response_method,
+            "sensitive_columns": self.sensitive_columns,
+            "control_columns": self.control_columns,
+        }
+        shown = {name: value for name, value in options.items() if value is not None} | self.params
+        extra = "".join(f", {name}={value!r}" for name, value in shown.items())
         return f"make_fairness_scorer({self.metric!r}{extra})"
-
-    # scikit-learn expects these of any scorer: the first in searches with weights, and the
-    # others in TunedThresholdClassifierCV, which calls the metric itself on thresholded labels.
-
-    def _accept_sample_weight(self) -> bool:
-        return True
-
-    _sign = -1
-    _get_metadata_request = get_metadata_routing  # the name that scikit-learn 1.6 asks for
-
-    @property
-    def _kwargs(self) -> dict[str, Any]:
-        return self.params
-
-    def _score_func(
-        self, y_true: Any, y_pred: Any, *, sensitive_features: Any = None, **params: Any
-    ) -> float:
-        if sensitive_features is None:
-            raise ValueError(
-                "TunedThresholdClassifierCV hides X from its scorer, so the groups must be routed: "
-                "call sklearn.set_config(enable_metadata_routing=True), pass sensitive_features= "
-                "to fit, and leave sensitive_columns unset."
-            )
-        return METRICS[self.metric](y_true, y_pred, sensitive_features=sensitive_features, **params)
 
 
 def make_fairness_scorer(
-    metric: Any = "kolmogorov",
+    metric: MetricName | Callable[..., float] = "kolmogorov",
     *,
-    response_method: str = "auto",
-    sensitive_columns: Any = None,
-    **metric_params: Any,
+    response_method: ResponseMethod = "auto",
+    sensitive_columns: ColumnKeys = None,
+    control_columns: ColumnKeys = None,
+    **metric_params: object,
 ) -> FairnessScorer:
     """Make a scorer that returns the negated unfairness of any estimator, so higher is fairer.
 
     Parameters
     ----------
-    metric : {"kolmogorov", "wasserstein", "lp", "kernel", "total_variation"}
+    metric : {"kolmogorov", "wasserstein", "lp", "kernel", "total_variation", "ratio"}
         Or the metric function of that name.
-    response_method : {"auto", "predict_proba", "decision_function", "predict"}
-        "auto" uses probabilities if the estimator has them, and `predict` otherwise.
-    sensitive_columns : column name or position, or a list of them
+    response_method : {"auto", "predict_proba", "decision_function", "predict"}, default="auto"
+        "auto" uses probabilities if the estimator has them, and `predict` otherwise. For the ratio
+        without a cut-off it uses `predict`.
+    sensitive_columns : column name or position, or a list of them, default=None
         Read the groups from these columns of `X`, which needs no metadata routing. By default the
         scorer asks for `sensitive_features` to be routed to it.
+    control_columns : column name or position, or a list of them, default=None
+        Likewise for `control_features`.
     **metric_params
-        Passed to the metric, such as `criterion`. `labels`, `pos_label` and `target_type` are
-        filled in from the estimator.
+        Passed to the metric, such as `criterion` or `grouping`. `labels`, `pos_label` and
+        `target_type` are filled in from the estimator, as is a fair regressor's `loss`.
 
     Returns
     -------
     scorer : callable
-        `scorer(estimator, X, y_true, *, sensitive_features=None, sample_weight=None)`.
+        `scorer(estimator, X, y_true)`, with the keywords `sensitive_features`, `control_features`
+        and `sample_weight`.
 
     Examples
     --------
     >>> make_fairness_scorer("wasserstein", criterion="equalized_odds")
     make_fairness_scorer('wasserstein', criterion='equalized_odds')
     """
-    metric = next((name for name, function in METRICS.items() if function is metric), metric)
-    check_option("metric", metric, MEASURES)
-    check_option("response_method", response_method, _RESPONSE_METHODS)
+    name = next((name for name, function in METRICS.items() if function is metric), metric)
+    check_option("metric", name, MEASURES)
+    check_option("response_method", response_method, RESPONSE_METHODS)
     # Checked now, because a search would turn a later error into NaN.
-    allowed = [name for name in signature(METRICS[metric]).parameters if name not in _FROM_THE_CALL]
-    for name in metric_params:
-        check_option(f"A parameter of the {metric} metric", name, allowed)
-    check_option("criterion", metric_params.get("criterion", CRITERIA[0]), CRITERIA)
-    make_measure(metric, metric_params)
-    return FairnessScorer(metric, response_method, sensitive_columns, metric_params)
+    allowed = [*Options._fields, *signature(MEASURES[str(name)]).parameters]
+    for parameter in metric_params:
+        check_option(f"A parameter of the {name} metric", parameter, allowed)
+    scorer = FairnessScorer(
+        str(name), response_method, sensitive_columns, metric_params, control_columns
+    )
+    scorer.options(None, None, {})[1].check()
+    return scorer
+
+
+def as_scorer(metric: Any) -> FairnessScorer:
+    """Return a search's `metric` as a scorer."""
+    return metric if isinstance(metric, FairnessScorer) else make_fairness_scorer(metric)
 
 
 def _no_groups() -> ValueError:
     fix = "Pass sensitive_features= to the search's fit, or in params= to cross_validate"
-    if not get_config()["enable_metadata_routing"]:
+    if not is_routing_on():
         fix = "Call sklearn.set_config(enable_metadata_routing=True) first. Then p" + fix[1:]
     return ValueError(
         f"The fairness scorer got no sensitive_features. {fix}. Or, if the groups are in X, "
@@ -200,33 +232,18 @@ def _no_groups() -> ValueError:
     )
 
 
-def _take_columns(X: Any, columns: Any) -> Any:
+def _take_columns(X: Any, columns: Any, argument: str) -> Any:
     keys = [columns] if np.ndim(columns) == 0 else list(columns)
-    names = list(getattr(X, "columns", []))
-    if not names and not hasattr(X, "shape"):
+    if not hasattr(X, "shape"):
         X = np.array(X, dtype=object)
-    positions = []
-    for key in keys:
-        if key in names:
-            positions.append(names.index(key))
-        elif isinstance(key, int | np.integer) and -X.shape[1] <= key < X.shape[1]:
-            positions.append(int(key) % X.shape[1])
-        else:
-            has = f"the columns {listed(names, 20)}" if names else f"{X.shape[1]} unnamed columns"
-            raise ValueError(f"sensitive_columns holds {key!r}, but X has {has}.")
+    names = list(getattr(X, "columns", range(X.shape[1])))
+    positions = [column_position(names, key, argument, "X") for key in keys]
     if isinstance(X, pd.DataFrame):
         return X.iloc[:, positions]
-    return X.tocsr()[:, positions].toarray() if hasattr(X, "tocsr") else X[:, positions]
-
-
-def warn_of_absent_groups(known: list[Any], present: list[Any]) -> None:
-    # A model may be audited on other groups than it was trained on, which is no cause for alarm.
-    if set(present) < set(known):
-        absent = [repr(label) for label in known if label not in present]
-        warn(
-            f"No rows for group {listed(absent)} among those scored, so the score says nothing "
-            "about it. Stratify the folds by group."
-        )
+    if hasattr(X, "columns"):
+        return X[:, positions]
+    taken = X.tocsr()[:, positions].toarray() if hasattr(X, "tocsr") else X[:, positions]
+    return taken
 
 
 kolmogorov_scorer = make_fairness_scorer("kolmogorov")
@@ -239,3 +256,5 @@ kernel_scorer = make_fairness_scorer("kernel")
 """The negated `kernel_unfairness`, for statistical parity."""
 total_variation_scorer = make_fairness_scorer("total_variation")
 """The negated `total_variation_unfairness`, for statistical parity."""
+ratio_scorer = make_fairness_scorer("ratio")
+"""The negated `ratio_unfairness` of the estimator's decisions, for statistical parity."""

@@ -1,24 +1,46 @@
-"""The five unfairness metrics. Each is the worst over pairs of groups, strata and classes."""
+"""The unfairness metrics. Each is the worst over attributes, pairs of groups, strata and classes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
-from fairipm.metrics._comparison import compare, unfairness
-from fairipm.metrics._measures import make_measure
+from numpy.typing import ArrayLike
+
+from fairipm._data.problem import Metadata
+from fairipm._grouping import Grouping
+from fairipm._types import (
+    Auto,
+    Columns,
+    Criterion,
+    Favorable,
+    KernelName,
+    Label,
+    RowLoss,
+    SelectionRate,
+    TargetType,
+)
+from fairipm.metrics._comparison import Options, compare
+from fairipm.metrics._measures import DISTANCES, Measure, unfairness_by_attribute
+from fairipm.metrics._ratios import ratio
+
+# Each takes the arguments that are the metric's own.
+MEASURES: dict[str, Callable[..., Measure]] = {**DISTANCES, "ratio": ratio}
 
 
 def kolmogorov_unfairness(
-    y_true: Any,
-    y_pred: Any,
+    y_true: ArrayLike | None,
+    y_pred: ArrayLike,
     *,
-    sensitive_features: Any,
-    criterion: str = "statistical_parity",
-    sample_weight: Any = None,
-    pos_label: Any = None,
-    labels: Any = None,
-    target_type: str = "auto",
+    sensitive_features: Columns,
+    control_features: Columns | None = None,
+    grouping: Grouping | None = None,
+    criterion: Criterion = "statistical_parity",
+    sample_weight: ArrayLike | None = None,
+    pos_label: Label = None,
+    labels: ArrayLike | None = None,
+    target_type: TargetType = "auto",
     n_strata: int = 4,
-    loss: str = "auto",
+    loss: RowLoss = "auto",
+    power: float = 1.5,
 ) -> float:
     """Return the largest gap in selection rates over all thresholds, `max |F_a - F_b|`.
 
@@ -33,24 +55,36 @@ def kolmogorov_unfairness(
     y_pred : array of shape (n_samples,) or (n_samples, n_classes)
         Scores, probabilities or predicted labels.
     sensitive_features : array or data frame of shape (n_samples,) or (n_samples, n_columns)
-        Each row's group. Several columns mean their intersections.
-    criterion : {"statistical_parity", "equal_opportunity", "equalized_odds", "risk_parity"}
-        Compare the scores of all rows, of the positives, or within each class; or the losses.
-    sample_weight : array of shape (n_samples,)
+        Each row's group. Several columns mean their intersections, unless `grouping` says
+        otherwise.
+    control_features : array or data frame, default=None
+        A legitimate factor, such as occupation. Groups are then compared only within each of its
+        levels. Several columns are crossed.
+    grouping : Grouping, default=None
+        Which groups are compared. By default, every pair of the columns' intersections.
+    criterion : str, default="statistical_parity"
+        Compare the scores of all rows ("statistical_parity"), of the positives
+        ("equal_opportunity") or within each class ("equalized_odds"), or the rows' losses
+        ("risk_parity").
+    sample_weight : array of shape (n_samples,), default=None
         A whole weight counts as that many copies of the row.
-    pos_label : label
+    pos_label : label, default=None
         The positive class; by default, the greater of two. One column of scores speaks for it.
-    labels : list
+    labels : list, default=None
         The classes, in the order of the columns of `y_pred`. By default, its column names
         if they are the classes, or else those seen, sorted.
-    target_type : {"auto", "classification", "regression"}
+    target_type : {"auto", "classification", "regression"}, default="auto"
         "auto" means classification if either argument holds text, `y_pred` has several columns,
-        `y_true` holds two whole numbers, or both together hold at most 10.
-    n_strata : int
+        `y_true` holds two whole numbers, or both together hold at most 10 small whole numbers. It
+        warns where the other reading could give a larger result.
+    n_strata : int, default=4
         The number of quantile bins of a numeric `y_true`, for equalized odds.
-    loss : {"auto", "squared_error", "absolute_error", "log_loss", "zero_one"}
-        For risk parity. "auto" is the squared error for regression, the log loss for
+    loss : str, default="auto"
+        For risk parity: "squared_error", "absolute_error", "poisson", "gamma", "tweedie",
+        "log_loss" or "zero_one". "auto" is the squared error for regression, the log loss for
         probabilities, and the 0/1 loss for labels.
+    power : float, default=1.5
+        The power of the Tweedie loss.
 
     Returns
     -------
@@ -62,21 +96,26 @@ def kolmogorov_unfairness(
     >>> round(kolmogorov_unfairness(None, scores, sensitive_features=groups), 3)
     1.0
     """
-    return _measure("kolmogorov", locals())
+    metadata = Metadata(sensitive_features, control_features, sample_weight)
+    options = Options(criterion, grouping, pos_label, labels, target_type, n_strata, loss, power)
+    return unfairness(y_true, y_pred, metadata, options, MEASURES["kolmogorov"]())
 
 
 def wasserstein_unfairness(
-    y_true: Any,
-    y_pred: Any,
+    y_true: ArrayLike | None,
+    y_pred: ArrayLike,
     *,
-    sensitive_features: Any,
-    criterion: str = "statistical_parity",
-    sample_weight: Any = None,
-    pos_label: Any = None,
-    labels: Any = None,
-    target_type: str = "auto",
+    sensitive_features: Columns,
+    control_features: Columns | None = None,
+    grouping: Grouping | None = None,
+    criterion: Criterion = "statistical_parity",
+    sample_weight: ArrayLike | None = None,
+    pos_label: Label = None,
+    labels: ArrayLike | None = None,
+    target_type: TargetType = "auto",
     n_strata: int = 4,
-    loss: str = "auto",
+    loss: RowLoss = "auto",
+    power: float = 1.5,
 ) -> float:
     """Return the area between the groups' CDFs, `∫ |F_a - F_b|`.
 
@@ -90,21 +129,26 @@ def wasserstein_unfairness(
     >>> round(wasserstein_unfairness(None, scores, sensitive_features=groups), 3)
     0.5
     """
-    return _measure("wasserstein", locals())
+    metadata = Metadata(sensitive_features, control_features, sample_weight)
+    options = Options(criterion, grouping, pos_label, labels, target_type, n_strata, loss, power)
+    return unfairness(y_true, y_pred, metadata, options, MEASURES["wasserstein"]())
 
 
 def lp_unfairness(
-    y_true: Any,
-    y_pred: Any,
+    y_true: ArrayLike | None,
+    y_pred: ArrayLike,
     *,
-    sensitive_features: Any,
-    criterion: str = "statistical_parity",
-    sample_weight: Any = None,
-    pos_label: Any = None,
-    labels: Any = None,
-    target_type: str = "auto",
+    sensitive_features: Columns,
+    control_features: Columns | None = None,
+    grouping: Grouping | None = None,
+    criterion: Criterion = "statistical_parity",
+    sample_weight: ArrayLike | None = None,
+    pos_label: Label = None,
+    labels: ArrayLike | None = None,
+    target_type: TargetType = "auto",
     n_strata: int = 4,
-    loss: str = "auto",
+    loss: RowLoss = "auto",
+    power: float = 1.5,
     p: float = 2,
 ) -> float:
     """Return the Lp distance between the groups' CDFs, `(∫ |F_a - F_b|^p)^(1/p)`.
@@ -114,7 +158,7 @@ def lp_unfairness(
 
     Parameters
     ----------
-    p : float
+    p : float, default=2
         At least 1. `p=1` is Wasserstein and `p=inf` is Kolmogorov.
 
     Examples
@@ -123,23 +167,28 @@ def lp_unfairness(
     >>> round(lp_unfairness(None, scores, sensitive_features=groups), 3)
     0.579
     """
-    return _measure("lp", locals())
+    metadata = Metadata(sensitive_features, control_features, sample_weight)
+    options = Options(criterion, grouping, pos_label, labels, target_type, n_strata, loss, power)
+    return unfairness(y_true, y_pred, metadata, options, MEASURES["lp"](p))
 
 
 def kernel_unfairness(
-    y_true: Any,
-    y_pred: Any,
+    y_true: ArrayLike | None,
+    y_pred: ArrayLike,
     *,
-    sensitive_features: Any,
-    criterion: str = "statistical_parity",
-    sample_weight: Any = None,
-    pos_label: Any = None,
-    labels: Any = None,
-    target_type: str = "auto",
+    sensitive_features: Columns,
+    control_features: Columns | None = None,
+    grouping: Grouping | None = None,
+    criterion: Criterion = "statistical_parity",
+    sample_weight: ArrayLike | None = None,
+    pos_label: Label = None,
+    labels: ArrayLike | None = None,
+    target_type: TargetType = "auto",
     n_strata: int = 4,
-    loss: str = "auto",
-    kernel: str = "energy",
-    bandwidth: float | str = "scale",
+    loss: RowLoss = "auto",
+    power: float = 1.5,
+    kernel: KernelName = "energy",
+    bandwidth: float | Literal["scale"] = "scale",
 ) -> float:
     """Return the kernel distance D (not D²) between the groups, which is what training penalises.
 
@@ -148,10 +197,10 @@ def kernel_unfairness(
 
     Parameters
     ----------
-    kernel : {"energy", "gaussian", "laplacian"}
+    kernel : {"energy", "gaussian", "laplacian"}, default="energy"
         "energy" gives `scipy.stats.energy_distance`. The Gaussian D² is approximated to within
         1e-12; the others are exact.
-    bandwidth : float or "scale"
+    bandwidth : float or "scale", default="scale"
         "scale" is the standard deviation of all groups' scores in the stratum. The energy kernel
         ignores it.
 
@@ -161,22 +210,27 @@ def kernel_unfairness(
     >>> round(kernel_unfairness(None, scores, sensitive_features=groups), 3)
     0.819
     """
-    return _measure("kernel", locals())
+    metadata = Metadata(sensitive_features, control_features, sample_weight)
+    options = Options(criterion, grouping, pos_label, labels, target_type, n_strata, loss, power)
+    return unfairness(y_true, y_pred, metadata, options, MEASURES["kernel"](kernel, bandwidth))
 
 
 def total_variation_unfairness(
-    y_true: Any,
-    y_pred: Any,
+    y_true: ArrayLike | None,
+    y_pred: ArrayLike,
     *,
-    sensitive_features: Any,
-    criterion: str = "statistical_parity",
-    sample_weight: Any = None,
-    pos_label: Any = None,
-    labels: Any = None,
-    target_type: str = "auto",
+    sensitive_features: Columns,
+    control_features: Columns | None = None,
+    grouping: Grouping | None = None,
+    criterion: Criterion = "statistical_parity",
+    sample_weight: ArrayLike | None = None,
+    pos_label: Label = None,
+    labels: ArrayLike | None = None,
+    target_type: TargetType = "auto",
     n_strata: int = 4,
-    loss: str = "auto",
-    bins: Any = "auto",
+    loss: RowLoss = "auto",
+    power: float = 1.5,
+    bins: Auto | int | ArrayLike = "auto",
 ) -> float:
     """Return the total variation between the groups' histograms, `Σ |p_a - p_b| / 2`.
 
@@ -185,7 +239,7 @@ def total_variation_unfairness(
 
     Parameters
     ----------
-    bins : "auto", int or array
+    bins : "auto", int or array, default="auto"
         "auto" gives each value a bin if there are at most 20, and otherwise cuts at the deciles
         of all groups' scores in the stratum. A count of equal-width bins, or their edges, work as
         in `numpy.histogram`, but scores beyond the edges get a bin on either side.
@@ -196,7 +250,64 @@ def total_variation_unfairness(
     >>> round(total_variation_unfairness(None, scores, sensitive_features=groups), 3)
     1.0
     """
-    return _measure("total_variation", locals())
+    metadata = Metadata(sensitive_features, control_features, sample_weight)
+    options = Options(criterion, grouping, pos_label, labels, target_type, n_strata, loss, power)
+    return unfairness(y_true, y_pred, metadata, options, MEASURES["total_variation"](bins))
+
+
+def ratio_unfairness(
+    y_true: ArrayLike | None,
+    y_pred: ArrayLike,
+    *,
+    sensitive_features: Columns,
+    control_features: Columns | None = None,
+    grouping: Grouping | None = None,
+    criterion: Criterion = "statistical_parity",
+    sample_weight: ArrayLike | None = None,
+    pos_label: Label = None,
+    labels: ArrayLike | None = None,
+    target_type: TargetType = "auto",
+    n_strata: int = 4,
+    loss: RowLoss = "auto",
+    power: float = 1.5,
+    threshold: float | None = None,
+    selection_rate: SelectionRate = None,
+    favorable: Favorable = "high",
+) -> float:
+    """Return 1 minus the worst ratio of favourable rates, so 0.2 is the four-fifths rule.
+
+    The ratio is a group's rate over the reference's, capped at 1. With no reference it is the
+    lowest rate over the highest. The result lies in [0, 1], and is 0 when the rates are equal. If
+    nobody is selected, that is an error. The other arguments are those of `kolmogorov_unfairness`.
+
+    Parameters
+    ----------
+    threshold : float, default=None
+        A score at or above it is high, and a score below it is low. Hard labels need no cut-off,
+        and scores need either this or `selection_rate`.
+    selection_rate : float or (float, float), default=None
+        The share of all rows that get the favourable outcome, or a range of shares, for the worst
+        of every cut-off in it. Tied rows stay together, so a share stands for the strictest
+        cut-off that selects at least that much.
+    favorable : {"high", "low"}, default="high"
+        Which side of the cut-off is the good one. For labels, "high" is the positive class. Under
+        risk parity the cut-off applies to the loss, where "low" is the natural choice.
+
+    See Also
+    --------
+    group_report : Each group's rate and ratio, with intervals.
+
+    Examples
+    --------
+    >>> hired, groups = [1] * 4 + [0] * 96 + [1] + [0] * 99, ["a"] * 100 + ["b"] * 100
+    >>> round(ratio_unfairness(None, hired, sensitive_features=groups), 3)
+    0.75
+    """
+    metadata = Metadata(sensitive_features, control_features, sample_weight)
+    options = Options(criterion, grouping, pos_label, labels, target_type, n_strata, loss, power)
+    return unfairness(
+        y_true, y_pred, metadata, options, ratio(threshold, selection_rate, favorable)
+    )
 
 
 METRICS: dict[str, Callable[..., float]] = {
@@ -205,9 +316,12 @@ METRICS: dict[str, Callable[..., float]] = {
     "lp": lp_unfairness,
     "kernel": kernel_unfairness,
     "total_variation": total_variation_unfairness,
+    "ratio": ratio_unfairness,
 }
 
 
-def _measure(metric: str, arguments: dict[str, Any]) -> float:
-    measure, shared = make_measure(metric, arguments)
-    return unfairness(compare(**shared), measure)
+def unfairness(
+    y_true: Any, y_pred: Any, metadata: Metadata, options: Options, measure: Measure
+) -> float:
+    comparison = compare(y_true, y_pred, metadata, options, measure.needs)
+    return float(unfairness_by_attribute(comparison, measure).max())

@@ -1,16 +1,24 @@
 """A search's candidates: score against unfairness."""
 
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from fairipm._budget import BudgetRule, frontier
+from fairipm._data.problem import Metadata
 from fairipm._search import FairSearchCV
-from fairipm._selection.folds import mean_fold_noise_floor
-from fairipm.metrics._scorers import FairnessScorer
+from fairipm._selection.gauge import mean_fold_noise_floor
+from fairipm._selection.scoring import score_name
+from fairipm._types import Columns, MatrixLike
+from fairipm.metrics._scorers import FairnessScorer, as_scorer
 from fairipm.plot._matplotlib import AS_TYPED, pyplot
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class FrontierDisplay:
@@ -57,15 +65,16 @@ class FrontierDisplay:
     @classmethod
     def from_estimator(
         cls,
-        search: Any,
-        X: Any = None,
-        y: Any = None,
+        search: BaseEstimator,
+        X: MatrixLike | None = None,
+        y: ArrayLike | None = None,
         *,
-        sensitive_features: Any = None,
-        groups: Any = None,
+        sensitive_features: Columns | None = None,
+        control_features: Columns | None = None,
+        groups: ArrayLike | None = None,
         score: str | None = None,
         unfairness: str | None = None,
-        ax: Any = None,
+        ax: "Axes | None" = None,
     ) -> Self:
         """Plot a fitted `FairSearchCV`, `GridSearchCV` or `RandomizedSearchCV`.
 
@@ -73,7 +82,7 @@ class FrontierDisplay:
         ----------
         search : fitted search
             A `FairSearchCV` needs no other argument.
-        X, y, sensitive_features, groups
+        X, y, sensitive_features, control_features, groups
             The search's training data. Only with these does a scikit-learn search get a noise
             floor: that of its mean over folds, without weights.
         score, unfairness : str
@@ -85,7 +94,7 @@ class FrontierDisplay:
             return cls(**_read_fair_search(search)).plot(ax=ax)
         budget = None
         if isinstance(search.refit, BudgetRule):
-            score, unfairness = score or str(search.refit), unfairness or search.refit.unfairness
+            score, unfairness = score or search.refit.score, unfairness or search.refit.unfairness
             budget = search.refit.max_unfairness if unfairness == search.refit.unfairness else None
         results = search.cv_results_
         scores, values = frontier(results, score, unfairness)
@@ -96,7 +105,8 @@ class FrontierDisplay:
                 raise ValueError(
                     "The noise floor needs a scorer from make_fairness_scorer. Leave out X."
                 )
-            floor = mean_fold_noise_floor(search, scorer, X, y, sensitive_features, groups)
+            metadata = Metadata(sensitive_features, control_features)
+            floor = mean_fold_noise_floor(search, scorer, X, y, metadata, groups)
         swept = [key for key in results if key.endswith("_fairness_weight")]
         return cls(
             scores=scores,
@@ -111,7 +121,7 @@ class FrontierDisplay:
             unfairness_name=f"unfairness ({unfairness})",
         ).plot(ax=ax)
 
-    def plot(self, ax: Any = None) -> Self:
+    def plot(self, ax: "Axes | None" = None) -> Self:
         """Draw on `ax`, or else on a new figure."""
         if ax is None:
             _, ax = pyplot().subplots(layout="constrained")
@@ -139,15 +149,24 @@ class FrontierDisplay:
 
 
 def _read_fair_search(search: FairSearchCV) -> dict[str, Any]:
-    default = "accuracy" if hasattr(search, "classes_") else "R²"
-    name = search.scoring or default
+    results, budget = search.cv_results_, search.max_unfairness
+    values, floor = results["unfairness"], search.noise_floor_
+    name = f"unfairness ({as_scorer(search.metric).metric})"
+    if isinstance(budget, Mapping) and len(set(budget.values())) > 1:
+        # Unequal budgets share an axis only as multiples of each one's own.
+        values = np.max(
+            [results[f"unfairness_{key}"] / each for key, each in budget.items()], axis=0
+        )
+        budget, floor, name = 1.0, None, f"{name} over its budget"
+    elif isinstance(budget, Mapping):
+        budget = max(budget.values())
     return {
-        "scores": search.cv_results_["mean_test_score"],
-        "unfairness": search.cv_results_["unfairness"],
-        "fairness_weights": search.cv_results_["fairness_weight"],
-        "max_unfairness": search.max_unfairness,
-        "noise_floor": search.noise_floor_,
+        "scores": results["mean_test_score"],
+        "unfairness": values,
+        "fairness_weights": results["fairness_weight"],
+        "max_unfairness": budget,
+        "noise_floor": floor,
         "best_index": search.best_index_,
-        "score_name": name if isinstance(name, str) else "score",
-        "unfairness_name": f"unfairness ({search._fairness_scorer().metric})",
+        "score_name": score_name(search.scoring, search.best_estimator_),
+        "unfairness_name": name,
     }

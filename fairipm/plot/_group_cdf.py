@@ -1,23 +1,34 @@
 """Each group's distribution of scores."""
 
 import math
-from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 
-from fairipm._data.checks import check_alignment
-from fairipm.metrics._comparison import compare, worst_pairs
-from fairipm.metrics._distances import Sample, cdf_gap, lp
-from fairipm.metrics._scorers import respond
-from fairipm.plot._matplotlib import AS_TYPED, add_legend, pyplot
+from fairipm._data.groups import label_text
+from fairipm._data.problem import Metadata
+from fairipm._grouping import Grouping
+from fairipm._types import Columns, MatrixLike, ResponseMethod
+from fairipm.metrics._comparison import Comparison, Needs, Options, Panel, compare
+from fairipm.metrics._distances import Sample, cdf_gap
+from fairipm.metrics._measures import lp_norm, pair_values
+from fairipm.metrics._scorers import make_fairness_scorer
+from fairipm.plot._matplotlib import AS_TYPED, add_legend, line_style, pyplot
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MOST_PANELS = 24
 # A curve is thinned to where it has risen by this much, which is less than a pixel.
 _RESOLUTION = 1 / 2000
 
 
 class GroupCDFDisplay:
-    """Each group's CDF with the largest gap marked, in a panel for each stratum and class.
+    """Each group's CDF with the largest gap marked, in a panel for each attribute, stratum and class.
+
+    If there would be over 24 panels, it shows those with the largest gaps.
 
     Build one with `from_predictions` or `from_estimator`.
 
@@ -49,103 +60,123 @@ class GroupCDFDisplay:
 
     @classmethod
     def from_predictions(
-        cls, y_true: Any, y_pred: Any, *, sensitive_features: Any, ax: Any = None, **params: Any
+        cls,
+        y_true: ArrayLike | None,
+        y_pred: ArrayLike,
+        *,
+        sensitive_features: Columns,
+        control_features: Columns | None = None,
+        grouping: Grouping | None = None,
+        sample_weight: ArrayLike | None = None,
+        ax: "Axes | ArrayLike | None" = None,
+        **params: Any,
     ) -> Self:
         """Plot any model's predictions. The arguments are those of `kolmogorov_unfairness`."""
-        comparison = compare(y_true, y_pred, sensitive_features=sensitive_features, **params)
-        curves, gaps = {}, {}
-        for panel in comparison.panels:
-            samples = panel.samples()
-            curves[panel.title] = {comparison.labels[g]: _steps(s) for g, s in samples.items()}
-            gaps[panel.title] = _largest_gap(samples, comparison.labels)
-        return cls(curves=curves, gaps=gaps, xlabel=comparison.quantity).plot(ax=ax)
+        metadata = Metadata(sensitive_features, control_features, sample_weight)
+        options = Options(grouping=grouping, **params)
+        return cls(**cdf_panels(compare(y_true, y_pred, metadata, options, Needs()))).plot(ax=ax)
 
     @classmethod
     def from_estimator(
         cls,
-        estimator: Any,
-        X: Any,
-        y: Any = None,
+        estimator: BaseEstimator,
+        X: MatrixLike,
+        y: ArrayLike | None = None,
         *,
-        sensitive_features: Any,
-        response_method: str = "auto",
-        ax: Any = None,
+        sensitive_features: Columns,
+        control_features: Columns | None = None,
+        grouping: Grouping | None = None,
+        sample_weight: ArrayLike | None = None,
+        response_method: ResponseMethod = "auto",
+        ax: "Axes | ArrayLike | None" = None,
         **params: Any,
     ) -> Self:
         """Plot a fitted estimator's scores on `X`: its probabilities, if it has them."""
-        check_alignment(X=X, y=y, sensitive_features=sensitive_features)
-        y_pred, described = respond(estimator, X, response_method)
-        return cls.from_predictions(
-            y, y_pred, sensitive_features=sensitive_features, ax=ax, **{**described, **params}
-        )
+        scorer = make_fairness_scorer(response_method=response_method, grouping=grouping, **params)
+        metadata = Metadata(sensitive_features, control_features, sample_weight)
+        return cls(**cdf_panels(scorer.compare(estimator, X, y, metadata))).plot(ax=ax)
 
-    def plot(self, ax: Any = None) -> Self:
+    def plot(self, ax: "Axes | ArrayLike | None" = None) -> Self:
         """Draw on `ax`, which holds one Axes a panel, or else on a new figure."""
         plt, n_panels = pyplot(), len(self.curves)
-        groups = list(dict.fromkeys(group for panel in self.curves.values() for group in panel))
-        beside = len(groups) > 4  # a long legend would cover the curves
+        # Panels of one attribute share a legend. They are told by sharing a group.
+        legends: list[tuple[list[Any], list[int]]] = []
+        for index, curves in enumerate(self.curves.values()):
+            if not legends or not set(curves) & set(legends[-1][0]):
+                legends.append(([], []))
+            legends[-1][0].extend(group for group in curves if group not in legends[-1][0])
+            legends[-1][1].append(index)
+        longest = max(len(groups) for groups, _ in legends)
+        beside = longest > 4  # a long legend would cover the curves
         n_columns = min(n_panels, 2 if n_panels == 4 else 3)
         if ax is None:
             n_rows = math.ceil(n_panels / n_columns)
-            size = 4.8 * n_columns + 1.8 * beside * math.ceil(len(groups) / 16), 3.8 * n_rows
+            size = 4.8 * n_columns + 1.8 * beside * math.ceil(longest / 16), 3.8 * n_rows
             figure = plt.figure(figsize=size, layout="constrained")
             ax = [figure.add_subplot(n_rows, n_columns, k + 1) for k in range(n_panels)]
-        axes = np.ravel(ax)
+        axes = np.ravel(ax)  # type: ignore[arg-type]
         if len(axes) != n_panels:
             raise ValueError(f"ax must hold {n_panels} Axes, one a panel; got {len(axes)}.")
 
-        lines = {}
-        for panel_ax, (title, curves) in zip(axes, self.curves.items(), strict=True):
-            left = min(values[0] for values, _ in curves.values())
-            right = max(values[-1] for values, _ in curves.values())
-            for group, (values, cdf) in curves.items():
-                lap, color = divmod(groups.index(group), 10)
-                (lines[group],) = panel_ax.step(
-                    [left, *values, right],
-                    [0, *cdf, 1],
-                    where="post",
-                    color=f"C{color}",
-                    linestyle=("-", "--", ":", "-.")[lap % 4],
-                )
-            at, low, high, lower, upper = self.gaps[title]
-            panel_ax.plot([at, at], [low, high], color="black", linewidth=2, marker="_", ms=9)
-            heading = title[0].upper() + title[1:] if title.startswith("all") else title
-            heading += f": largest gap {high - low:.3f}"
-            if len(curves) > 2:
-                heading += f"\nbetween {_name(lower)} and {_name(upper)}"
-            panel_ax.set_title(heading, **AS_TYPED)
-            panel_ax.set_xlabel(self.xlabel, **AS_TYPED)
-            panel_ax.set(ylabel="Share of the group at or below", ylim=(-0.02, 1.02))
         place: dict[str, Any] = {"loc": "lower right"}
         if beside:
             place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": "small"}
-        names = [_name(group) for group in groups]
-        handles = [lines[group] for group in groups]
-        add_legend(axes[n_columns - 1], handles, names, ncols=math.ceil(len(names) / 16), **place)
+        titles = list(self.curves)
+        for groups, indexes in legends:
+            lines = {}
+            for index in indexes:
+                lines |= self._draw_panel(axes[index], titles[index], groups)
+            host = axes[indexes[min(n_columns, len(indexes)) - 1]]
+            names, handles = list(map(label_text, groups)), [lines[group] for group in groups]
+            add_legend(host, handles, names, ncols=math.ceil(len(names) / 16), **place)
         self.figure_, self.ax_ = axes[0].figure, axes[0] if n_panels == 1 else axes
         return self
+
+    def _draw_panel(self, ax: Any, title: str, groups: list[Any]) -> dict[Any, Any]:
+        curves, lines = self.curves[title], {}
+        left = min(values[0] for values, _ in curves.values())
+        right = max(values[-1] for values, _ in curves.values())
+        for group, (values, cdf) in curves.items():
+            style = line_style(groups.index(group))
+            (lines[group],) = ax.step([left, *values, right], [0, *cdf, 1], where="post", **style)
+        at, low, high, lower, upper = self.gaps[title]
+        ax.plot([at, at], [low, high], color="black", linewidth=2, marker="_", ms=9)
+        heading = title[0].upper() + title[1:] if title.startswith("all rows") else title
+        heading += (": " if len(heading) < 24 else "\n") + f"largest gap {high - low:.3f}"
+        if len(curves) > 2:
+            heading += f"\nbetween {label_text(lower)} and {label_text(upper)}"
+        ax.set_title(heading, **AS_TYPED)
+        ax.set_xlabel(self.xlabel, **AS_TYPED)
+        ax.set(ylabel="Share of the group at or below", ylim=(-0.02, 1.02))
+        return lines
+
+
+def cdf_panels(comparison: Comparison, most: int = MOST_PANELS) -> dict[str, Any]:
+    """Return the arguments of a `GroupCDFDisplay`."""
+    gaps = [_largest_gap(panel) for panel in comparison.panels]
+    shown = np.sort(np.argsort([low - high for _, low, high, *_ in gaps], kind="stable")[:most])
+    panels = [comparison.panels[index] for index in shown]
+    return {
+        "curves": {
+            p.title: {p.label(k): _steps(s) for k, s in enumerate(p.samples)} for p in panels
+        },
+        "gaps": {panel.title: gaps[index] for panel, index in zip(panels, shown, strict=True)},
+        "xlabel": comparison.quantity,
+    }
 
 
 def _steps(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
     last_of_tie = np.append(np.diff(sample.values) > 0, True)
     values, cdf = sample.values[last_of_tie], sample.cdf[1:][last_of_tie]
-    keep = np.diff(cdf // _RESOLUTION, prepend=-1) > 0
+    keep = np.diff(cdf // _RESOLUTION, prepend=-1) != 0
     keep[-1] = True
     return values[keep], cdf[keep]
 
 
-def _largest_gap(
-    samples: dict[int, Sample], labels: list[Any]
-) -> tuple[float, float, float, Any, Any]:
-    (worst,) = worst_pairs([samples], [[partial(lp, p=np.inf)]])
-    gap = cdf_gap(samples[worst.group_a], samples[worst.group_b])
-    at = float(gap.points[np.abs(gap.height).argmax()])
-    (low, lower), (high, upper) = sorted(
-        (float(samples[group].cdf[np.searchsorted(samples[group].values, at, "right")]), group)
-        for group in (worst.group_a, worst.group_b)
-    )
-    return at, low, high, labels[lower], labels[upper]
-
-
-def _name(group: Any) -> str:
-    return ", ".join(map(str, group)) if isinstance(group, tuple) else str(group)
+def _largest_gap(panel: Panel) -> tuple[float, float, float, Any, Any]:
+    worst = pair_values(panel, [lp_norm(np.inf)]).argmax()
+    pair = [int(side[worst]) for side in panel.pairs]
+    gap = cdf_gap(*(panel.samples[k] for k in pair))
+    at = gap.points[np.abs(gap.height).argmax()]
+    (low, lower), (high, upper) = sorted((float(panel.samples[k].at(at)), k) for k in pair)
+    return float(at), low, high, panel.label(lower), panel.label(upper)

@@ -22,3 +22,11 @@ def add_legend(ax: Any, handles: list[Any], labels: list[str], **options: Any) -
     legend = ax.legend(handles, ["label"] * len(labels), **options)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=label, **AS_TYPED)
+
+
+def line_style(index: int) -> dict[str, Any]:
+    """Go through the current style's colours, however many it has, and then change the dashes."""
+    n_colors = len(pyplot().rcParams["axes.prop_cycle"].by_key().get("color", "k"))
+    lap, color = divmod(index, n_colors)
+    dashes = "-" if lap == 0 else (0, (5, 1.5) * (lap % 2) + (1, 1.5) * (lap // 2))
+    return {"color": f"C{color}", "linestyle": dashes}

@@ -17,7 +17,6 @@ from jax import Array
 from fairipm._network.engine.objective import Batch, Spec, objective
 from fairipm._network.engine.rows import Rows
 from fairipm._network.layers import Layer
-from fairipm._objective.kernels import pair_weights
 
 SOLVERS = {"adam": optax.scale_by_adam(), "sgd": optax.identity()}
 
@@ -101,7 +100,7 @@ def _run_chunk(
     def pairs_at(index: Array | int) -> Array | None:
         if chunk.blocks is None:
             return None
-        return pair_weights(**_select(chunk.blocks.layout, index)._asdict(), unbiased=spec.unbiased)
+        return _select(chunk.blocks.layout, index).pair_weights(spec.unbiased)
 
     # XLA would recompute a constant layout's weights for every block of every step.
     constant = chunk.blocks is None or len(chunk.blocks.layout.size) == 1

@@ -5,21 +5,33 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from fairipm._network.engine.network import forward
 from fairipm._network.layers import Layer
-from fairipm._objective.kernels import KERNELS
+from fairipm._objective import Objective
+from fairipm._objective.kernels import KERNELS, pair_weights
+from fairipm._objective.losses import Loss
+from fairipm._objective.ops import Ops
+
+_JAX = Ops(jnp, jax.nn.sigmoid, jax.nn.softplus, jax.nn.log_softmax)
 
 
 class Spec(NamedTuple):
     """The choices that select a compiled program. Everything else is an array."""
 
-    classify: bool
+    loss: Loss
     penalise_loss: bool  # compare the rows' losses instead of their scores
     kernel: str
     unbiased: bool
     solver: str
+
+    @classmethod
+    def of(cls, objective: Objective, unbiased: bool, solver: str) -> "Spec":
+        return cls(
+            objective.loss, objective.penalise_loss, objective.kernel, bool(unbiased), solver
+        )
 
 
 class Layout(NamedTuple):
@@ -29,6 +41,16 @@ class Layout(NamedTuple):
     stratum: Any
     size: Any
     n_groups: Any
+    reference: Any = None
+
+    @classmethod
+    def of_two_runs(cls, run: int) -> "Layout":
+        """Lay every block of a chunk out as `run` rows of one sample, then `run` of another."""
+        group = np.repeat(np.arange(2, dtype=np.int32), run)[None]
+        return cls(group, 0 * group, np.full(group.shape, run, np.float32), np.float32([2]))
+
+    def pair_weights(self, unbiased: bool) -> Array:
+        return pair_weights(*self, unbiased, jnp)
 
 
 class Blocks(NamedTuple):
@@ -79,7 +101,7 @@ def objective(
     `pairs` holds the pair weights for the layout of the batch's blocks.
     """
     out = forward(layers, batch.x, len(batch.target))
-    scores, losses = _scores_and_losses(out, batch.target, spec.classify)
+    scores, losses = spec.loss.evaluate(out, batch.target, _JAX)
     loss = losses @ batch.loss_weight
     penalty = jnp.zeros_like(loss)
     if batch.blocks is not None and pairs is not None:
@@ -88,17 +110,6 @@ def objective(
     squares = sum((layer.weight**2).sum() for layer in layers)
     total = (loss + fairness_weights * penalty).sum() + batch.rates.alpha / 2 * squares
     return total, jnp.stack([loss, penalty])
-
-
-def _scores_and_losses(out: Array, target: Array, classify: bool) -> tuple[Array, Array]:
-    target = target[None, :]
-    if not classify:
-        return out, (out[:, 0] - target) ** 2
-    if out.shape[1] == 1:
-        return jax.nn.sigmoid(out), jax.nn.softplus(out[:, 0]) - target * out[:, 0]
-    log_proba = jax.nn.log_softmax(out, axis=1)
-    is_target = jnp.arange(out.shape[1], dtype=target.dtype)[:, None] == target
-    return jnp.exp(log_proba), -jnp.where(is_target[None], log_proba, 0).sum(axis=1)
 
 
 def _penalty(
@@ -115,11 +126,11 @@ def _penalty(
     fixed = jax.lax.stop_gradient(values)
     own, other = fixed[:, None, :], fixed[:, :, None]
     gaps = own - other
-    steep = pairs[None] * KERNELS[kernel].slope(jnp.abs(gaps), bandwidth)
+    steep = pairs[None] * KERNELS[kernel].slope(jnp.abs(gaps), bandwidth, jnp)
     # Not `gaps > 0`: XLA fuses the subtraction with the multiplication that made the values, after
     # which a row drawn twice no longer ties with itself, and the gradient is biased.
     slope = 2 * jnp.where(own > other, steep, jnp.where(own < other, -steep, 0)).sum(axis=1)
-    if kernel == "energy":  # homogeneous of degree one, so the slopes give the value too
+    if KERNELS[kernel].is_distance:  # homogeneous of degree one, so the slopes give the value too
         return total(slope * values)
-    value = (pairs[None] * KERNELS[kernel].value(gaps, bandwidth)).sum(axis=1)
+    value = (pairs[None] * KERNELS[kernel].value(gaps, bandwidth, jnp)).sum(axis=1)
     return total(value + slope * (values - fixed))

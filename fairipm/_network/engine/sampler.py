@@ -98,10 +98,7 @@ class Sampler:
         counts = np.array([self._n_rounds * len(b) * _laps(b) // 2 for b in self._strata])
         weight = np.zeros(self.batch_size // (2 * self._run), np.float32)
         weight[: counts.sum()] = np.repeat(1 / (counts * len(counts)), counts)
-        group = np.repeat(np.arange(2, dtype=np.int32), self._run)
-        size = np.full(len(group), self._run, np.float32)
-        layout = Layout(group[None], 0 * group[None], size[None], np.array([2], np.float32))
-        return Blocks(weight[None], layout)
+        return Blocks(weight[None], Layout.of_two_runs(self._run))
 
 
 def _laps(buckets: np.ndarray) -> int:

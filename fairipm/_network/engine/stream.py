@@ -74,6 +74,7 @@ def lay_out(
     shape: tuple[int, int],
     batch_size: int,
     unbiased: bool,
+    reference: int | None = None,
 ) -> Draw:
     """Pad batches to one length, as one block each. `shape` is (strata, groups)."""
     n_strata, n_groups = shape
@@ -97,6 +98,8 @@ def lay_out(
     size = np.where(cell < 0, 0, np.bincount(key.ravel())[key])
     stratum, group = np.divmod(cell.astype(np.int32), np.int32(n_groups))
     layout = Layout(group, stratum, size.astype(np.float32), np.array([n_groups], np.float32))
+    if reference is not None:
+        layout = layout._replace(reference=np.array([reference], np.int32))
     blocks = Blocks(np.array([[1 / n_strata]], np.float32), layout)
     return Draw(index, weight.astype(np.float32), blocks, layout_varies=True)
 

@@ -1,0 +1,119 @@
+"""Who is compared with whom."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, Literal
+
+import numpy as np
+
+from fairipm._data.checks import check_number, check_option
+
+_Source = Hashable | Sequence[Hashable] | Mapping[Hashable, Hashable]
+MAX_ATTRIBUTES = 64
+
+
+@dataclass(frozen=True, repr=False)
+class Grouping:
+    """Say how the columns of `sensitive_features` form groups, and which groups are compared.
+
+    Estimators, metrics, scorers, reports and plots all take one as `grouping=`. Metrics report the
+    worst attribute, and training penalises the mean over attributes.
+
+    Parameters
+    ----------
+    attributes : None, "separate" or dict, default=None
+        None crosses all columns into one attribute, and "separate" compares each column by itself.
+        A dict maps each attribute's name to one column, to a list of columns (which are crossed),
+        or to `{group: column}` for columns of membership probabilities. A column is a name or a
+        position.
+    reference : group or dict, default=None
+        The group that every other is compared with, or `{attribute: group}`. By default, and for
+        an attribute that the dict leaves out, every pair is compared.
+    missing : {"error", "ignore"}, default="error"
+        With "ignore", a row whose group is missing counts in the loss and in its other attributes,
+        but not in this one.
+    min_size : int or float, default=0
+        A number of rows or, if below 1, a share of all rows. Smaller cells are set aside: they are
+        never compared, and always listed in `group_report`.
+    over_controls : {"worst", "mean"}, default="worst"
+        Metrics take the worst level of `control_features`, or the levels' mean weighted by size.
+        Training always takes the mean.
+    proxy : {"linear", "weighted"}, default="linear"
+        How probabilities are read. "linear" is right when they are calibrated and say nothing about
+        the score beyond the group, and otherwise tends to overstate. "weighted" is right when they
+        were estimated from everything that the model sees, and otherwise understates.
+
+    Examples
+    --------
+    >>> race = {"White": "p_white", "Black": "p_black"}
+    >>> Grouping({"sex": "sex", "race": race}, reference={"race": "White"}).reference
+    {'race': 'White'}
+    >>> Grouping("separate", min_size=30)
+    Grouping('separate', min_size=30)
+    """
+
+    attributes: Literal["separate"] | Mapping[Hashable, _Source] | None = None
+    _: KW_ONLY
+    reference: Hashable | Mapping[Hashable, Hashable] = None
+    missing: Literal["error", "ignore"] = "error"
+    min_size: float = 0
+    over_controls: Literal["worst", "mean"] = "worst"
+    proxy: Literal["linear", "weighted"] = "linear"
+
+    def __post_init__(self) -> None:
+        # Copies, so that changing the caller's dict later does not change this value.
+        for name in "attributes", "reference":
+            object.__setattr__(self, name, _copied(getattr(self, name)))
+        if isinstance(self.attributes, dict):
+            _check_attributes(self.attributes)
+        elif self.attributes not in (None, "separate"):
+            raise ValueError(
+                "attributes must be None, 'separate', or a dict from each attribute's name to its "
+                f"column or columns, such as {{'sex': 'sex'}}; got {self.attributes!r}."
+            )
+        check_option("missing", self.missing, ("error", "ignore"))
+        check_number("min_size", self.min_size)
+        check_option("over_controls", self.over_controls, ("worst", "mean"))
+        check_option("proxy", self.proxy, ("linear", "weighted"))
+
+    def __hash__(self) -> int:
+        return hash((self.missing, self.min_size, self.over_controls, self.proxy))
+
+    def __repr__(self) -> str:
+        shown = [] if self.attributes is None else [repr(self.attributes)]
+        for field in fields(self)[1:]:
+            if (value := getattr(self, field.name)) != field.default:
+                shown.append(f"{field.name}={value!r}")
+        return f"Grouping({', '.join(shown)})"
+
+
+def check_grouping(grouping: object) -> Grouping:
+    if grouping is not None and not isinstance(grouping, Grouping):
+        raise ValueError(
+            f"grouping must be a Grouping or None; got {grouping!r}. Use Grouping({grouping!r})."
+        )
+    return grouping or Grouping()
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _copied(item) for key, item in value.items()}
+    if isinstance(value, np.generic):
+        return value.item()
+    is_list = np.iterable(value) and not isinstance(value, str | tuple)
+    return [_copied(item) for item in value] if is_list else value
+
+
+def _check_attributes(attributes: dict[Hashable, Any]) -> None:
+    if not 0 < len(attributes) <= MAX_ATTRIBUTES:
+        raise ValueError(
+            f"attributes must name from 1 to {MAX_ATTRIBUTES} attributes; got {len(attributes)}."
+        )
+    for name, source in attributes.items():
+        if isinstance(source, list | tuple) and not source:
+            raise ValueError(f"The attribute {name!r} names no column.")
+        if isinstance(source, dict) and len(source) < 2:
+            raise ValueError(
+                f"The attribute {name!r} needs a column of probabilities for each of at least two "
+                f"groups; got {source!r}. For two groups, add the column `1 - p`."
+            )

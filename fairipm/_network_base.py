@@ -1,0 +1,176 @@
+"""What `FairClassifier` and `FairRegressor` share. JAX is imported only to train."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn.base import is_regressor
+from sklearn.utils import assert_all_finite
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from fairipm._base import FairEstimator
+from fairipm._data import chunks
+from fairipm._data.checks import check_alignment, check_no_times, quoted
+from fairipm._data.groups import label_array
+from fairipm._data.people import Attribute
+from fairipm._data.problem import Metadata, Problem
+from fairipm._data.strata import Strata
+from fairipm._data.terms import cell_codes, cell_name
+from fairipm._grouping import check_grouping
+from fairipm._network.layers import raw_output
+from fairipm._network.settings import Settings
+from fairipm._progress import progress_bar
+from fairipm._trainer import Trainer
+
+# partial_fit cannot continue a model after a change to one of these.
+_STRUCTURAL = ("criterion", "standardize", "solver", "n_strata", "pos_label", "loss", "power")
+_FEWEST_ROWS_TO_MEASURE = 10
+
+
+class NetworkEstimator(FairEstimator):
+    __metadata_request__partial_fit = {"sensitive_features": True, "control_features": True}
+
+    hidden_layer_sizes: Any
+    standardize: bool
+
+    coefs_: list[np.ndarray]
+    intercepts_: list[np.ndarray]
+    _seen: dict[str, int]  # the steps and rows trained on
+
+    def _settings(self) -> Settings:
+        settings = Settings(*(getattr(self, name) for name in Settings._fields))
+        sizes = self.hidden_layer_sizes
+        return settings._replace(hidden_layer_sizes=list(sizes) if np.iterable(sizes) else [sizes])
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        self._settings().check()
+
+    def _structure(self) -> dict[str, Any]:
+        params = {name: getattr(self, name) for name in _STRUCTURAL if hasattr(self, name)}
+        return {**params, "hidden_layer_sizes": self._settings().hidden_layer_sizes}
+
+    def _check_X(self, X: Any, *, reset: bool) -> Any:
+        check_no_times(X)
+        options = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
+        try:
+            X = validate_data(self, X, reset=reset, ensure_all_finite=False, **options)
+        except (TypeError, ValueError) as error:
+            if isinstance(X, pd.DataFrame) and (names := _non_numeric_columns(X)):
+                raise ValueError(
+                    f"X has the non-numeric column(s) {quoted(names)}. Drop them, or encode them "
+                    f"ahead of {type(self).__name__} in a pipeline, e.g. with a OneHotEncoder. "
+                    "The boosting estimators take them as they are."
+                ) from error
+            raise
+        try:
+            assert_all_finite(X, input_name="X")
+        except ValueError as error:
+            raise ValueError(
+                f"{error} Replace NaN and infinity in X, e.g. with a SimpleImputer ahead of "
+                f"{type(self).__name__} in a pipeline, or drop those rows."
+            ) from None
+        if sparse.issparse(X) and not X.has_canonical_format:
+            X = X.copy()
+            X.sum_duplicates()
+        return X
+
+    def _make_trainer(self, problem: Problem) -> Trainer:
+        from fairipm._network.fit import NetworkTrainer
+
+        self._trained_as = self._structure()
+        return NetworkTrainer(problem, self._objective(), self._settings())
+
+    def _forward(self, X: Any) -> np.ndarray:
+        return raw_output(self.coefs_, self.intercepts_, X)
+
+    def _has_left_the_start(self) -> bool:
+        return self._seen["steps"] >= 100
+
+    def _linear_layer(self) -> tuple[np.ndarray, np.ndarray]:
+        check_is_fitted(self)
+        if len(self.coefs_) > 1:
+            raise AttributeError(
+                "coef_ and intercept_ exist only for a linear model, hidden_layer_sizes=(). "
+                "Use coefs_ and intercepts_."
+            )
+        return self.coefs_[0].T, self.intercepts_[0]
+
+    def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
+        return {"grouping": None, **state} if version < 2 else state
+
+    def _learn_chunk(self, X: Any, y: Any, metadata: Metadata, group_labels: Any) -> None:
+        """Do the work of `partial_fit`."""
+        from fairipm._network.stream import Stream, StreamCells
+
+        self._check_params()
+        check_alignment(X=X, y=y, **metadata.given())
+        fresh, grouping = not self.__sklearn_is_fitted__(), check_grouping(self.grouping)
+        X = self._check_X(X, reset=fresh)
+        target = self._encode_target(self._check_y(y, X.shape[0]))
+        chunk = chunks.read_chunk(*metadata[:2], grouping, len(target))
+        if fresh:
+            self._start_stream(target, chunks.first_labels(chunk, group_labels))
+        else:
+            self._check_unchanged(group_labels)
+        self._warn_if_no_groups("partial_fit", self.fairness_weight)
+
+        labels, strata = self._labels(), Strata(**self._strata)
+        if chunk is not None:
+            chunk = chunks.recoded(chunk, labels, grouping)
+        elif labels:
+            raise ValueError(
+                "This model has groups, so every call to partial_fit needs sensitive_features."
+            )
+        chunk = chunk or Attribute(None, [], np.full(len(target), -1))
+        names = [cell_name(stratum, label) for stratum in strata.names for label in labels]
+        cells = StreamCells((len(strata.names), len(labels)), names, chunk.reference)
+        stream = Stream(self._objective(), self._settings(), cells)
+        if fresh:
+            vars(self).update(stream.start(X, target))
+        codes = cell_codes(strata.of_rows(target, len(target)), chunk)
+        with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
+            fitted = stream.learn(dict(vars(self)), X, target, codes, self.fairness_weight, tick)
+        vars(self).update(fitted)
+        if len(target) >= _FEWEST_ROWS_TO_MEASURE:
+            self._warn_if_collapsed(X, target)
+
+    def _start_stream(self, target: np.ndarray, labels: list[Any] | None) -> None:
+        needs = {
+            "the scaling; or pass standardize=False and scale the data yourself": self.standardize,
+            "the quantile bins of y": self.criterion == "equalized_odds" and is_regressor(self),
+        }
+        for what, needed in needs.items():
+            if needed and len(target) < _FEWEST_ROWS_TO_MEASURE:
+                raise ValueError(
+                    f"The first call to partial_fit has {len(target)} sample(s). Pass at least "
+                    f"{_FEWEST_ROWS_TO_MEASURE}, ideally hundreds, since it fixes {what}."
+                )
+        self.group_labels_ = None if labels is None else label_array(labels)
+        self._strata = self._make_strata(target, None)._asdict()
+        self._trained_as = self._structure()
+
+    def _check_unchanged(self, group_labels: Any) -> None:
+        for name, value in self._structure().items():
+            if value != self._trained_as[name]:
+                raise ValueError(
+                    f"{name} is {value!r}, but the model was trained with "
+                    f"{self._trained_as[name]!r}. Restore it, or start again with a clone."
+                )
+        if isinstance(self.group_labels_, dict):
+            raise ValueError("partial_fit cannot continue a fit of several separate attributes.")
+        labels = self._labels()
+        if group_labels is not None and set(chunks.declared_labels(group_labels)) != set(labels):
+            raise ValueError(
+                f"group_labels differs from the groups that are already fixed, {labels}. "
+                "Leave it out, or start again with a clone."
+            )
+
+    def _labels(self) -> list[Any]:
+        return [] if self.group_labels_ is None else self.group_labels_.tolist()
+
+
+def _non_numeric_columns(X: pd.DataFrame) -> list[Any]:
+    is_numeric = pd.api.types.is_numeric_dtype
+    return [name for name, column in X.items() if not is_numeric(column.infer_objects())]

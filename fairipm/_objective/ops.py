@@ -1,0 +1,29 @@
+"""The few array functions that losses and kernels use, so that one formula serves NumPy and JAX."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from scipy import special
+
+Array: TypeAlias = Any  # of NumPy or of JAX, whichever the accompanying `Ops` is for
+
+
+class Ops(NamedTuple):
+    xp: Any  # numpy or jax.numpy
+    sigmoid: Callable[..., Array]
+    softplus: Callable[..., Array]
+    log_softmax: Callable[..., Array]
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    # Several times faster than scipy.special.expit, which is not vectorised.
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-x))
+
+
+def _softplus(x: np.ndarray) -> np.ndarray:
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+
+NUMPY = Ops(np, _sigmoid, _softplus, special.log_softmax)

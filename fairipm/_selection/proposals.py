@@ -1,0 +1,75 @@
+"""`fairness_weights="auto"`: the values of λ to try next, given those tried so far.
+
+A candidate's *load* is its unfairness over the budget, so it is within the budget up to 1. NaN
+marks one that could not be measured.
+"""
+
+import numpy as np
+
+# A stack keeps one size, so that it compiles once.
+_FIRST_STACK = [0.0, 0.1, 0.3, 1.0, 2.5, 7.0, 20.0, 50.0]
+_LARGEST = 10_000.0
+# The most candidates, in stacks and one at a time, and the load at which each is content.
+_MOST = {True: 32, False: 8}
+_CONTENT = {True: 0.95, False: 0.9}
+
+
+def propose(tried: np.ndarray, loads: np.ndarray, stacks: bool) -> list[float]:
+    """Return nothing once the budget is used, or cannot be met."""
+    if not len(tried):
+        return _FIRST_STACK if stacks else [0.0]
+    order = np.argsort(tried)
+    tried, loads = tried[order], loads[order]
+    is_met = loads <= 1
+    if is_met[0] or len(tried) >= _MOST[stacks]:
+        return []
+    if is_met.any():
+        first = int(is_met.argmax())
+        low, high = tried[first - 1 : first + 1]
+        if loads[first] >= _CONTENT[stacks] or high < 1.05 * low:
+            return []
+        values = _between(low, high) if stacks else [_crossing(tried, loads, first - 1)]
+    elif _has_stalled(tried, loads):
+        return []
+    elif stacks:
+        values = list(tried[-1] * np.geomspace(1.4, 14, len(_FIRST_STACK)))
+    else:
+        values = [_crossing(tried, loads, len(tried) - 1)]
+    rounded = (float(f"{min(value, _LARGEST):.3g}") for value in values)
+    return [value for value in dict.fromkeys(rounded) if value not in tried]
+
+
+def _between(low: float, high: float) -> list[float]:
+    spaced = np.linspace if low == 0 else np.geomspace
+    return list(spaced(low, high, len(_FIRST_STACK) + 2)[1:-1])
+
+
+def _has_stalled(tried: np.ndarray, loads: np.ndarray) -> bool:
+    """Tell whether the last doubling or so of a large λ gained under 5%."""
+    if tried[-1] == 0:
+        return False
+    earlier = np.nan_to_num(loads[tried <= tried[-1] / 2], nan=np.inf).min()
+    return np.isnan(loads[-1]) or (tried[-1] >= 50 and loads[-1] > 0.95 * earlier)
+
+
+def _crossing(tried: np.ndarray, loads: np.ndarray, below: int) -> float:
+    """Estimate where the load reaches 0.96, above the candidate `below`, which is over the budget.
+
+    Unfairness falls roughly as `1 / (1 + k λ^p)`, which is a straight line in these coordinates.
+    """
+    start = np.nan_to_num(np.nanmax(np.append(loads, 1)))
+    heights = np.log(
+        np.maximum(start / np.clip(np.nan_to_num(loads, nan=start), 1e-3, None) - 1, 1e-2)
+    )
+    goal = np.log(start / 0.96 - 1)
+    if len(tried) == 1:
+        return min(np.exp(goal), 20.0)
+    last = min(below + 1, len(tried) - 1)
+    slope = 1.0
+    if tried[last - 1] > 0:
+        slope = (heights[last] - heights[last - 1]) / np.log(tried[last] / tried[last - 1])
+    guess = tried[last] * np.exp(np.clip((goal - heights[last]) / max(slope, 0.1), -9, 9))
+    if last == below:
+        return np.clip(guess, 1.25 * tried[last], 8 * tried[last])
+    low, high = tried[below] or tried[last] / 100, tried[last]
+    return np.clip(guess, low**0.9 * high**0.1, low**0.1 * high**0.9)

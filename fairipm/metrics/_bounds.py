@@ -1,0 +1,116 @@
+"""An upper confidence bound on unfairness that holds at any sample size. docs/method.md derives it.
+
+The true worst attribute, stratum, pair and cut-off are fixed, though unknown. So it is enough to
+bound each of them by itself at the full level, and to take the largest bound.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy import integrate, optimize, stats
+from scipy.special import ndtr
+
+from fairipm.metrics._binomial import upper_limit
+from fairipm.metrics._comparison import Comparison, Panel
+from fairipm.metrics._ratios import Cuts, Decision, cuts_at_rates, shortfall
+
+# The share of the risk that is spent on finding where a selection rate cuts the population.
+_RISK_FOR_CUTS = 0.2
+# The steps in which two groups share the risk, and the counts at which their limits are tabulated.
+# Both round outward, so the coarse choice, for many pairs, is only less tight.
+_FINE, _COARSE = (24, 2000), (8, 400)
+
+
+class Limits(NamedTuple):
+    """Upper limits for a cell's rate, for each of some counts and at each of some levels."""
+
+    size: int
+    counts: np.ndarray
+    table: np.ndarray
+
+    def upper(self, counts: np.ndarray) -> np.ndarray:
+        return self.table[:, np.searchsorted(self.counts, counts)]
+
+    def lower(self, counts: np.ndarray) -> np.ndarray:
+        return 1 - self.upper(self.size - counts)
+
+
+def upper_bounds(comparison: Comparison, decision: Decision | None, level: float) -> np.ndarray:
+    """Bound each attribute's Kolmogorov unfairness or, given a decision, its ratio unfairness.
+
+    The rows must be independent and unweighted, and the model must not depend on them.
+    """
+    risk, cuts = 1 - level, None
+    if decision is not None and decision.selection_rate is not None:
+        cuts = _widened_cuts(comparison, decision, risk * _RISK_FOR_CUTS)
+        risk *= 1 - _RISK_FOR_CUTS
+    elif decision is not None:
+        cuts = decision.cuts(comparison)
+    is_fine = sum(len(panel.pairs[0]) for panel in comparison.panels if panel.column == 0) <= 12
+    bounds = [_bound(panel, cuts, risk, is_fine) for panel in comparison.panels]
+    return comparison.by_attribute(np.array(bounds))
+
+
+def _widened_cuts(comparison: Comparison, decision: Decision, risk: float) -> Cuts:
+    """Return cuts that hold the population's cut for any one rate in the range."""
+    values, (low, high) = comparison.values[:, 0], decision.rate_range
+    n = len(values)
+    # The population's quantile lies between these two order statistics.
+    first, last = stats.binom.ppf(risk / 2, n, low), stats.binom.ppf(1 - risk / 2, n, high) + 1
+    cuts, _ = cuts_at_rates(values, None, (first / n, min(last / n, 1)), decision.favorable)
+    # A sample too small to reach the strictest cut cannot rule out that it selects none of it.
+    is_open = (first < 1, last > n) if decision.favorable == "low" else (last > n, first < 1)
+    return cuts._replace(
+        low=-np.inf if is_open[0] else cuts.low, high=np.inf if is_open[1] else cuts.high
+    )
+
+
+def _bound(panel: Panel, cuts: Cuts | None, risk: float, is_fine: bool) -> float:
+    bound = 0.0
+    for pair in zip(*panel.pairs, strict=True):
+        a, b = (panel.samples[k].values for k in pair)
+        points = np.union1d(a, b)
+        at = np.append(-np.inf, points) if cuts is None else cuts.among(points)
+        counts = [np.searchsorted(values, at, side="right") for values in (a, b)]
+        if cuts is not None and cuts.favorable == "high":
+            counts = [len(a) - counts[0], len(b) - counts[1]]
+        limits = _pair_limits(len(a), len(b), risk, is_fine)
+        # Against a reference, which comes second, only the ratio of the first to it counts.
+        for worse in (0,) if cuts is not None and panel.reference is not None else (0, 1):
+            for start in range(0, len(at), 2**16):
+                piece = slice(start, start + 2**16)
+                low = limits[worse].lower(counts[worse][piece])
+                high = limits[1 - worse].upper(counts[1 - worse][piece])
+                gap = high - low if cuts is None else shortfall(low, high, to_reference=True)
+                bound = max(bound, gap.max())
+    return bound
+
+
+@lru_cache(maxsize=512)
+def _pair_limits(size_a: int, size_b: int, risk: float, is_fine: bool) -> tuple[Limits, Limits]:
+    """Return limits whose k-th levels, taken together, cover the k-th way of sharing the risk."""
+    n_steps, n_counts = _FINE if is_fine else _COARSE
+    # Each group's weight follows its noise. The floor keeps the levels within float64.
+    weights = np.maximum(np.sqrt(np.array([size_b, size_a]) / (size_a + size_b)), 0.15)
+    z = _critical_value(weights[0], weights[1], risk) / weights
+    shares = np.arange(1, n_steps + 1) / n_steps
+    return _limits(size_a, z[0] * shares, n_counts), _limits(size_b, z[1] * shares[::-1], n_counts)
+
+
+def _limits(size: int, z: np.ndarray, n_counts: int) -> Limits:
+    # Evenly spaced in angle, so that small counts are all there, and the steps follow the noise.
+    counts = np.unique(np.rint(size * np.sin(np.linspace(0, np.pi / 2, n_counts)) ** 2))
+    return Limits(size, counts, upper_limit(counts / size, size, ndtr(-z)[:, None]))
+
+
+def _critical_value(a: float, b: float, risk: float) -> float:
+    """Return the q that `a Z⁺ + b Z'⁺` exceeds with the given chance, for independent normals."""
+
+    def tail(q: float) -> float:
+        both = integrate.quad(
+            lambda z: np.exp(-z * z / 2) * ndtr((a * z - q) / b), 0, min(q / a, 9)
+        )
+        return ndtr(-q / b) / 2 + both[0] / np.sqrt(2 * np.pi) + ndtr(-q / a)
+
+    return optimize.brentq(lambda q: tail(q) - min(risk, 0.7), 0, 20) + 1e-6
