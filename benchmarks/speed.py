@@ -46,7 +46,7 @@ def row(what, our_value, their_value, unit, target, digits=0):
 
 def epochs(train, n_epochs, repeats):
     """Whole calls to `fit`, validation included, in nanoseconds a row, epoch and model."""
-    X, y, group = train
+    X, y, group = train.X, train.y, train.group
     unit = 1e9 / (len(y) * n_epochs)
     for size in 128, 256, 2048:
         fair = FairClassifier(batch_size=size, max_iter=n_epochs, random_state=0)
@@ -79,7 +79,7 @@ def epochs(train, n_epochs, repeats):
 
 
 def penalty_cost(train, n_epochs, repeats):
-    X, y, group = train
+    X, y, group = train.X, train.y, train.group
     for size in 4, 32, 128, 256, 2048, 16384:
         n = max(1, n_epochs * min(size, 256) // 256)
         free, fair = (
@@ -152,7 +152,7 @@ def run(output):
     train, test = tasks.encode(*tasks.splits("adult")[0])
     n_epochs, repeats = (1, 1) if output.quick else (36, 7)
     if output.quick:
-        train = tasks.Rows(*(part[:2048] for part in train))
+        train = train.take(slice(2048))
     rows = [
         *epochs(train, n_epochs, repeats),
         *penalty_cost(train, n_epochs, repeats),
