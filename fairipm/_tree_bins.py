@@ -1,15 +1,29 @@
 """Supervised step features for numeric columns."""
 
+from numbers import Number
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fairipm._data.checks import check_alignment, check_count, check_weights, few_whole_numbers
+from fairipm._data.checks import (
+    MOST_CLASSES,
+    check_alignment,
+    check_count,
+    check_values,
+    check_weights,
+    few_whole_numbers,
+    listed,
+)
 from fairipm._network.scaling import describe_columns
 from fairipm._state import VersionedEstimator, unchanged_on_failure
+
+_X_RULES = {"dtype": (np.float64, np.float32), "ensure_all_finite": "allow-nan"}
 
 
 class TreeBinEncoder(TransformerMixin, VersionedEstimator):
@@ -19,6 +33,11 @@ class TreeBinEncoder(TransformerMixin, VersionedEstimator):
     This lets a small network pick up sharp effects that boosted trees find easily. It uses `y`,
     so keep it inside the cross-validated pipeline. It pays from several thousand rows up; on
     less, the splits mostly fit noise.
+
+    A column that has missing values (NaN or null) in `fit` ends with one more indicator, such as
+    `age is missing`. Where that is 1, the column's value and its other indicators are 0. A missing
+    value in any other column is an error in `transform`, because the model that follows has
+    learned nothing about it.
 
     Parameters
     ----------
@@ -30,62 +49,129 @@ class TreeBinEncoder(TransformerMixin, VersionedEstimator):
     thresholds_ : list of arrays
         Each column's sorted splits.
     mean_, scale_ : arrays of shape (n_features,)
-        What standardises each column.
+        What standardises each column. Like the splits, they come from the rows that have a value.
+    has_missing_ : bool array of shape (n_features,)
+        Whether each column had a missing value in `fit`, in a row of any weight.
 
     Examples
     --------
     >>> encoder = TreeBinEncoder().fit([[1], [2], [3], [4]], ["no", "no", "yes", "yes"])
     >>> encoder.get_feature_names_out(["age"]).tolist()
     ['age', 'age>2.5']
+    >>> encoder = TreeBinEncoder().fit([[20], [40], [np.nan]], ["no", "yes", "yes"])
+    >>> encoder.get_feature_names_out(["age"]).tolist()
+    ['age', 'age>30', 'age is missing']
+    >>> encoder.transform([[50], [np.nan]])
+    array([[2., 1., 0.],
+           [0., 0., 1.]])
     """
 
     def __init__(self, max_bins: int = 32) -> None:
         self.max_bins = max_bins
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Find the splits. Text, or up to 20 whole numbers, in `y` are taken as class labels."""
         check_count("max_bins", self.max_bins, low=2)
         check_alignment(X=X, y=y, sample_weight=sample_weight)
         with unchanged_on_failure(self):
-            X, y = validate_data(self, X, y, dtype=(np.float64, np.float32))
-            weights = check_weights(sample_weight, len(y))
+            # scikit-learn's checks expect its own message for a y of None.
+            data, target = validate_data(self, X, None if y is None else _check_y(y), **_X_RULES)
+            weights = check_weights(sample_weight, len(target))
+            # Rows of weight zero count here alone, or fit_transform would refuse its own input.
+            self.has_missing_ = np.isnan(data).any(axis=0)
             if weights is not None:
-                X, y, weights = X[weights > 0], y[weights > 0], weights[weights > 0]
-            self.mean_, self.scale_, _, _ = describe_columns("X", X, weights)
-            if y.dtype.kind not in "iuf" or few_whole_numbers(y):
-                kind, target = DecisionTreeClassifier, np.unique(y, return_inverse=True)[1]
+                data, target, weights = data[weights > 0], target[weights > 0], weights[weights > 0]
+            if target.dtype.kind not in "iuf" or few_whole_numbers(target):
+                kind, target = DecisionTreeClassifier, np.unique(target, return_inverse=True)[1]
             else:  # standardised, because a tree's sums of squares lose a spread under an offset
-                kind, target = DecisionTreeRegressor, (y - y.mean()) / (y.std() or 1)
+                kind, target = DecisionTreeRegressor, (target - target.mean()) / (target.std() or 1)
             tree = kind(max_leaf_nodes=self.max_bins, random_state=0)
-            self.thresholds_ = [_splits(tree, column, target, weights) for column in X.T]
+            fitted = [_fit_column(tree, column, target, weights) for column in data.T]
+            means, scales, thresholds = zip(*fitted, strict=True)
+            self.mean_, self.scale_ = np.array(means), np.array(scales)
+            self.thresholds_ = list(thresholds)
         return self
 
-    def transform(self, X: Any) -> np.ndarray:
+    def transform(self, X: ArrayLike) -> np.ndarray:
         """Return, for each column in turn, its standardised value and its indicators."""
         check_is_fitted(self)
-        X = validate_data(self, X, reset=False, dtype=(np.float64, np.float32))
+        data = validate_data(self, X, reset=False, **_X_RULES)
+        missing = np.isnan(data)
+        if (unexpected := missing.any(axis=0) & ~self.has_missing_).any():
+            names = getattr(self, "feature_names_in_", np.arange(self.n_features_in_))
+            raise ValueError(
+                "X has missing values (NaN) in the column(s) "
+                f"{listed([repr(name) for name in names[unexpected].tolist()])}, which had none "
+                "in fit. Fill them in, e.g. with a SimpleImputer ahead of TreeBinEncoder in a "
+                "pipeline, or fit on rows that include missing values there."
+            )
         parts = []
         for index, thresholds in enumerate(self.thresholds_):
-            column = X[:, [index]].astype(float)
-            parts += [(column - self.mean_[index]) / self.scale_[index], column > thresholds]
-        return np.hstack(parts, dtype=X.dtype)
+            column, absent = data[:, [index]].astype(float), missing[:, [index]]
+            value = (column - self.mean_[index]) / self.scale_[index]
+            parts += [np.where(absent, 0, value), column > thresholds]
+            if self.has_missing_[index]:
+                parts.append(absent)
+        return np.hstack(parts, dtype=data.dtype)
 
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """Return the output names, such as `age` and `age>27.5`."""
+    def get_feature_names_out(self, input_features: ArrayLike | None = None) -> np.ndarray:
+        """Return the output names, such as `age`, `age>27.5` and `age is missing`."""
         names = OneToOneFeatureMixin.get_feature_names_out(self, input_features)
         out = []
-        for name, thresholds in zip(names, self.thresholds_, strict=True):
+        for name, thresholds, missing in zip(
+            names, self.thresholds_, self.has_missing_, strict=True
+        ):
             texts = [f"{threshold:.12g}" for threshold in thresholds]
             if len(set(texts)) < len(texts):
                 texts = list(map(repr, thresholds.tolist()))
             out += [name, *(f"{name}>{text}" for text in texts)]
+            if missing:
+                out.append(f"{name} is missing")
         return np.array(out, dtype=object)
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
         tags.target_tags.required = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+    def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
+        """Bring a saved state up to date. An encoder in format 1 never saw a missing value."""
+        if version < 2 and "thresholds_" in state:
+            return {**state, "has_missing_": np.zeros(len(state["thresholds_"]), dtype=bool)}
+        return state
+
+
+def _check_y(y: ArrayLike) -> np.ndarray:
+    """Return `y` with numbers in a numeric type, so that they are not taken for class labels."""
+    values = check_values("y", y)
+    if values.dtype.kind not in "OSU":
+        return values
+    distinct = pd.unique(values.ravel().astype(object))
+    if all(isinstance(value, Number) for value in distinct):  # such as Decimals among floats
+        return values.astype(float)
+    numbers = distinct[pd.notna(pd.to_numeric(distinct, errors="coerce"))]
+    if len(numbers) > MOST_CLASSES:
+        raise ValueError(
+            f"y holds {len(numbers)} distinct numbers as text, such as {numbers[0]!r}, and each "
+            "would be a class of its own. Convert y to numbers, e.g. with pandas.to_numeric. If "
+            "they are class labels, give them names that are not numbers."
+        )
+    return values
+
+
+def _fit_column(
+    tree: Any, column: np.ndarray, target: np.ndarray, weights: np.ndarray | None
+) -> tuple[float, float, np.ndarray]:
+    """Return the mean, scale and splits of the rows that have a value."""
+    known = ~np.isnan(column)
+    if not known.any():
+        return 0.0, 1.0, np.empty(0)
+    column, target = column[known], target[known]
+    weights = None if weights is None else weights[known]
+    summary = describe_columns("X", column[:, None], weights)
+    return summary.mean[0], summary.std[0], _splits(tree, column, target, weights)
 
 
 def _splits(
