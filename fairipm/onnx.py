@@ -1,0 +1,214 @@
+"""Export the networks and `TreeBinEncoder` to ONNX, through skl2onnx."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fairipm._classifier import FairClassifier
+from fairipm._regressor import FairRegressor
+from fairipm._search import FairSearchCV
+from fairipm._tree_bins import TreeBinEncoder
+
+if TYPE_CHECKING:
+    from skl2onnx.common._container import ModelComponentContainer
+    from skl2onnx.common._topology import Operator, Scope, Variable
+
+__all__ = ["register"]
+
+
+def register() -> None:
+    """Teach skl2onnx to convert fairipm's networks and `TreeBinEncoder`.
+
+    Afterwards `skl2onnx.to_onnx` and `skl2onnx.convert_sklearn` accept a fitted `FairClassifier`,
+    `FairRegressor` or `TreeBinEncoder`, alone or in a pipeline. A fitted `FairSearchCV` is
+    converted as its `best_estimator_`. Calling this again does no harm.
+
+    Raises
+    ------
+    ImportError
+        If skl2onnx is not installed. The extra `onnx` brings it.
+
+    Notes
+    -----
+    The outputs follow skl2onnx's conventions. A classifier gives labels and probabilities, and
+    takes the options `zipmap` and `output_class_labels`. Labels that are not text come back as
+    integers. A regressor gives one column.
+
+    Each of our steps computes in float64, as it does in Python, and rounds its result to the type
+    of its input. So the runtime must support float64, even for float32 input. ONNX's maps hold
+    float32 only, so pass `options={"zipmap": False}` to get probabilities in float64.
+
+    A graph cannot raise an error. Where Python refuses a row for its NaN, the graph gives NaN for
+    the row's prediction or probabilities, and a label that means nothing.
+
+    Examples
+    --------
+    >>> import fairipm.onnx
+    >>> from fairipm.datasets import make_hiring
+    >>> from onnxruntime import InferenceSession
+    >>> from skl2onnx import to_onnx
+    >>> X, y, group = make_hiring(500, random_state=0)
+    >>> model = fairipm.FairRegressor(random_state=0).fit(X, y, sensitive_features=group)
+    >>> fairipm.onnx.register()
+    >>> runtime = InferenceSession(to_onnx(model, X[:1]).SerializeToString())
+    >>> (predictions,) = runtime.run(None, {"X": X})
+    >>> np.allclose(predictions[:, 0], model.predict(X))
+    True
+    """
+    try:
+        from skl2onnx import update_registered_converter
+    except ImportError as error:
+        raise ImportError(
+            "Export to ONNX needs skl2onnx. Install it with `pip install skl2onnx`, or install the "
+            'fairipm[onnx] extra: `pip install ".[onnx]"` in a clone.'
+        ) from error
+
+    options = {
+        "zipmap": [True, False, "columns"],
+        "output_class_labels": [False, True],
+        "nocl": [False],  # skl2onnx's ZipMap asks every classifier for it
+    }
+
+    def add(kind: type, shapes: Any, converter: Any, **extras: Any) -> None:
+        update_registered_converter(kind, f"Fairipm{kind.__name__}", shapes, converter, **extras)
+
+    add(FairClassifier, _classifier_shapes, _convert_classifier, options=options)
+    add(FairRegressor, _regressor_shapes, _convert_regressor)
+    add(TreeBinEncoder, _encoder_shapes, _convert_encoder)
+    # The parser replaces the search, so these never run. But only a converter may take options.
+    unused = lambda operator: None, lambda scope, operator, container: None
+    add(FairSearchCV, *unused, options=options, parser=_parse_search)
+
+
+class _Graph:
+    """Adds one operator's nodes to the model. A tensor is known by its name."""
+
+    def __init__(self, scope: Scope, container: ModelComponentContainer) -> None:
+        self.scope, self.container = scope, container
+
+    def node(self, kind: str, *inputs: str | ArrayLike, **attributes: int) -> str:
+        """Add a node whose inputs are names or constants, and return the name of its output."""
+        names = [x if isinstance(x, str) else self._constant(x) for x in inputs]
+        output = self.scope.get_unique_variable_name(kind.lower())
+        self.container.add_node(kind, names, [output], **attributes)
+        return output
+
+    def read(self, inputs: list[Variable]) -> str:
+        """Join the inputs, of which a data frame has one a column, in a float64 matrix."""
+        from onnx import TensorProto
+
+        # In float32, a threshold can round onto the value beside it, and a column's offset swamps
+        # the sum that the intercept is meant to cancel.
+        parts = [self.node("Cast", x.full_name, to=TensorProto.DOUBLE) for x in inputs]
+        return self.node("Concat", *parts, axis=1)
+
+    def write(self, name: str, output: Variable) -> None:
+        """Make a tensor the operator's output, in the type declared for that."""
+        to = output.type.to_onnx_type().tensor_type.elem_type
+        self.container.add_node("Cast", [name], [output.full_name], to=to)
+
+    def _constant(self, values: ArrayLike) -> str:
+        from onnx.helper import np_dtype_to_tensor_dtype
+
+        name = self.scope.get_unique_variable_name("constant")
+        array = np.asarray(values)
+        kind = np_dtype_to_tensor_dtype(array.dtype)
+        self.container.add_initializer(name, kind, array.shape, array.ravel().tolist())
+        return name
+
+
+def _raw_output(graph: _Graph, operator: Operator) -> str:
+    model, out = operator.raw_operator, graph.read(operator.inputs)
+    for depth, (coef, intercept) in enumerate(zip(model.coefs_, model.intercepts_, strict=True)):
+        if depth:  # not Relu, which a runtime may let turn NaN into 0
+            out = graph.node("Where", graph.node("Less", out, 0.0), 0.0, out)
+        out = graph.node("Add", graph.node("MatMul", out, coef), intercept)
+    return out
+
+
+def _convert_classifier(
+    scope: Scope, operator: Operator, container: ModelComponentContainer
+) -> None:
+    graph, classes = _Graph(scope, container), operator.raw_operator.classes_
+    logits = _raw_output(graph, operator)
+    if len(classes) == 2:  # the logistic function of z is the softmax of (0, z)
+        logits = graph.node("Mul", logits, [0.0, 1.0])
+    best = graph.node("ArgMax", logits, axis=1, keepdims=0)
+    labels = classes.astype(object if _is_text(classes) else np.int64)
+    graph.write(graph.node("Gather", labels, best), operator.outputs[0])
+    graph.write(graph.node("Softmax", logits, axis=1), operator.outputs[1])
+
+
+def _convert_regressor(
+    scope: Scope, operator: Operator, container: ModelComponentContainer
+) -> None:
+    graph = _Graph(scope, container)
+    out = _raw_output(graph, operator)
+    if getattr(operator.raw_operator, "loss", "squared_error") != "squared_error":
+        out = graph.node("Exp", out)
+    graph.write(out, operator.outputs[0])
+
+
+def _convert_encoder(scope: Scope, operator: Operator, container: ModelComponentContainer) -> None:
+    graph, encoder = _Graph(scope, container), operator.raw_operator
+    X = graph.read(operator.inputs)
+    missing = graph.node("IsNaN", X)
+    values = graph.node("Div", graph.node("Sub", X, encoder.mean_), encoder.scale_)
+    values = graph.node("Where", graph.node("And", missing, encoder.has_missing_), 0.0, values)
+
+    # Build the output in three blocks, then sort its columns by the input column they come from.
+    columns = np.arange(encoder.n_features_in_, dtype=np.int64)
+    split = np.repeat(columns, [len(thresholds) for thresholds in encoder.thresholds_])
+    gappy = columns[encoder.has_missing_]
+    thresholds = np.concatenate(encoder.thresholds_)
+    steps = graph.node("Greater", graph.node("Gather", X, split, axis=1), thresholds)
+    flags = graph.node("Concat", steps, graph.node("Gather", missing, gappy, axis=1), axis=1)
+    blocks = graph.node("Concat", values, graph.node("Where", flags, 1.0, 0.0), axis=1)
+    order = np.argsort(np.concatenate([columns, split, gappy]), kind="stable")
+    graph.write(graph.node("Gather", blocks, order, axis=1), operator.outputs[0])
+
+
+def _classifier_shapes(operator: Operator) -> None:
+    from skl2onnx.common.data_types import FloatTensorType, Int64TensorType, StringTensorType
+
+    classes, n_rows = operator.raw_operator.classes_, operator.inputs[0].get_first_dimension()
+    label_type = StringTensorType if _is_text(classes) else Int64TensorType
+    operator.outputs[0].type = label_type([n_rows])
+    _set_width(operator, len(classes))
+    if operator.scope_inst.get_options(operator.raw_operator, {"zipmap": True})["zipmap"] is True:
+        operator.outputs[1].type = FloatTensorType([n_rows, len(classes)])  # ZipMap has no float64
+
+
+def _regressor_shapes(operator: Operator) -> None:
+    _set_width(operator, 1)
+
+
+def _encoder_shapes(operator: Operator) -> None:
+    _set_width(operator, len(operator.raw_operator.get_feature_names_out()))
+
+
+def _set_width(operator: Operator, width: int) -> None:
+    """Give the last output its shape, and the type of float that the input has by now."""
+    from skl2onnx.common.data_types import guess_tensor_type
+
+    first = operator.inputs[0]
+    operator.outputs[-1].type = type(guess_tensor_type(first.type))(
+        [first.get_first_dimension(), width]
+    )
+
+
+def _parse_search(
+    scope: Scope, search: FairSearchCV, inputs: list[Variable], custom_parsers: Any = None
+) -> list[Variable]:
+    from skl2onnx._parse import _parse_sklearn
+
+    if options := scope.get_options(search):
+        scope.add_options(id(search.best_estimator_), options)
+    return _parse_sklearn(scope, search.best_estimator_, inputs, custom_parsers=custom_parsers)
+
+
+def _is_text(classes: np.ndarray) -> bool:
+    return isinstance(classes[0], str)
