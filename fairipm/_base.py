@@ -135,7 +135,7 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
                     run.advance(run.n_rounds, tick)
                 else:
                     self._train_with_callbacks(run, tick, context, X, y, metadata)
-            vars(self).update(run.fitted(0))
+            self.__dict__.update(run.fitted(0))
             self._warn_if_collapsed(problem.X, problem.target)
         return self
 

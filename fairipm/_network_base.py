@@ -128,11 +128,11 @@ class NetworkEstimator(FairEstimator):
         cells = StreamCells((len(strata.names), len(labels)), names, chunk.reference)
         stream = Stream(self._objective(), self._settings(), cells)
         if fresh:
-            vars(self).update(stream.start(X, target))
+            self.__dict__.update(stream.start(X, target))
         codes = cell_codes(strata.of_rows(target, len(target)), chunk)
         with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
             fitted = stream.learn(dict(vars(self)), X, target, codes, self.fairness_weight, tick)
-        vars(self).update(fitted)
+        self.__dict__.update(fitted)
         if len(target) >= _FEWEST_ROWS_TO_MEASURE:
             self._warn_if_collapsed(X, target)
 

@@ -178,7 +178,7 @@ class FairRegressor(Regressing, NetworkEstimator):
 
     @property
     def coef_(self) -> np.ndarray:
-        """A linear model's weights, of shape (n_features,). Under a log link they act on the log."""
+        """A linear model's weights, of shape (n_features,), before any log link."""
         return self._linear_layer()[0][0]
 
     @property

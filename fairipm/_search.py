@@ -186,7 +186,7 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
                     fairness_weight_name(self.estimator),
                     isinstance(self.fairness_weights, str),
                 )
-                vars(self).update(record(search.candidates, chosen, certifier, name, is_sorted))
+                self.__dict__.update(record(search.candidates, chosen, certifier, name, is_sorted))
             self.fit_warnings_ = messages
             warn(*messages)
         return self
@@ -203,7 +203,7 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         if self.confidence_level is not None:
             check_share("confidence_level", self.confidence_level)
             certifier = Certifier(gauge, data.clusters, self.certify_size, self.confidence_level)
-        options = {"scoring": self.scoring, "cv": self.cv, "n_jobs": self.n_jobs}
+        options: dict[str, Any] = {"scoring": self.scoring, "cv": self.cv, "n_jobs": self.n_jobs}
         search = Search(
             self.estimator, data, gauge, budgets, certifier, fairness_weights=fixed, **options
         )

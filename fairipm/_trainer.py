@@ -1,4 +1,4 @@
-"""What an estimator asks of a trainer. A trainer sees a problem and settings, never an estimator."""
+"""What an estimator asks of a trainer, which sees a problem and settings, never an estimator."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol

@@ -7,9 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fairipm import FairClassifier, FairRegressor
+from fairipm import FairClassifier, FairRegressor, metrics
 
 ESTIMATORS = [FairClassifier, FairRegressor]
+METRICS = {
+    name: getattr(metrics, f"{name}_unfairness")
+    for name in ("kolmogorov", "wasserstein", "lp", "kernel", "total_variation")
+}
 
 
 def toy(n=400, seed=0, shares=(0.6, 0.4)):

@@ -11,9 +11,8 @@ from sklearn.linear_model import LogisticRegression
 
 from fairipm import FairClassifier, FairnessWarning, FairRegressor, FairSearchCV, fairness_path
 from fairipm.metrics import make_fairness_scorer, unfairness_report
-from fairipm.metrics._unfairness import METRICS
 from fairipm.plot import GroupCDFDisplay
-from tests.helpers import ESTIMATORS, scores, toy
+from tests.helpers import ESTIMATORS, METRICS, scores, toy
 
 X, _, Y, GROUP = toy(240)
 N = len(Y)

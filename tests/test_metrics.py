@@ -17,8 +17,7 @@ from fairipm.metrics import (
     total_variation_unfairness,
     wasserstein_unfairness,
 )
-from fairipm.metrics._unfairness import METRICS
-from tests.helpers import plug_in
+from tests.helpers import METRICS, plug_in
 
 RNG = np.random.default_rng(0)
 N = 600

@@ -8,8 +8,7 @@ from hypothesis.extra.numpy import arrays
 
 from fairipm import FairClassifier, FairRegressor
 from fairipm.metrics import kernel_unfairness, kolmogorov_unfairness
-from fairipm.metrics._unfairness import METRICS
-from tests.helpers import scores
+from tests.helpers import METRICS, scores
 
 pytestmark = pytest.mark.filterwarnings("ignore::fairipm.FairnessWarning")
 ALL = {**METRICS, **{k: partial(kernel_unfairness, kernel=k) for k in ("gaussian", "laplacian")}}

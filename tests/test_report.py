@@ -5,8 +5,7 @@ from scipy import stats
 
 from fairipm import FairnessWarning
 from fairipm.metrics import unfairness_report
-from fairipm.metrics._unfairness import METRICS
-from tests.helpers import toy
+from tests.helpers import METRICS, toy
 
 
 def test_values_and_worst_pair():

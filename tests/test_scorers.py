@@ -27,8 +27,7 @@ from sklearn.svm import LinearSVC
 
 from fairipm import FairClassifier, FairnessWarning, FairRegressor, best_within_budget, metrics
 from fairipm.metrics import kolmogorov_scorer, kolmogorov_unfairness, make_fairness_scorer
-from fairipm.metrics._unfairness import METRICS
-from tests.helpers import toy
+from tests.helpers import METRICS, toy
 
 X, VALUE, Y, GROUP = toy(900)
 WEIGHT = np.random.default_rng(0).exponential(size=900)

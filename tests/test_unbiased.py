@@ -10,7 +10,7 @@ from fairipm._network.engine import stream
 from fairipm._network.engine.objective import Batch, Rates, Spec, objective
 from fairipm._network.engine.sampler import Sampler
 from fairipm._network.layers import Layer
-from fairipm._objective.kernels import pair_weights
+from fairipm._objective.losses import SquaredError
 from tests.helpers import full_objective
 
 LAM = 2.0
@@ -33,13 +33,13 @@ def gradients(draw, X, y, spec):
         batch = Batch(
             jax.numpy.asarray(X)[rows], jax.numpy.asarray(y)[rows], loss_weight, blocks, Rates(0, 0)
         )
-        pairs = pair_weights(*layout, spec.unbiased)
+        pairs = layout.pair_weights(spec.unbiased)
         layers = [Layer(W[None, None], np.zeros((1, 1), "f"))]
         gradient, _ = jax.grad(objective, has_aux=True)(layers, batch, pairs, LAM, 0.7, spec)
         return gradient[0].weight[0, 0]
 
     n = len(draw.rows)
-    layout = [np.broadcast_to(part, (n, *part.shape[1:])) for part in draw.blocks.layout]
+    layout = jax.tree.map(lambda a: np.broadcast_to(a, (n, *a.shape[1:])), draw.blocks.layout)
     each = jax.lax.map(
         lambda a: one(*a), (draw.rows, draw.loss_weight, layout), batch_size=min(n, 50)
     )
@@ -70,7 +70,7 @@ def test_fit_batches(sizes, n_groups, batch_size, weighted, kernel, by_loss, unb
     rng = np.random.default_rng(1)
     weights = rng.exponential(size=len(y)) if weighted else np.ones(len(y))
     sampler = Sampler(cells, n_groups, weights if weighted else None, batch_size, unbiased)
-    spec = Spec(False, by_loss, kernel, unbiased, "sgd")
+    spec = Spec(SquaredError(), by_loss, kernel, unbiased, "sgd")
     sampled = gradients(sampler.draw(rng, 100_000), X, y, spec)
     z = z_scores(sampled, X, y, cells, n_groups, weights, spec)
     assert z.max() < 4 if unbiased else z.max() > 8
@@ -78,7 +78,7 @@ def test_fit_batches(sizes, n_groups, batch_size, weighted, kernel, by_loss, unb
 
 def test_large_fit_batches():
     X, y, cells = population({0: 40, 1: 4, 2: 9})
-    spec = Spec(False, False, "energy", True, "sgd")
+    spec = Spec(SquaredError(), False, "energy", True, "sgd")
     draw = Sampler(cells, 3, None, 300, True).draw(np.random.default_rng(0), 3000)
     assert z_scores(gradients(draw, X, y, spec), X, y, cells, 3, np.ones(53), spec).max() < 4
 
@@ -112,7 +112,7 @@ def test_stream_batches(sizes, shape, longest_block, unbiased, monkeypatch):
     lengths = np.diff(bounds)
     options = {"shape": shape, "batch_size": 4, "unbiased": unbiased}
     draw = stream.lay_out(cells[arrivals], bounds[:-1], lengths, lengths.max(), **options)
-    spec = Spec(False, False, "energy", unbiased, "sgd")
+    spec = Spec(SquaredError(), False, "energy", unbiased, "sgd")
     sampled = gradients(draw._replace(rows=arrivals[draw.rows]), X, y, spec)
     z = z_scores(sampled, X, y, cells, shape[1], np.ones(len(y)), spec)
     assert z.max() < 4 if unbiased else z.max() > 8

@@ -98,7 +98,8 @@ def read_attributes(sensitive_features: Any, grouping: Grouping, n_rows: int) ->
 
 
 def with_references(attributes: list[Attribute], grouping: Grouping) -> list[Attribute]:
-    names, wanted = [attribute.name for attribute in attributes], grouping.reference
+    names = [attribute.name for attribute in attributes]
+    wanted: Any = grouping.reference
     if not isinstance(wanted, dict):
         wanted = dict.fromkeys(names, wanted)
     if unknown := [name for name in wanted if name not in names]:
@@ -139,7 +140,7 @@ def _sources(
     else:
         for name, source in grouping.attributes.items():
             estimated = list(source) if isinstance(source, dict) else None
-            keys = source.values() if isinstance(source, dict) else source
+            keys: Any = source.values() if isinstance(source, dict) else source
             if estimated is None and (not isinstance(source, list | tuple) or source in names):
                 keys = [source]
             wanted_by = f"The attribute {name!r}"

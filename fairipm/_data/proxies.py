@@ -1,6 +1,7 @@
 """Columns of membership probabilities: check them, and read them as row weights."""
 
 from collections.abc import Hashable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -85,7 +86,7 @@ def weak_groups(
     if weak.any():
         warn(
             f"The probabilities of {name!r} say almost nothing about who is in "
-            f"{quoted(labels[k] for k in np.flatnonzero(weak))}: they explain under {WEAK:.0%} of "
+            f"{quoted(compress(labels, weak))}: they explain under {WEAK:.0%} of "
             "the variance of membership. The true gap could be anything, whatever is measured. "
             "Use a better proxy, or merge that group with another."
         )

@@ -104,8 +104,7 @@ class Terms:
         stratum = np.where(self.attribute.codes < 0, -1, self.stratum)
         if self.membership is None:
             stratum = np.where(np.append(self.compared, False)[self.cells], stratum, -1)
-        active = self.compared.any(axis=1)
-        return (each for each in self.split_by_stratum(stratum) if active[each[0]])
+        return (each for each in self.split_by_stratum(stratum) if self.compared[each[0]].any())
 
     def split_by_stratum(self, stratum: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each value of `stratum` but -1, and the positions that hold it."""
@@ -197,7 +196,7 @@ def _check_cells(terms: Terms, people: People) -> None:
         return [terms.cell_name(*cell) for cell in np.argwhere(cells)]
 
     # A stratum with no rows at all is a class that did not occur, not a gap between groups.
-    occurs = terms.size.any(axis=1)
+    occurs = terms.size.sum(axis=1) > 0
     if people.controls is not None:
         lone = (np.bincount(terms.level, occurs) > 0) & (np.bincount(terms.level, active) == 0)
         occurs &= ~lone[terms.level]

@@ -69,7 +69,9 @@ class Candidates:
         with held_warnings():
             within = self.gauge.beyond_noise(list(zip(self._validated, by_fold, strict=True)))
         measured = np.maximum(pooled, within), unknown, unknown, unknown
-        candidate = Candidate(fairness_weight, np.array(scores), np.mean(losses), y_pred, *measured)
+        candidate = Candidate(
+            fairness_weight, np.array(scores), float(np.mean(losses)), y_pred, *measured
+        )
         candidate.warnings = messages
         self.all.append(candidate)
 
@@ -80,7 +82,7 @@ class Candidates:
             return np.full(len(self.budgets), np.nan)
 
     def loads(self, margins: np.ndarray | float = 0) -> np.ndarray:
-        """Return each candidate's unfairness over its budget, at the attribute where that is worst."""
+        """Return each candidate's unfairness over its budget, at its worst attribute."""
         unfairness = np.reshape([each.unfairness for each in self.all], (-1, len(self.budgets)))
         return ((unfairness + margins) / self.budgets).max(axis=1)
 

@@ -117,7 +117,7 @@ class Search:
         return values or self._propose(self._loads_with_slack(1))
 
     def _certify(self, certifier: Certifier) -> Candidate:
-        """Test ever better models, in an order that the held-out rows cannot affect, until one fails."""
+        """Test ever better models until one fails. The held-out rows cannot affect the order."""
         candidates, loads = self.candidates, self.candidates.loads()
         safe = self._loads_with_slack(_SAFE)
         order = [candidates.choose(safe)]

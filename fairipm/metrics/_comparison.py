@@ -61,7 +61,7 @@ class Needs(NamedTuple):
 
 @dataclass(frozen=True)
 class Panel:
-    """One quantity in one stratum of one attribute, whose distribution must not depend on the group."""
+    """One quantity in one stratum, whose distribution must not depend on one attribute."""
 
     terms: Terms
     attribute: int

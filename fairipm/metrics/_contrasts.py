@@ -106,7 +106,7 @@ def _signed_gap(panel: Panel, pair: list[int], sign: int, margin: float) -> Esti
 
 
 def _rates(panel: Panel, pair: list[int], cuts: Cuts, risk: float) -> list[Estimate]:
-    """Return two groups' favourable rates with exact limits, at the sizes that their noise implies."""
+    """Return two groups' favourable rates with exact limits at their effective sizes."""
     if panel.terms.membership is None:
         shares = np.where(panel.members == np.array(pair)[:, None], panel.shares, 0)
     else:

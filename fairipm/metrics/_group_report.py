@@ -164,7 +164,7 @@ def _cells(
     """Yield each group of a stratum: its code, label and size, its rows and their shares."""
     codes = terms.attribute.codes[rows]
     weights = np.ones(len(rows)) if terms.weights is None else terms.weights[rows]
-    for group in np.flatnonzero(terms.size[stratum]):
+    for group in np.flatnonzero(terms.size[stratum]).tolist():
         label, size = terms.attribute.labels[group], terms.size[stratum, group]
         mass = terms.mass[stratum, group] if terms.mass[stratum, group] > 0 else np.nan
         if terms.membership is None:

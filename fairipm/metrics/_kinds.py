@@ -126,7 +126,7 @@ def _ordered(values: Any) -> pd.Categorical | None:
     if isinstance(dtype, pd.CategoricalDtype):
         return pd.Categorical(values) if dtype.ordered else None
     if hasattr(dtype, "is_temporal") and type(dtype).__name__ == "Enum":  # of polars
-        return pd.Categorical(np.asarray(values), list(dtype.categories), ordered=True)
+        return pd.Categorical(np.asarray(values), list(values.dtype.categories), ordered=True)
     return None
 
 

@@ -115,7 +115,7 @@ def cuts_at_rates(
 
 
 def shortfall(rate: np.ndarray, other: np.ndarray, to_reference: bool) -> np.ndarray:
-    """Return 1 minus the ratio: to the other rate if that is the reference's, else to the higher."""
+    """Return 1 minus the ratio to the other rate if it is the reference's, else to the higher."""
     top = np.maximum(rate, other)
     bottom = rate if to_reference else np.minimum(rate, other)
     return 1 - np.divide(bottom, top, out=np.ones_like(top), where=top > 0)
@@ -128,8 +128,8 @@ class Ratio(Statistic):
 
     def exact(self, a: Sample, b: Sample, gap: Gap) -> float:
         cuts = self.range.among(gap.points)
-        rates = (self.range.rates(sample.at(cuts)) for sample in (a, b))
-        return float(shortfall(*rates, self.to_reference).max())  # type: ignore[call-arg]
+        rate, other = (self.range.rates(sample.at(cuts)) for sample in (a, b))
+        return float(shortfall(rate, other, self.to_reference).max())
 
     def on_grid(self, cdfs: np.ndarray, grid: Grid, pairs: Pairs) -> np.ndarray:
         rates = self.range.rates(grid.at(cdfs, self.range.among(grid.tops)))
@@ -152,9 +152,7 @@ def ratio(
                     f"of selection rates. Check the cut-off, pos_label and favorable={favorable!r}."
                 )
             if selected.all() and cuts.low == cuts.high and np.ptp(values):
-                warn(
-                    "Everybody is selected, so the ratio is 1 whatever the model. Check the cut-off."
-                )
+                warn("Everybody is selected, so the rates cannot differ. Check the cut-off.")
         return [Ratio(cuts, panel) for panel in comparison.panels]
 
     return Measure(statistics, Needs(direction=True, labels=not decision.has_cut_off))

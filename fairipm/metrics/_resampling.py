@@ -45,7 +45,7 @@ class Resampler:
             )
 
     def errors(self, n_resamples: int) -> Iterator[np.ndarray]:
-        """Yield the CDFs' sampling errors, by a bootstrap that gives each row a normal multiplier."""
+        """Yield the CDFs' sampling errors, by giving each row a normal multiplier."""
         rng = np.random.default_rng([*self._seed, 1])
         for n_draws in self._batches(n_resamples):
             multipliers = rng.standard_normal((n_draws, len(self._bins)), dtype=np.float32)

@@ -86,9 +86,9 @@ def warn_of_absent_groups(trained_on: Any, comparison: Comparison) -> None:
             trained_on.get(terms.attribute.name, []) if isinstance(trained_on, dict) else trained_on
         )
         known = np.asarray(known).tolist()
-        # A model may be audited on other groups than it was trained on, which is no cause for alarm.
+        # A model may be audited on other groups than it was trained on, and that is fine.
         if set(labels) < set(known):
             warn(
-                f"No rows for group {quoted(label for label in known if label not in labels)} among "
-                "those scored, so the score says nothing about it. Stratify the folds by group."
+                f"No rows for group {quoted(label for label in known if label not in labels)} "
+                "among those scored, so the score says nothing about it. Stratify folds by group."
             )

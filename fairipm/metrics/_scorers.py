@@ -54,7 +54,7 @@ class FairnessScorer(Scorer):
         if "control_columns" not in state:  # saved in format 1
             requests = {"control_features": True, **state["_requests"]}
             state = {**state, "control_columns": None, "_requests": requests}
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     def __call__(
         self,
@@ -116,7 +116,7 @@ class FairnessScorer(Scorer):
             argument = name.replace("features", "columns")
             if name in result:
                 raise ValueError(
-                    f"This scorer reads {argument}, but was also given {name}. Use one or the other."
+                    f"This scorer reads {argument}, but also got {name}. Use one or the other."
                 )
             result[name] = _take_columns(X, columns, argument)
         if "sensitive_features" not in result:

@@ -1,4 +1,4 @@
-"""The unfairness metrics. Each is the worst over attributes, pairs of groups, strata and classes."""
+"""The metrics. Each is the worst over attributes, pairs of groups, strata and classes."""
 
 from collections.abc import Callable
 from typing import Any, Literal

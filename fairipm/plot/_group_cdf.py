@@ -26,7 +26,7 @@ _RESOLUTION = 1 / 2000
 
 
 class GroupCDFDisplay:
-    """Each group's CDF with the largest gap marked, in a panel for each attribute, stratum and class.
+    """Each group's CDF and the largest gap, in a panel for each attribute, stratum and class.
 
     If there would be over 24 panels, it shows those with the largest gaps.
 
@@ -123,7 +123,7 @@ class GroupCDFDisplay:
             place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": "small"}
         titles = list(self.curves)
         for groups, indexes in legends:
-            lines = {}
+            lines: dict[Any, Any] = {}
             for index in indexes:
                 lines |= self._draw_panel(axes[index], titles[index], groups)
             host = axes[indexes[min(n_columns, len(indexes)) - 1]]

@@ -47,7 +47,9 @@ class Layout(NamedTuple):
     def of_two_runs(cls, run: int) -> "Layout":
         """Lay every block of a chunk out as `run` rows of one sample, then `run` of another."""
         group = np.repeat(np.arange(2, dtype=np.int32), run)[None]
-        return cls(group, 0 * group, np.full(group.shape, run, np.float32), np.float32([2]))
+        return cls(
+            group, 0 * group, np.full(group.shape, run, np.float32), np.array([2], np.float32)
+        )
 
     def pair_weights(self, unbiased: bool) -> Array:
         return pair_weights(*self, unbiased, jnp)
