@@ -102,10 +102,9 @@ class BudgetRule:
                 f"{missed_budget(self.max_unfairness, *figures)} Small folds have a high noise "
                 "floor; FairSearchCV pools them, which lowers it."
             )
-        if len(within) > 1 and np.ptp(scores[within]) <= 1e-3 * abs(scores[chosen]):
-            n_tied = np.count_nonzero(scores[within] == scores[chosen])
-            if n_tied > max(1, len(within) / 2):
-                warn(f"{UNINFORMATIVE_SCORE} The fairest of {n_tied} tied candidates was chosen.")
+        n_tied = np.count_nonzero(scores[within] == scores[chosen])
+        if n_tied > 1 and np.nanmax(scores) - np.nanmin(scores) <= 1e-3 * abs(scores[chosen]):
+            warn(f"{UNINFORMATIVE_SCORE} The fairest of {n_tied} tied candidates was chosen.")
         return chosen
 
     def __repr__(self) -> str:
@@ -120,7 +119,7 @@ def best_within_budget(*, score: str, unfairness: str, max_unfairness: float) ->
 
     It skips NaN and breaks ties toward the fairer model. If nothing meets the budget, it warns
     and takes the best score within one standard error of the lowest unfairness. It also warns if
-    most scores tie. It sees only the folds' results, so unlike `FairSearchCV` it cannot check the
+    all scores tie. It sees only the folds' results, so unlike `FairSearchCV` it cannot check the
     refitted model.
 
     Parameters

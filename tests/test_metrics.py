@@ -159,7 +159,9 @@ def test_a_criterion_is_parity_on_its_rows_or_losses(metric):
 )
 def test_hard_labels_agree_with_fairlearn(metric, names, criterion, peer):
     shared = {"sensitive_features": GROUP, "sample_weight": WEIGHT}
-    actual = metric(np.take(names, LABEL), np.take(names, HARD), criterion=criterion, **shared)
+    named = {"pos_label": 2} if names == [0, 2] else {}  # which is no usual pair
+    y_true, y_pred = np.take(names, LABEL), np.take(names, HARD)
+    actual = metric(y_true, y_pred, criterion=criterion, **named, **shared)
     assert actual == pytest.approx(peer(LABEL, HARD, **shared))
 
 
@@ -173,7 +175,8 @@ def test_multiclass_is_the_worst_class():
     rates = pd.crosstab(GROUP, hard, normalize="index")
     gap = pytest.approx((rates.max() - rates.min()).max())
     assert kolmogorov_unfairness(y, hard, sensitive_features=GROUP) == gap
-    assert kolmogorov_unfairness(None, np.take([*"abc"], hard), sensitive_features=GROUP) == gap
+    with pytest.warns(FairnessWarning, match="unordered classes"):
+        assert kolmogorov_unfairness(None, np.take([*"abc"], hard), sensitive_features=GROUP) == gap
     with pytest.warns(FairnessWarning, match="target_type"):
         kolmogorov_unfairness(None, hard, sensitive_features=GROUP)
     risk = kolmogorov_unfairness(y, proba, sensitive_features=GROUP, criterion="risk_parity")

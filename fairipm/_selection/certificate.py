@@ -108,7 +108,7 @@ def _check_provable(gauge: Gauge) -> None:
     refused = {
         f"the metric {metric!r}: only 'kolmogorov' and 'ratio' have a bound": metric
         not in ("kolmogorov", "ratio"),
-        "estimated groups: the reading of probabilities rests on an assumption": any(
+        "estimated groups, whose reading rests on an assumption": any(
             attribute.probabilities is not None for attribute in people.attributes
         ),
         "over_controls='mean': only the worst level has a bound": people.controls is not None

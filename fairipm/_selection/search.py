@@ -44,7 +44,7 @@ class Search:
         self._fixed = fairness_weights
         self._rows = np.arange(len(data.y)) if certifier is None else certifier.training_rows
         training = data if certifier is None else data.take(self._rows)
-        self._path = PreparedPath(estimator, *training[:3])
+        self._estimator, self._training = estimator, training
         grouping = check_grouping(fair_step(estimator).grouping)
         people = encode_people(
             training.metadata.sensitive_features, None, grouping, len(training.y)
@@ -97,6 +97,10 @@ class Search:
             candidate.training = self.candidates.measure(self._rows, y_pred[self._rows])
         candidate.warnings = [*messages, *doubts, *candidate.warnings]
         return y_pred
+
+    @cached_property
+    def _path(self) -> PreparedPath:
+        return PreparedPath(self._estimator, *self._training[:3])
 
     @cached_property
     def _features(self) -> Any:
