@@ -15,7 +15,7 @@ import optax
 from jax import Array
 
 from fairipm._network.engine.objective import Batch, Spec, objective
-from fairipm._network.engine.rows import Rows
+from fairipm._network.engine.rows import Rows, claim_device
 from fairipm._network.layers import Layer
 from fairipm._objective.kernels import pair_weights
 
@@ -53,6 +53,7 @@ def train(
 
     Return the new state and each step's loss and penalty, of shape (steps, 2, models).
     """
+    claim_device()
     settings = np.asarray(fairness_weights, np.float32), np.float32(bandwidth)
     history = [np.zeros((0, 2, len(fairness_weights)), np.float32)]
 

@@ -1,5 +1,6 @@
 """Standardised rows, gathered on the host into the arrays that a chunk holds."""
 
+import os
 from typing import Any
 
 import jax
@@ -12,6 +13,21 @@ from fairipm._network.engine.network import IndexedRows, SparseRows
 # A table that fits the cache is gathered faster on the device. A larger one is gathered faster on
 # the host, where its cache misses overlap with training.
 _RESIDENT_SIZE = 2**22
+
+_device_owner: int | None = None  # the process in which training started JAX's threads
+
+
+def claim_device() -> None:
+    """Call this before using JAX's device, on which a fork would wait for ever."""
+    global _device_owner
+    if _device_owner not in (None, os.getpid()):
+        raise RuntimeError(
+            "This process is a fork of one that has already trained a network. JAX's threads do "
+            'not survive a fork, so training would hang. Start workers with the "spawn" or '
+            '"forkserver" method, e.g. multiprocessing.get_context("spawn"), or use joblib\'s '
+            "default backend."
+        )
+    _device_owner = os.getpid()
 
 
 class DenseRows:
@@ -40,6 +56,7 @@ class ResidentRows:
         # One shape for any number of rows. The rest is never read, so its memory stays untouched.
         table = _aligned((_RESIDENT_SIZE // width, width))
         _standardise(X, center, scale, table[: X.shape[0]])
+        claim_device()
         self._table = jax.device_put(table[None])
 
     def take(self, index: np.ndarray) -> IndexedRows:
