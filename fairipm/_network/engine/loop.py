@@ -64,8 +64,8 @@ def train(
         advance(n_steps)
 
     running = None
-    # A GPU would otherwise multiply in reduced precision.
-    with jax.default_matmul_precision("float32"):
+    # A GPU would otherwise multiply in reduced precision, and optax mixes integers with floats.
+    with jax.default_matmul_precision("float32"), jax.numpy_dtype_promotion("standard"):
         for chunk, n_steps in chunks:
             state, values = _run_chunk(state, chunk, np.int32(n_steps), *settings, spec)
             # Waiting for the previous chunk only keeps the device busy and the queue short.
