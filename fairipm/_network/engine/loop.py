@@ -4,8 +4,8 @@ A compiled program sees only a chunk of fixed shape, never the data set. It ther
 number of rows, and Python regains control between chunks for progress reports and Ctrl-C.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +20,8 @@ from fairipm._network.layers import Layer
 from fairipm._objective.kernels import pair_weights
 
 SOLVERS = {"adam": optax.scale_by_adam(), "sgd": optax.identity()}
+# Each holds a few megabytes. A search needs only those of the candidate that it is fitting.
+_MOST_PROGRAMS = 32
 
 
 class State(NamedTuple):
@@ -87,8 +89,30 @@ def diverged() -> ValueError:
     )
 
 
-@partial(jax.jit, static_argnames="spec")
 def _run_chunk(
+    state: State,
+    chunk: Batch,
+    n_steps: np.int32,
+    fairness_weights: np.ndarray,
+    bandwidth: np.float32,
+    spec: Spec,
+) -> tuple[State, Array]:
+    leaves, structure = jax.tree.flatten((state, chunk))
+    program = _program(spec, (structure, *map(np.shape, leaves)))
+    return program(state, chunk, n_steps, fairness_weights, bandwidth)
+
+
+@lru_cache(_MOST_PROGRAMS)
+def _program(spec: Spec, shapes: Hashable) -> Callable[..., tuple[State, Array]]:
+    """Make a function of its own for each of `shapes`.
+
+    JAX keeps what it has traced and compiled for as long as the function lives, so dropping the
+    function is the way to free one program and leave the user's alone.
+    """
+    return jax.jit(partial(_steps, spec=spec))
+
+
+def _steps(
     state: State,
     chunk: Batch,
     n_steps: Array,
