@@ -8,12 +8,20 @@ from scipy import sparse
 
 # Within these bounds, any ratio of two scales is a finite float64.
 _LARGEST, _SMALLEST = 1e150, 1e-150
-# Up to this width sparse rows are expanded a chunk at a time, which is the faster way.
+# Beyond this width, sparse rows are never expanded whole.
 _MOST_EXPANDED_COLUMNS = 1024
 
 
 def is_wide_sparse(X: Any) -> bool:
     return sparse.issparse(X) and X.shape[1] > _MOST_EXPANDED_COLUMNS
+
+
+def column_counts(X: Any) -> np.ndarray:
+    """Count the stored values in each column of a CSR matrix."""
+    counts = np.zeros(X.shape[1], dtype=int)
+    for start in range(0, X.nnz, 2**20):  # in pieces, since NumPy widens what it counts
+        counts += np.bincount(X.indices[start : start + 2**20], minlength=len(counts))
+    return counts
 
 
 def row_slices(n_rows: int, row_size: int) -> Iterator[slice]:
@@ -48,7 +56,8 @@ def describe_columns(name: str, X: Any, weights: np.ndarray | None) -> Moments:
     span = np.where(varies, high - low, 1)
     weights = np.broadcast_to(1.0, X.shape[0]) if weights is None else weights
     # Moments of (x - low) / span, which lies in [0, 1] whatever the column's offset and units.
-    moments = _sparse_sums if is_wide_sparse(X) else _dense_sums
+    few_values = sparse.issparse(X) and 16 * X.nnz < X.shape[0] * X.shape[1]
+    moments = _sparse_sums if few_values or is_wide_sparse(X) else _dense_sums
     mean, square, nonzero = sum(moments(X, weights, low, span), np.zeros(1)) / weights.sum()
     std = np.sqrt(np.maximum(square - mean**2, 1e-24))
     two_valued = np.isclose(square, mean, rtol=1e-9, atol=0)

@@ -6,7 +6,7 @@ number of rows, and Python regains control between chunks for progress reports a
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from fairipm._network.engine.network import SparseRows
 from fairipm._network.engine.objective import Batch, Spec, objective
 from fairipm._network.engine.rows import Rows, claim_device
 from fairipm._network.layers import Layer
@@ -22,6 +23,9 @@ from fairipm._objective.kernels import pair_weights
 SOLVERS = {"adam": optax.scale_by_adam(), "sgd": optax.identity()}
 # Each holds a few megabytes. A search needs only those of the candidate that it is fitting.
 _MOST_PROGRAMS = 32
+_SMALL_STEP = 2**20  # rows times weights
+
+Tree = TypeVar("Tree")
 
 
 class State(NamedTuple):
@@ -65,10 +69,13 @@ def train(
             raise diverged()
         advance(n_steps)
 
-    running = None
+    running, turns = None, 0
     # A GPU would otherwise multiply in reduced precision, and optax mixes integers with floats.
     with jax.default_matmul_precision("float32"), jax.numpy_dtype_promotion("standard"):
         for chunk, n_steps in chunks:
+            if running is None:
+                turns = _turns(chunk)
+                state = _turned(state, turns)
             state, values = _run_chunk(state, chunk, np.int32(n_steps), *settings, spec)
             # Waiting for the previous chunk only keeps the device busy and the queue short.
             if running is not None:
@@ -76,7 +83,7 @@ def train(
             running = values, n_steps
     if running is not None:
         collect(*running)
-    state = jax.tree.map(np.array, state)
+    state = jax.tree.map(partial(np.array, order="C"), _turned(jax.device_get(state), -turns))
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
         raise diverged()
     return state, np.concatenate(history)
@@ -98,18 +105,24 @@ def _run_chunk(
     spec: Spec,
 ) -> tuple[State, Array]:
     leaves, structure = jax.tree.flatten((state, chunk))
-    program = _program(spec, (structure, *map(np.shape, leaves)))
+    n_weights = sum(layer.weight.size for layer in state.layers)
+    small = chunk.target.shape[1] * n_weights <= _SMALL_STEP
+    program = _program(spec, small, (structure, *map(np.shape, leaves)))
     return program(state, chunk, n_steps, fairness_weights, bandwidth)
 
 
 @lru_cache(_MOST_PROGRAMS)
-def _program(spec: Spec, shapes: Hashable) -> Callable[..., tuple[State, Array]]:
+def _program(spec: Spec, small: bool, shapes: Hashable) -> Callable[..., tuple[State, Array]]:
     """Make a function of its own for each of `shapes`.
 
     JAX keeps what it has traced and compiled for as long as the function lives, so dropping the
     function is the way to free one program and leave the user's alone.
     """
-    return jax.jit(partial(_steps, spec=spec))
+    options = None
+    if small and jax.default_backend() == "cpu":
+        # XLA would share out the gathering of a batch, which takes less than waking a thread.
+        options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    return jax.jit(partial(_steps, spec=spec), compiler_options=options)
 
 
 def _steps(
@@ -130,19 +143,21 @@ def _steps(
 
     # XLA would recompute a constant layout's weights for every block of every step.
     constant = chunk.blocks is None or len(chunk.blocks.layout.size) == 1
-    first_pairs = pairs_at(0)
+    first_pairs, turns = pairs_at(0), _turns(chunk)
 
     def step(index: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
         (layers, moments), history = carry
         batch, pairs = _select(chunk, index), first_pairs if constant else pairs_at(index)
         eased = batch.rates.eased(fairness_weights)
         gradient, values = jax.grad(objective, has_aux=True)(
-            layers, batch, pairs, eased, bandwidth, spec
+            _turned(layers, -turns), batch, pairs, eased, bandwidth, spec
         )
+        gradient = _turned(gradient, turns)
         direction, moments = solver.update(gradient, jax.tree.unflatten(structure, moments))
         rate = batch.rates.learning_rate / (1 + batch.rates.damping * eased)
+        rates = _turned(Layer(rate[:, None, None], rate[:, None]), turns)
         layers = [
-            Layer(old.weight - rate[:, None, None] * d.weight, old.bias - rate[:, None] * d.bias)
+            Layer(old.weight - rates.weight * d.weight, old.bias - rates.bias * d.bias)
             for old, d in zip(layers, direction, strict=True)
         ]
         history = jax.lax.dynamic_update_index_in_dim(history, values, index, 0)
@@ -150,6 +165,20 @@ def _steps(
 
     history = jnp.zeros((len(chunk.target), 2, len(fairness_weights)), jnp.float32)
     return jax.lax.fori_loop(jnp.uint32(0), n_steps.astype(jnp.uint32), step, (state, history))
+
+
+def _turns(chunk: Batch) -> int:
+    """Sparse rows pick weights by input, so the loop holds them as (inputs, models, outputs).
+
+    XLA keeps the layout that a loop's state arrives in, and would transpose it at every step.
+    """
+    return int(isinstance(chunk.x, SparseRows))
+
+
+def _turned(tree: Tree, turns: int) -> Tree:
+    """Roll the axes of the weights in `tree`, and of the solver's moments for them."""
+    axes = np.roll(range(3), turns).tolist()
+    return jax.tree.map(lambda leaf: leaf.transpose(axes) if leaf.ndim == 3 else leaf, tree)
 
 
 def _select(arrays: Any, index: Array | int) -> Any:
