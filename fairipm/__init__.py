@@ -4,6 +4,7 @@ from importlib import import_module
 from types import ModuleType
 
 from fairipm import datasets, metrics
+from fairipm._boosting import FairBoostingClassifier, FairBoostingRegressor
 from fairipm._budget import best_within_budget
 from fairipm._classifier import FairClassifier
 from fairipm._grouping import Grouping
@@ -16,6 +17,8 @@ from fairipm._warnings import FairnessWarning
 __version__ = "0.1.0"
 
 __all__ = [
+    "FairBoostingClassifier",
+    "FairBoostingRegressor",
     "FairClassifier",
     "FairRegressor",
     "FairSearchCV",

@@ -91,7 +91,7 @@ class Certifier:
             )
         has_room = value <= 0.8 * budget
         room = budget - value if has_room else budget / 2
-        # The bound's slack falls as 1 / √n. Twice the slack makes success likely, not just possible.
+        # The bound's slack falls as 1 / √n. Room for twice the slack makes success likely.
         needed = n_rows * max(2 * (bound - np.nan_to_num(value)) / room, 1.25) ** 2
         model = "this model" if has_room else "a model whose true unfairness is half the budget"
         return (

@@ -1,0 +1,132 @@
+"""All calls to LightGBM, which is optional and so is imported on first use."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import joblib
+import numpy as np
+from scipy import sparse
+from threadpoolctl import ThreadpoolController
+
+if TYPE_CHECKING:
+    from lightgbm import Booster, Dataset
+
+Params = dict[str, Any]
+
+_ALWAYS: Params = {
+    "verbosity": -1,
+    "metric": "None",
+    "feature_pre_filter": False,  # or constant features are fatal
+    "deterministic": True,
+    "force_col_wise": True,
+}
+# With fewer values than this, threads spend longer waiting for each other than they save.
+_WORTH_THREADS = 50_000
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = "lightgbm" in sys.modules
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def _lightgbm() -> Any:
+    try:
+        import lightgbm
+    except (ImportError, OSError) as error:  # an OSError means that OpenMP is missing
+        raise ImportError(
+            f"The boosting estimators need LightGBM, which could not be loaded ({error}). Install "
+            "it with `pip install 'fairipm[boosting]'`. It also needs OpenMP: `brew install "
+            "libomp` on macOS, or `apt-get install libgomp1` on Debian and Ubuntu."
+        ) from error
+    return lightgbm
+
+
+@cache
+def _openmp() -> ThreadpoolController:
+    _lightgbm()  # the controller sees only libraries that are already loaded
+    return ThreadpoolController().select(user_api="openmp")
+
+
+def count_threads(n_jobs: int | None, X: Any) -> int:
+    """Return the number of threads with which to work on `X`."""
+    if _forked:  # OpenMP would wait for ever for threads that only the parent process has
+        return 1
+    if n_jobs is not None:
+        cores = joblib.cpu_count()
+        return min(int(n_jobs), cores) if n_jobs > 0 else max(cores + 1 + int(n_jobs), 1)
+    if X.size < _WORTH_THREADS:
+        return 1
+    limits = [library["num_threads"] for library in _openmp().info()]
+    return min([joblib.cpu_count(only_physical_cores=True), *limits])
+
+
+def make_dataset(X: Any, categorical: Sequence[int], params: Params, **fields: Any) -> "Dataset":
+    """Bin the features. `fields` are those of a Dataset, such as `label`."""
+    options = {"categorical_feature": list(categorical), "params": _ALWAYS | params}
+    return _lightgbm().Dataset(_matrix(X), **options, **fields).construct()
+
+
+def train(dataset: "Dataset", params: Params, n_rounds: int) -> "Booster":
+    """Train under one of LightGBM's own objectives."""
+    booster = _lightgbm().Booster(_ALWAYS | params, dataset)
+    for _ in range(n_rounds):
+        booster.update()
+    return booster
+
+
+class Grower:
+    """Grows trees from given gradients. All arrays have the shape (outputs, rows)."""
+
+    def __init__(self, dataset: "Dataset", params: Params) -> None:
+        self._booster = _lightgbm().Booster(_ALWAYS | params | {"objective": "none"}, dataset)
+
+    def grow(self, gradient: np.ndarray, hessian: np.ndarray) -> None:
+        fields = [part.T if len(part) > 1 else part[0] for part in (gradient, hessian)]
+        self._booster.update(fobj=lambda raw, dataset: fields)
+
+    def output(self, start: np.ndarray) -> np.ndarray:
+        """Return `start` plus the sum of the trees on the training rows, in the type of `start`."""
+        outputs = []
+
+        # A metric is the only public way to read these without predicting them afresh.
+        def keep(raw: np.ndarray, dataset: "Dataset") -> list[Any]:
+            outputs.append(np.atleast_2d(raw.T).astype(start.dtype))
+            return []
+
+        self._booster.eval_train(keep)
+        outputs[0] += start[:, None]
+        return outputs[0]
+
+    def text(self) -> str:
+        return self._booster.model_to_string()
+
+
+def raw_output(booster: "Booster", X: Any, n_threads: int) -> np.ndarray:
+    """Return the sum of the trees, of shape (outputs, rows)."""
+    raw = booster.predict(_matrix(X), raw_score=True, num_threads=n_threads)
+    return np.atleast_2d(np.asarray(raw).T)
+
+
+def from_text(text: str) -> "Booster":
+    # Given the trees' sizes, LightGBM trusts them and parses in parallel. Editing a tree makes
+    # them wrong, and threads would hang a forked process.
+    return _lightgbm().Booster(model_str=re.sub(r"(?m)^tree_sizes=.*\n", "", text, count=1))
+
+
+def to_text(booster: "Booster") -> str:
+    if _forked:  # writing takes its number of threads from whichever call came last
+        raw_output(booster, np.zeros((1, booster.num_feature())), 1)
+    return booster.model_to_string()
+
+
+def _matrix(X: Any) -> Any:
+    return sparse.csr_matrix(X) if sparse.issparse(X) else X
