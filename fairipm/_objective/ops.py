@@ -23,7 +23,10 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 def _softplus(x: np.ndarray) -> np.ndarray:
-    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+    # np.log1p is vectorised on few processors. The last term restores what rounding `total` lost.
+    small = np.exp(-np.abs(x))
+    total = 1 + small
+    return np.maximum(x, 0) + np.log(total) + (small - (total - 1)) / total
 
 
 NUMPY = Ops(np, _sigmoid, _softplus, special.log_softmax)

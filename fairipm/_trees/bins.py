@@ -23,7 +23,7 @@ def bin_scores(scores: np.ndarray, n_bins: int) -> Bins:
     median = sample[len(sample) // 2]
     width = float(highest) - float(lowest)
     if width < 1e-20:
-        return Bins(np.zeros(len(scores), np.intp), np.full(n_bins, float(median)))
+        return Bins(np.zeros(len(scores), np.int32), np.full(n_bins, float(median)))
     deviations = np.sort(np.abs(sample[sample != median] - median))
     spread = float(deviations[len(deviations) // 2]) if len(deviations) else width
     spread = max(spread, 1e-15 * width)  # so that `u` fits in single precision
@@ -36,7 +36,7 @@ def bin_scores(scores: np.ndarray, n_bins: int) -> Bins:
     position = _squashed((scores - median) * (1 / spread))
     position *= 1 / step
     position += 0.5 - low / step
-    index = position.clip(0, n_bins - 1, out=position).astype(np.intp)
+    index = position.clip(0, n_bins - 1, out=position).astype(np.int32)
     grid = low + step * np.arange(n_bins)
     return Bins(index, median + spread * np.sign(grid) * np.expm1(np.abs(grid)))
 

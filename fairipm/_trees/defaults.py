@@ -32,9 +32,8 @@ def _dispersion(loss: Loss, target: np.ndarray, weights: np.ndarray | None) -> f
 
     It is 1 for labels and the squared error. For rare claims it is about the rows per claim.
     """
-    constant = np.repeat(loss.best_constant(target, weights)[:, None], len(target), axis=1)
-    first, second = (part / loss.multiple for part in loss.derivatives(constant, target))
-    spread, curvature = (
-        np.average(part.sum(axis=0), weights=weights) for part in (first**2, second)
-    )
-    return max(float(spread / curvature), 1.0)
+    if loss.link != "log":
+        return 1.0
+    constant = np.full((1, len(target)), loss.best_constant(target, weights).item())
+    first, second = (part[0] / loss.multiple for part in loss.derivatives(constant, target))
+    return max(float(np.average(first**2, 0, weights) / np.average(second, 0, weights)), 1.0)

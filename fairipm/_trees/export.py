@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+_LEAF = "{}\nnum_leaves=1\nnum_cat=0\nleaf_value=0\nshrinkage=1\n\n"
+
 
 def standalone(
     text: str,
@@ -19,9 +21,10 @@ def standalone(
 
     `categories` lists the labels of each column of categories, in the order of their codes.
     """
-    body, footer = text.split("\nend of trees\n")
+    body, footer = text.split("\nend of trees\n", 1)
     header, *trees = body.split("\nTree=")
-    # The first round has one tree for each output.
+    # The first round has one tree for each output. A callback can ask for a model before it.
+    trees = trees or [_LEAF.format(index) for index in range(len(intercepts))]
     shifts = [*intercepts.tolist(), *[0.0] * (len(trees) - len(intercepts))]
     trees = [_rescaled(tree, scale, shift) for tree, shift in zip(trees, shifts, strict=True)]
     header = header.replace("\nfeature_names=", f"\nobjective={objective}\nfeature_names=", 1)

@@ -133,6 +133,7 @@ class TreeRun:
         strength = self._fairness_weight * steps.easing(len(self._losses), self.n_rounds)
         raw, before = self._point.raw, self._point.gradient(strength)
         self._grower.grow(before, self._point.hessian * self._damping)
+        del self._point  # frees its arrays before the next are made
         self._point = point = self._gradient.at(self._grower.output(self._trainer.constant))
         if strength:
             after = point.gradient(strength)

@@ -86,35 +86,39 @@ class _Cells:
         self._factor = self._compared * terms.share[:, None, None] / (self._n_compared - 1)
 
         # A row in no cell is put in the first, with a share of 0.
-        stratum = np.maximum(terms.stratum, 0).astype(np.intp)
-        weights = (terms.stratum >= 0) * (1.0 if terms.weights is None else terms.weights)
+        stratum = np.maximum(terms.stratum, 0, dtype=np.int32)
+        weights = terms.stratum >= 0
+        weights = weights if terms.weights is None else weights * terms.weights
         per_mass = np.divide(1, terms.mass, out=np.zeros(compared.shape), where=compared)
         self._is_hard = terms.membership is None
         if terms.membership is None:
-            cells = np.maximum(terms.cells, 0).astype(np.intp)
+            cells = np.maximum(terms.cells, 0, dtype=np.int32)
             self._start = cells * n_bins
-            self._shares = (terms.cells >= 0) * weights * per_mass.ravel()[cells]
+            shares = ((terms.cells >= 0) * weights * per_mass.ravel()[cells])[None]
         else:
             self._start = stratum * n_bins
-            self._shares = np.ascontiguousarray(terms.membership.T * per_mass.T[:, stratum])
-            self._shares *= weights
+            shares = terms.membership.T * per_mass.T[:, stratum] * weights
+        self._shares = np.ascontiguousarray(shares, np.float32)
 
         self._stratum_start = stratum * n_bins if len(compared) > 1 else None
         carriers = None if self._is_hard else self._shares
         if smoothed is not None:
             carriers = _expected_shares(terms, smoothed, stratum, weights)
         # A stratum's witnesses sum to zero, which saves looking up the first.
-        self._contrasts = None if carriers is None else np.float32(carriers[1:] - carriers[0])
+        self._contrasts = None if carriers is None else carriers[1:] - carriers[0]
+        # NumPy widens keys and weights to 8 bytes, so all rows at once would fill the memory.
+        size = max(2**17, compared.size * n_bins)
+        self._chunks = [slice(first, first + size) for first in range(0, len(stratum), size)]
 
     def histograms(self, bins: Bins) -> np.ndarray:
         """Return each compared cell's distribution over the bins, and zeros for the others."""
-        n_strata, n_groups, n_bins = self._shape
-        keys = self._start + bins.index
-        if self._is_hard:
-            sums = np.bincount(keys, self._shares, n_strata * n_groups * n_bins)
-            return sums.reshape(self._shape)
-        by_group = [np.bincount(keys, shares, n_strata * n_bins) for shares in self._shares]
-        return np.stack([sums.reshape(n_strata, n_bins) for sums in by_group], axis=1)
+        result = np.zeros(self._shape)
+        tables = [result] if self._is_hard else list(result.swapaxes(0, 1))
+        for rows in self._chunks:
+            keys = (self._start[rows] + bins.index[rows]).astype(np.intp)
+            for table, shares in zip(tables, self._shares, strict=True):
+                table += np.bincount(keys, shares[rows], table.size).reshape(table.shape)
+        return result
 
     def excess(self, histograms: np.ndarray) -> np.ndarray:
         """Return `L P`, times each stratum's share."""
@@ -126,12 +130,16 @@ class _Cells:
         return excess
 
     def add_slopes(self, witness: np.ndarray, bins: Bins, slopes: np.ndarray) -> None:
-        if self._contrasts is None:
-            slopes += self._shares * witness.ravel().take(self._start + bins.index)
-            return
-        keys = bins.index if self._stratum_start is None else self._stratum_start + bins.index
-        for group, contrast in enumerate(self._contrasts, start=1):
-            slopes += contrast * witness[:, group].ravel().take(keys)
+        start: np.ndarray | None = self._start
+        carriers, tables = self._shares, [witness.ravel()]
+        if self._contrasts is not None:
+            start, carriers = self._stratum_start, self._contrasts
+            tables = [table.ravel() for table in witness.swapaxes(0, 1)[1:]]
+        for rows in self._chunks:
+            keys = bins.index[rows] if start is None else start[rows] + bins.index[rows]
+            keys = keys.astype(np.intp)
+            for table, shares in zip(tables, carriers, strict=True):
+                slopes[rows] += shares[rows] * table.take(keys)
 
 
 def _expected_shares(
