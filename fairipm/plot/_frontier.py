@@ -90,36 +90,16 @@ class FrontierDisplay:
         ax : matplotlib Axes
         """
         check_is_fitted(search, "cv_results_")
-        if isinstance(search, FairSearchCV):
-            return cls(**_read_fair_search(search)).plot(ax=ax)
-        budget = None
-        if isinstance(search.refit, BudgetRule):
-            score, unfairness = score or search.refit.score, unfairness or search.refit.unfairness
-            budget = search.refit.max_unfairness if unfairness == search.refit.unfairness else None
-        results = search.cv_results_
-        scores, values = frontier(results, score, unfairness)
-        floor = None
-        if X is not None:
-            scorer = search.scorer_[unfairness]
+        arguments = read_frontier(search, score, unfairness)
+        if X is not None and not isinstance(search, FairSearchCV):
+            scorer = search.scorer_[unfairness or search.refit.unfairness]
             if not isinstance(scorer, FairnessScorer):
                 raise ValueError(
                     "The noise floor needs a scorer from make_fairness_scorer. Leave out X."
                 )
             metadata = Metadata(sensitive_features, control_features)
-            floor = mean_fold_noise_floor(search, scorer, X, y, metadata, groups)
-        swept = [key for key in results if key.endswith("_fairness_weight")]
-        return cls(
-            scores=scores,
-            unfairness=values,
-            fairness_weights=np.ma.filled(results[swept[0]].astype(float), np.nan).tolist()
-            if swept
-            else None,
-            max_unfairness=budget,
-            noise_floor=floor,
-            best_index=getattr(search, "best_index_", None),
-            score_name=str(score),
-            unfairness_name=f"unfairness ({unfairness})",
-        ).plot(ax=ax)
+            arguments["noise_floor"] = mean_fold_noise_floor(search, scorer, X, y, metadata, groups)
+        return cls(**arguments).plot(ax=ax)
 
     def plot(self, ax: "Axes | None" = None) -> Self:
         """Draw on `ax`, or else on a new figure."""
@@ -146,6 +126,30 @@ class FrontierDisplay:
         ax.legend(loc="best")
         self.figure_, self.ax_ = ax.figure, ax
         return self
+
+
+def read_frontier(
+    search: Any, score: str | None = None, unfairness: str | None = None
+) -> dict[str, Any]:
+    """Return the arguments of a `FrontierDisplay`."""
+    if isinstance(search, FairSearchCV):
+        return _read_fair_search(search)
+    results, budget = search.cv_results_, None
+    if isinstance(search.refit, BudgetRule):
+        score, unfairness = score or search.refit.score, unfairness or search.refit.unfairness
+        budget = search.refit.max_unfairness if unfairness == search.refit.unfairness else None
+    scores, values = frontier(results, score, unfairness)
+    swept = [key for key in results if key.endswith("_fairness_weight")]
+    weights = np.ma.filled(results[swept[0]].astype(float), np.nan).tolist() if swept else None
+    return {
+        "scores": scores,
+        "unfairness": values,
+        "fairness_weights": weights,
+        "max_unfairness": budget,
+        "best_index": getattr(search, "best_index_", None),
+        "score_name": str(score),
+        "unfairness_name": f"unfairness ({unfairness})",
+    }
 
 
 def _read_fair_search(search: FairSearchCV) -> dict[str, Any]:

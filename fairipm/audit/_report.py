@@ -1,0 +1,283 @@
+"""The public class: it gathers the numbers, and hands them to the page."""
+
+import os
+import platform
+import shutil
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from numbers import Integral
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+import pandas as pd
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+
+from fairipm import __version__
+from fairipm._data.problem import Metadata
+from fairipm._grouping import Grouping
+from fairipm._types import (
+    Columns,
+    Criterion,
+    Favorable,
+    Label,
+    MatrixLike,
+    ResponseMethod,
+    RowLoss,
+    Seed,
+    SelectionRate,
+    TargetType,
+)
+from fairipm._warnings import held_warnings, warn
+from fairipm.audit import _page
+from fairipm.audit._budget import budget_table
+from fairipm.audit._contents import Contents
+from fairipm.audit._numbers import Resampling, measure
+from fairipm.audit._questions import Question
+from fairipm.audit._searches import read_search, stable_repr
+from fairipm.metrics._comparison import Options
+from fairipm.metrics._group_report import compare_for_table
+from fairipm.metrics._ratios import Decision
+from fairipm.metrics._report import check_resampling
+
+_LIBRARIES = "numpy", "scipy", "pandas", "scikit-learn", "matplotlib", "jax", "lightgbm"
+
+
+class AuditReport:
+    """How a model treats each group, as one HTML page for a reader who is not a statistician.
+
+    Build one with `from_predictions` or `from_estimator`. Then `save` it, or leave it as the last
+    line of a notebook's cell. The page needs no network or script, and gives no legal verdict.
+
+    The page holds no row of data. Its curves are drawn on a coarse grid, and only for groups of 10
+    rows or more, and it withholds the figures of a group of under 5 rows. `groups` has them all.
+
+    Attributes
+    ----------
+    title : str
+    groups : DataFrame
+        The table of `group_report`.
+    distances : DataFrame
+        The table of `unfairness_report`, with all of its columns.
+    budget : DataFrame or None
+        For each `attribute` with a `budget`: the `metric`, its `value` on the audited rows, and its
+        interval `ci_low`, `ci_high`.
+    alternatives : DataFrame or None
+        A row for each candidate of the search, with its `outcome`.
+    warnings : list of str
+        The fairness warnings that the audit raised.
+    settings, versions : dict of str
+        The arguments that were used, and the libraries that were installed.
+
+    See Also
+    --------
+    fairipm.metrics.group_report : The table by group, without the page.
+
+    Examples
+    --------
+    >>> hired, sex = [1] * 40 + [0] * 60 + [1] * 20 + [0] * 80, ["m"] * 100 + ["f"] * 100
+    >>> report = AuditReport.from_predictions(None, hired, sensitive_features=sex, random_state=0)
+    >>> report.groups[["group", "selection_rate", "impact_ratio"]].round(2)
+      group  selection_rate  impact_ratio
+    0     f             0.2           0.5
+    1     m             0.4           1.0
+    >>> report.save("audit.html")  # doctest: +SKIP
+    """
+
+    def __init__(self, contents: Contents, *, title: str) -> None:
+        self._contents, self.title = contents, title
+        self.groups, self.distances = contents.findings.groups, contents.findings.distances
+        self.budget, self.warnings = contents.budget, contents.warnings
+        self.alternatives = None if contents.search is None else contents.search.alternatives
+        self.settings, self.versions = contents.settings, contents.versions
+
+    @classmethod
+    def from_predictions(
+        cls,
+        y_true: ArrayLike | None,
+        y_pred: ArrayLike,
+        *,
+        sensitive_features: Columns,
+        control_features: Columns | None = None,
+        grouping: Grouping | None = None,
+        criterion: Criterion = "statistical_parity",
+        sample_weight: ArrayLike | None = None,
+        pos_label: Label = None,
+        labels: ArrayLike | None = None,
+        target_type: TargetType = "auto",
+        n_strata: int = 4,
+        loss: RowLoss = "auto",
+        power: float = 1.5,
+        threshold: float | None = None,
+        selection_rate: SelectionRate = None,
+        favorable: Favorable = "high",
+        n_resamples: int = 200,
+        confidence_level: float = 0.95,
+        random_state: Seed = None,
+        title: str = "Fairness audit",
+    ) -> Self:
+        """Audit any model's decisions or scores.
+
+        The other arguments are those of `group_report`.
+
+        Parameters
+        ----------
+        random_state : int, RandomState or None, default=None
+            Seeds the resampling. The same int gives the same page, byte for byte.
+        title : str, default="Fairness audit"
+            The page's heading.
+
+        Returns
+        -------
+        report : AuditReport
+        """
+        metadata = Metadata(sensitive_features, control_features, sample_weight)
+        options = Options(
+            criterion, grouping, pos_label, labels, target_type, n_strata, loss, power
+        )
+        check_resampling(n_resamples, confidence_level)
+        resampling = Resampling(n_resamples, confidence_level, random_state)
+        decision = Decision(threshold, selection_rate, favorable)
+        with held_warnings() as messages:
+            comparison = compare_for_table(y_true, y_pred, metadata, options, decision)
+            findings = measure(comparison, None, metadata, options, decision, resampling)
+        warn(*messages)
+        settings = _settings(options, decision, resampling)
+        return cls(Contents(findings, messages, settings, _versions()), title=title)
+
+    @classmethod
+    def from_estimator(
+        cls,
+        estimator: BaseEstimator,
+        X: MatrixLike,
+        y: ArrayLike | None = None,
+        *,
+        sensitive_features: Columns | None = None,
+        control_features: Columns | None = None,
+        sample_weight: ArrayLike | None = None,
+        response_method: ResponseMethod | None = None,
+        max_unfairness: float | Mapping[Hashable, float] | None = None,
+        n_resamples: int = 200,
+        confidence_level: float = 0.95,
+        random_state: Seed = None,
+        title: str = "Fairness audit",
+        **params: Any,
+    ) -> Self:
+        """Audit a fitted model, pipeline or search, preferably on rows that it never saw.
+
+        What you leave out comes from the model. A fair estimator gives its `criterion`, `grouping`
+        and `n_strata`. A search with a budget gives that, and its fairness scorer's arguments and
+        columns. If a classifier is left with no cut-off, its `predict` gives the selection rates.
+
+        Parameters
+        ----------
+        estimator : fitted estimator
+            For a `FairSearchCV`, `GridSearchCV` or `RandomizedSearchCV`, the page also lists every
+            alternative that was tried.
+        X : array, data frame or sparse matrix of shape (n_samples, n_features)
+        y : array of shape (n_samples,), default=None
+            The true outcomes. Every criterion but statistical parity needs them.
+        sensitive_features : array or data frame, default=None
+            Each row's group. Required, unless the search's scorer has `sensitive_columns`.
+        control_features : array or data frame, default=None
+            Groups are compared within each level. A model does not remember those that it was
+            trained with, so pass them again to ask the same question.
+        sample_weight : array of shape (n_samples,), default=None
+        response_method : {"auto", "predict_proba", "decision_function", "predict"}, default=None
+            By default the search's, or else "auto": probabilities, if the model has them.
+        max_unfairness : float or dict, default=None
+            The budget to check, by default the search's. Without a search it is a Kolmogorov gap.
+        n_resamples : int, default=200
+        confidence_level : float, default=0.95
+        random_state : int, RandomState or None, default=None
+        title : str, default="Fairness audit"
+        **params
+            Any other argument of `group_report`, such as `criterion`, `grouping` or `threshold`.
+            None counts as left out, so pass `Grouping()` to undo the model's grouping.
+
+        Returns
+        -------
+        report : AuditReport
+
+        Examples
+        --------
+        >>> from sklearn.linear_model import LinearRegression
+        >>> from fairipm.datasets import make_hiring
+        >>> X, y, group = make_hiring(1000, random_state=0)
+        >>> model = LinearRegression().fit(X[:500], y[:500])
+        >>> report = AuditReport.from_estimator(
+        ...     model, X[500:], y[500:], sensitive_features=group[500:], max_unfairness=0.05
+        ... )
+        >>> bool(report.budget.loc[0, "ci_low"] > 0.05)
+        True
+        """
+        check_resampling(n_resamples, confidence_level)
+        resampling = Resampling(n_resamples, confidence_level, random_state)
+        given, budget = Metadata(sensitive_features, control_features, sample_weight), None
+        with held_warnings() as messages:
+            question = Question(estimator, X, y, given, response_method, params)
+            (comparison, options), decision = question.scores(), question.decision
+            budgets = question.budgets(max_unfairness, comparison.people.names)
+            decided = question.decisions(comparison)
+            findings = measure(
+                comparison, decided, question.metadata, options, decision, resampling
+            )
+            if budgets:
+                budget = budget_table(question.for_budget(), question.scorer, budgets, resampling)
+        warn(*messages)
+        search = question.search
+        settings = {
+            "model": stable_repr(search.best_estimator_ if search is estimator else estimator),
+            "response_method": repr(question.scorer.response_method),
+            **({"budget's metric": stable_repr(question.scorer)} if budgets else {}),
+            **_settings(options, decision, resampling),
+        }
+        record = None if search is None else read_search(search)
+        changed = [] if question.budget is None else question.changed
+        contents = Contents(findings, messages, settings, _versions(), budget, record, changed)
+        return cls(contents, title=title)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the page as one UTF-8 file. If that fails, a file already there is left as it was.
+
+        Parameters
+        ----------
+        path : str or Path
+        """
+        page = _page.document(self._contents, self.title).encode("utf-8", "backslashreplace")
+        target = Path(path).resolve()
+        if not target.parent.is_dir():
+            raise FileNotFoundError(f"Cannot save {str(path)!r}: its folder does not exist.")
+        # Beside the target, because a file is replaced in one step only within its file system.
+        with TemporaryDirectory(dir=target.parent) as folder:
+            draft = Path(folder, target.name)
+            draft.write_bytes(page)
+            if target.is_file():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+
+    def _repr_html_(self) -> str:
+        return _page.fragment(self._contents, self.title)
+
+    def __repr__(self) -> str:
+        return f"<AuditReport {self.title!r}, of {self._contents.findings.scope.n_rows:,} rows>"
+
+
+def _settings(options: Options, decision: Decision, resampling: Resampling) -> dict[str, str]:
+    settings = options._asdict() | vars(decision) | resampling._asdict()
+    if options.labels is not None:
+        settings["labels"] = pd.Index(options.labels).tolist()
+    shown = {name: stable_repr(value) for name, value in settings.items() if value is not None}
+    if not isinstance(resampling.random_state, Integral):
+        shown["random_state"] = "no fixed seed, so the ranges can differ a little between runs"
+    return shown
+
+
+def _versions() -> dict[str, str]:
+    versions = {"fairipm": __version__, "Python": platform.python_version()}
+    for name in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    return versions
