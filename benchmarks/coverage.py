@@ -1,13 +1,17 @@
-"""How often the report's 95% interval holds the truth, and how often its test cries wolf."""
+"""How often the reports' 95% intervals hold the truth, and how often the test cries wolf."""
 
+import warnings
 from functools import partial
 
 import numpy as np
 import pandas as pd
 from scipy import integrate, optimize, stats
 
-from benchmarks.measure import timed
-from fairipm.metrics import unfairness_report
+from benchmarks.measure import race
+from fairipm import FairnessWarning, Grouping
+from fairipm.metrics import group_report, kolmogorov_unfairness, unfairness_report
+
+N_RESAMPLES = 39  # the fewest whose 95th percentile is not their largest, to keep the runs short
 
 
 def true_values(shift, share):
@@ -25,42 +29,206 @@ def true_values(shift, share):
     return np.array([gap(shift / 2), shift, l2, 2**0.5 * l2, variation])
 
 
+def true_values_of_steps(a, b):
+    """The metrics between two distributions on 0, 1, 2, ..., given as probabilities."""
+    gap = np.abs(np.cumsum(a) - np.cumsum(b))
+    l2 = np.linalg.norm(gap)
+    return np.array([gap.max(), gap.sum(), l2, 2**0.5 * l2, np.abs(np.subtract(a, b)).sum() / 2])
+
+
+# A case is a function that draws a report's arguments, and the five metrics' true values.
+
+
+def scores(sizes, shift, weight_spread=0):
+    groups = np.repeat(range(len(sizes)), sizes)
+
+    def draw(rng):
+        return {
+            "y_pred": rng.normal(size=len(groups)) + shift * (groups == 1),
+            "sensitive_features": groups,
+            "sample_weight": rng.lognormal(sigma=weight_spread, size=len(groups)),
+        }
+
+    return draw, true_values(shift, np.mean(groups == 1))
+
+
+def decisions(sizes, rates, selected_weight=1):
+    """The selected are sampled `selected_weight` times too seldom, and weighted to undo that."""
+    groups, rates = np.repeat(range(len(sizes)), sizes), np.array(rates)
+    sampled = rates / (rates + selected_weight * (1 - rates))
+
+    def draw(rng):
+        selected = rng.random(len(groups)) < sampled[groups]
+        weights = np.where(selected, selected_weight, 1)
+        return {"y_pred": 1 * selected, "sensitive_features": groups, "sample_weight": weights}
+
+    return draw, true_values_of_steps(*([1 - rate, rate] for rate in (rates.min(), rates.max())))
+
+
+def tied_scores(sizes, a, b):
+    def draw(rng):
+        values = [rng.choice(len(p), size, p=p) for size, p in zip(sizes, (a, b), strict=True)]
+        return {
+            "y_pred": 1.0 * np.concatenate(values),
+            "sensitive_features": np.repeat([0, 1], sizes),
+        }
+
+    return draw, true_values_of_steps(a, b)
+
+
+def mean_over_levels(sizes, shifts):
+    levels = np.repeat(range(len(sizes)), sizes)
+    groups = np.arange(len(levels)) % 2
+
+    def draw(rng):
+        return {
+            "y_pred": rng.normal(size=len(levels)) + levels + np.take(shifts, levels) * groups,
+            "sensitive_features": groups,
+            "control_features": levels,
+            "grouping": Grouping(over_controls="mean"),
+        }
+
+    return draw, np.average([true_values(shift, 0.5) for shift in shifts], axis=0, weights=sizes)
+
+
 def run(output):
-    simulate(output)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FairnessWarning)  # small and constant cells are the point
+        simulate(output)
+        simulate_groups(output)
     time_reports(output)
 
 
 def simulate(output):
-    n_runs, rows, rng = 5 if output.quick else 500, [], np.random.default_rng(0)
-    for sizes, shift in [
-        *(((800, 200), shift) for shift in (0, 0.1, 0.5)),
-        *(((80, 20), shift) for shift in (0, 0.5)),
-        ((500, 300, 150, 50), 0),
-    ]:
-        groups = np.repeat(range(len(sizes)), sizes)
+    tied = [0.7, 0.2, 0.1]
+    cases = {
+        "Fair scores, groups of 800 and 200": scores((800, 200), 0),
+        "Scores 0.1 SD apart, groups of 800 and 200": scores((800, 200), 0.1),
+        "Scores 0.5 SD apart, groups of 800 and 200": scores((800, 200), 0.5),
+        "Fair scores, groups of 80 and 20": scores((80, 20), 0),
+        "Scores 0.5 SD apart, groups of 80 and 20": scores((80, 20), 0.5),
+        "Fair scores, groups of 500, 300, 150 and 50": scores((500, 300, 150, 50), 0),
+        "Fair scores, groups of 1,000 and 10": scores((1000, 10), 0),
+        "Scores 0.5 SD apart, groups of 1,000 and 10": scores((1000, 10), 0.5),
+        "Fair scores of three values, groups of 400 and 100": tied_scores((400, 100), tied, tied),
+        "Scores of three values, 0.2 apart, groups of 400 and 100": tied_scores(
+            (400, 100), tied, [0.5, 0.3, 0.2]
+        ),
+        "Fair scores, log-normal weights, groups of 400 and 100": scores((400, 100), 0, 1),
+        "Scores 0.5 SD apart, log-normal weights, groups of 400 and 100": scores(
+            (400, 100), 0.5, 1
+        ),
+        "Nobody selected, groups of 200 and 20": decisions((200, 20), (0, 0)),
+        "Selection rates 0 and 10%, groups of 200 and 20": decisions((200, 20), (0, 0.1)),
+        "Selection rates 0 and 15%, groups of 200 and 20": decisions((200, 20), (0, 0.15)),
+        "Selection rates both 1%, groups of 1,000 and 100": decisions((1000, 100), (0.01, 0.01)),
+        "Selection rates 60%, 40% and 50%, groups of 2,000, 2,000 and 12": decisions(
+            (2000, 2000, 12), (0.6, 0.4, 0.5)
+        ),
+        "Selection rates both 30%, the selected weighted 10, groups of 1,000": decisions(
+            (1000, 1000), (0.3, 0.3), 10
+        ),
+        "Selection rates 30% and 20%, the selected weighted 10, groups of 1,000 and 300": decisions(
+            (1000, 300), (0.3, 0.2), 10
+        ),
+        "Fair scores, mean over control levels of 300, 100 and 40": mean_over_levels(
+            (300, 100, 40), (0, 0, 0)
+        ),
+        "Scores 0, 0.5 and 1 SD apart, mean over control levels of 300, 100 and 40": (
+            mean_over_levels((300, 100, 40), (0, 0.5, 1))
+        ),
+    }
+    n_runs, rows, rng = 2 if output.quick else 200, [], np.random.default_rng(0)
+    for name, (draw, truth) in cases.items():
         reports = pd.concat(
-            unfairness_report(
-                None,
-                rng.normal(size=len(groups)) + shift * (groups == 1),
-                sensitive_features=groups,
-                random_state=seed,
-            )
+            unfairness_report(None, **draw(rng), n_resamples=N_RESAMPLES, random_state=seed)
             for seed in range(n_runs)
         )
-        truth = np.tile(true_values(shift, np.mean(groups == 1)), n_runs)
-        covered = (reports["ci_low"] <= truth) & (truth <= reports["ci_high"])
-        row = {"Group sizes": ", ".join(map(str, sizes)), "Shift": f"{shift:g}"}
-        for name, hits in {"Coverage": covered, "p < 0.05": reports["p_value"] < 0.05}.items():
+        covered = holds(reports["ci_low"], np.tile(truth, n_runs), reports["ci_high"])
+        row = {"Case": name}
+        for title, hits in {"Coverage": covered, "p ≤ 0.05": reports["p_value"] <= 0.05}.items():
             by_metric = hits.groupby(level=0).mean()
-            row[name] = f"{by_metric.min():.1%} to {by_metric.max():.1%}"
+            ends = dict.fromkeys(f"{end:.1%}" for end in (by_metric.min(), by_metric.max()))
+            row[title] = " to ".join(ends)
         rows.append(row)
     output.table("coverage", rows)
 
 
+def simulate_groups(output):
+    """The true values are those against whichever group the report took as its reference."""
+    cases = {
+        "Selection rates 50% and 40%, groups of 500": ((500, 500), (0.5, 0.4), 1),
+        "Selection rates 4% and 1%, groups of 500": ((500, 500), (0.04, 0.01), 1),
+        "Selection rates both 1%, groups of 1,000 and 100": ((1000, 100), (0.01, 0.01), 1),
+        "Selection rates 50% and 30%, groups of 1,000 and 12": ((1000, 12), (0.5, 0.3), 1),
+        "Selection rates all 30%, ten groups of 100": ((100,) * 10, (0.3,) * 10, 1),
+        "Selection rates 30% and 20%, the selected weighted 10, groups of 1,000 and 300": (
+            (1000, 300),
+            (0.3, 0.2),
+            10,
+        ),
+    }
+    n_runs, rows, rng = 2 if output.quick else 300, [], np.random.default_rng(0)
+
+    def add_row(name, draw, true_gap, rates):
+        hits = []
+        for seed in range(n_runs):
+            report = group_report(None, **draw(rng), n_resamples=N_RESAMPLES, random_state=seed)
+            others = report[report["gap_low"] < report["gap_high"]]
+            (reference,) = report["group"].drop(others.index)
+            own = others["group"].to_numpy(int)
+            truths = {
+                "gap": true_gap(own, reference),
+                "impact_ratio": rates[own] / rates[reference],
+            }
+            hits.append(
+                [holds(others[f"{k}_low"], v, others[f"{k}_high"]) for k, v in truths.items()]
+            )
+        gap, ratio = (f"{share:.1%}" for share in np.mean(hits, axis=(0, 2)))
+        rows.append(
+            {"Case": name, "Coverage of the gap": gap, "Coverage of the impact ratio": ratio}
+        )
+
+    for name, (sizes, rates, weight) in cases.items():
+        rates = np.array(rates)
+        draw, _ = decisions(sizes, rates, weight)
+        add_row(name, draw, lambda own, other, rates=rates: rates[own] - rates[other], rates)
+    for name, (sizes, shift) in {
+        "Scores 0.5 SD apart, cut at 1, groups of 400 and 100": ((400, 100), 0.5),
+        "Scores 0.5 SD apart, cut at 1, groups of 400 and 12": ((400, 12), 0.5),
+        "Fair scores, cut at 1, ten groups of 50": ((50,) * 10, 0),
+    }.items():
+        (draw, _), means = scores(sizes, shift), shift * (np.arange(len(sizes)) == 1)
+        add_row(
+            name,
+            lambda rng, draw=draw: {**draw(rng), "threshold": 1},
+            lambda own, other, means=means: 2 * stats.norm.cdf((means[own] - means[other]) / 2) - 1,
+            stats.norm.sf(1 - means),
+        )
+    output.table("group-coverage", rows)
+
+
+def holds(low, truth, high):
+    return (low <= truth + 1e-12) & (truth <= high + 1e-12)
+
+
 def time_reports(output):
-    n_rows, rows, rng = 2000 if output.quick else 100_000, [], np.random.default_rng(0)
-    for n_groups in 2, 10:
-        scores, groups = rng.random(n_rows), rng.integers(n_groups, size=n_rows)
-        seconds = timed(partial(unfairness_report, None, scores, sensitive_features=groups))
-        rows.append({"Rows": f"{n_rows:,}", "Groups": n_groups, "Seconds": f"{seconds:.1f}"})
+    rng = np.random.default_rng(0)
+    large, small, many = (2000, 1000, 10) if output.quick else (100_000, 20_000, 200)
+
+    def call(function, n_rows, n_groups):
+        groups = rng.integers(n_groups, size=n_rows)
+        return partial(function, None, rng.random(n_rows), sensitive_features=groups)
+
+    metric = call(kolmogorov_unfairness, large, 2)
+    contenders = {
+        f"400 calls of `kolmogorov_unfairness`, {large:,} rows, 2 groups": lambda: [
+            metric() for _ in range(400)
+        ]
+    }
+    for n_rows, n_groups in (large, 2), (small, 2), (small, many):
+        name = f"`unfairness_report`, {n_rows:,} rows, {n_groups} groups"
+        contenders[name] = call(unfairness_report, n_rows, n_groups)
+    seconds = race(contenders, repeats=1)
+    rows = [{"Call": name, "Seconds": f"{value:.2f}"} for name, value in seconds.items()]
     output.table("report-time", rows, timed=True)

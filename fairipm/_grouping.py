@@ -40,8 +40,9 @@ class Grouping:
         Training always takes the mean.
     proxy : {"linear", "weighted"}, default="linear"
         How probabilities are read. "linear" is right when they are calibrated and say nothing about
-        the score beyond the group, and otherwise tends to overstate. "weighted" is right when they
-        were estimated from everything that the model sees, and otherwise understates.
+        the score (or the control, or a criterion's target) beyond the group, and otherwise tends
+        to overstate. "weighted" is right when they were estimated from everything that the model
+        sees, and otherwise understates.
 
     Examples
     --------

@@ -1,8 +1,6 @@
 """Columns of membership probabilities: check them, and read them as row weights."""
 
-from collections.abc import Hashable, Sequence
-from itertools import compress
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
 import pandas as pd
@@ -75,22 +73,20 @@ def memberships(probabilities: np.ndarray, weights: np.ndarray | None, proxy: st
     return probabilities @ (inverse * weighted.sum(axis=0))
 
 
-def weak_groups(
-    probabilities: np.ndarray, weights: np.ndarray | None, name: Hashable, labels: Sequence[Any]
-) -> np.ndarray:
-    """Flag, and warn of, each group that the probabilities hardly tell from the others."""
-    known = probabilities.sum(axis=1) * (1 if weights is None else weights)
-    share = np.average(probabilities, axis=0, weights=known)
-    explained = np.average((probabilities - share) ** 2, axis=0, weights=known)
-    weak = explained < WEAK * share * (1 - share)
-    if weak.any():
-        warn(
-            f"The probabilities of {name!r} say almost nothing about who is in "
-            f"{quoted(compress(labels, weak))}: they explain under {WEAK:.0%} of "
-            "the variance of membership. The true gap could be anything, whatever is measured. "
-            "Use a better proxy, or merge that group with another."
-        )
-    return weak
+def weak_groups(probabilities: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Flag each group that the probabilities hardly tell from the others.
+
+    For two groups, `explained` is the share of the variance of membership that they explain. With
+    more, a column that varies is not enough: two groups whose columns move together cannot be told
+    apart, and would show no gap. The inverse of the Gram matrix sees that.
+    """
+    weighted = probabilities if weights is None else probabilities * weights[:, None]
+    mass = weighted.sum(axis=0)
+    share, root = mass / mass.sum(), np.sqrt(np.maximum(mass, 1e-300))
+    gram = weighted.T @ probabilities / root / root[:, None]
+    inflation = np.linalg.inv(gram + 1e-10 * np.eye(len(mass))).diagonal()
+    explained = (1 - share) / np.maximum(inflation - share, 1e-300)
+    return (explained < WEAK) & (share > 0) & (share < 1)
 
 
 def _sums_to(total: float, sums: np.ndarray, n_columns: int) -> np.ndarray:

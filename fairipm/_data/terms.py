@@ -8,7 +8,7 @@ become 32,640 arrays.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -39,7 +39,6 @@ class Terms:
     level: np.ndarray  # each stratum's control level
     level_mass: np.ndarray  # each control level's total weight
     min_size: float  # in rows
-    weak: np.ndarray  # flags each group that the probabilities say almost nothing about
 
     @property
     def n_groups(self) -> int:
@@ -78,6 +77,19 @@ class Terms:
         return usable & (usable.sum(axis=1, keepdims=True) > 1)
 
     @cached_property
+    def weak(self) -> np.ndarray:
+        """Flag the compared cells that the probabilities say almost nothing about.
+
+        Stratum by stratum, since a proxy made from places says nothing within one place.
+        """
+        weak = np.zeros_like(self.compared)
+        if (probabilities := self.attribute.probabilities) is not None:
+            for stratum, rows in self.rows_by_stratum():
+                weights = None if self.weights is None else self.weights[rows]
+                weak[stratum] = proxies.weak_groups(probabilities[rows], weights)
+        return weak & self.compared
+
+    @cached_property
     def share(self) -> np.ndarray:
         """Each stratum's weight: its level's share of the rows, split evenly over its strata."""
         active = self.compared.any(axis=1)
@@ -101,6 +113,8 @@ class Terms:
 
     def rows_by_stratum(self) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each stratum that has terms, and the rows that are in them."""
+        if len(self.size) == 1 and self.size[self.compared].sum() == len(self.stratum):
+            return iter([(0, np.arange(len(self.stratum)))])
         stratum = np.where(self.attribute.codes < 0, -1, self.stratum)
         if self.membership is None:
             stratum = np.where(np.append(self.compared, False)[self.cells], stratum, -1)
@@ -161,14 +175,10 @@ def make_terms(
 
     result = []
     for attribute in people.attributes:
-        weak = np.zeros(len(attribute.labels), dtype=bool)
-        terms = Terms(attribute, weights, stratum, None, names, level, level_mass, min_size, weak)
+        membership = None
         if (probabilities := attribute.probabilities) is not None and probabilities.any():
-            terms = replace(
-                terms,
-                membership=proxies.memberships(probabilities, weights, people.grouping.proxy),
-                weak=proxies.weak_groups(probabilities, weights, attribute.name, attribute.labels),
-            )
+            membership = proxies.memberships(probabilities, weights, people.grouping.proxy)
+        terms = Terms(attribute, weights, stratum, membership, names, level, level_mass, min_size)
         _check_cells(terms, people)
         result.append(terms)
     return result
@@ -195,6 +205,13 @@ def _check_cells(terms: Terms, people: People) -> None:
     def named(cells: np.ndarray) -> list[str]:
         return [terms.cell_name(*cell) for cell in np.argwhere(cells)]
 
+    if weak := named(terms.weak):
+        warn(
+            f"The probabilities of {terms.attribute.name!r} say almost nothing about who is in "
+            f"{listed(weak)}: they explain under {proxies.WEAK:.0%} of the variance of membership. "
+            "The true gap could be anything, whatever is measured. Use a better proxy, or merge "
+            "that group with another."
+        )
     # A stratum with no rows at all is a class that did not occur, not a gap between groups.
     occurs = terms.size.sum(axis=1) > 0
     if people.controls is not None:

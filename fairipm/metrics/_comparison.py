@@ -73,7 +73,7 @@ class Panel:
 
     @cached_property
     def weights(self) -> np.ndarray | None:
-        return None if self.terms.weights is None else self.terms.weights[self.rows]
+        return None if self.terms.weights is None else _take(self.terms.weights, self.rows)
 
     @cached_property
     def groups(self) -> np.ndarray:
@@ -93,8 +93,9 @@ class Panel:
     @cached_property
     def members(self) -> np.ndarray:
         """Each row's position in `groups`. Not for estimated groups."""
-        position = np.cumsum(self.terms.compared[self.stratum]) - 1
-        return position.astype(np.uint8)[self.terms.attribute.codes[self.rows]]
+        compared = self.terms.compared[self.stratum]
+        codes = _take(self.terms.attribute.codes, self.rows)
+        return (codes if compared.all() else (np.cumsum(compared) - 1)[codes]).astype(np.uint8)
 
     @cached_property
     def shares(self) -> np.ndarray:
@@ -114,7 +115,9 @@ class Panel:
         samples = []
         for index in np.split(np.argsort(self.members, kind="stable"), stops[:-1]):
             if self.weights is None:
-                samples.append(make_sample(np.sort(self.values[index]), None))
+                values = self.values.take(index)
+                values.sort()
+                samples.append(make_sample(values, None))
             else:
                 index = index[np.argsort(self.values[index])]
                 samples.append(make_sample(self.values[index], self.weights[index]))
@@ -145,6 +148,7 @@ class Comparison(NamedTuple):
     column_names: list[str]  # for titles; blank if there is one column
     weights: np.ndarray | None
     quantity: str
+    dtype: np.dtype  # of `y_pred` as it came
 
     def by_attribute(self, by_panel: np.ndarray) -> np.ndarray:
         """Reduce the first axis from panels to attributes: the worst, or the mean over levels."""
@@ -223,11 +227,27 @@ def compare_rows(
             for column, name in enumerate(names):
                 title = prefix + terms.stratum_names[stratum] + name
                 panels.append(
-                    Panel(terms, index, stratum, column, rows, values[:, column][rows], title)
+                    Panel(
+                        terms, index, stratum, column, rows, _take(values[:, column], rows), title
+                    )
                 )
     return Comparison(
-        panels, all_terms, people, predictions, strata, values, names, weights, quantity
+        panels,
+        all_terms,
+        people,
+        predictions,
+        strata,
+        values,
+        names,
+        weights,
+        quantity,
+        y_pred.dtype,
     )
+
+
+def _take(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Index by increasing positions, with no copy if they are all of them."""
+    return values if len(rows) == len(values) else values[rows]
 
 
 def _read(
@@ -246,8 +266,13 @@ def _read(
         classify = True
     elif options.loss in ("poisson", "gamma", "tweedie"):
         classify = False
-    elif needs.labels and y_pred.ndim == 1 and _kinds.is_numeric(y_pred):
+    elif needs.labels and y_pred.ndim == 1 and _kinds.is_numeric(y_pred) and needs.direction:
         classify = few_whole_numbers(y_pred) is not None
+    elif needs.labels and y_pred.ndim == 1 and _kinds.is_numeric(y_pred) and y_true is None:
+        # A table can do without decisions, so it reads deciles as the distances do.
+        predicted = few_whole_numbers(y_pred)
+        classify = predicted is not None and len(predicted) <= 2
+        classify = classify or _kinds.looks_like_classification(None, y_pred, needs.units)
     else:
         # Equal opportunity exists only for classes, so two amounts can only be two classes.
         in_units = (needs.units or by_loss) and options.criterion != "equal_opportunity"

@@ -61,7 +61,7 @@ def contrasts(
                 gap = _signed_gap(panel, pair, sign, margins[position])
             if cuts is not None:
                 ratio = _ratio(*_rates(panel, pair, cuts, risk))
-            if panel.terms.weak[panel.groups[pair]].any():
+            if panel.terms.weak[panel.stratum, panel.groups[pair]].any():
                 gap, ratio = Estimate(gap.value, -1, 1), Estimate(ratio.value, 0, np.inf)
         result[int(group)] = Estimate(*np.clip(gap, -1.0, 1.0)).named("gap")
         if cuts is not None:

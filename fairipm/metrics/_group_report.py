@@ -22,6 +22,7 @@ from fairipm._types import (
     SelectionRate,
     TargetType,
 )
+from fairipm._warnings import warn
 from fairipm.metrics._comparison import Comparison, Needs, Options, compare
 from fairipm.metrics._contrasts import contrasts, worst_cut
 from fairipm.metrics._ratios import Cuts, Decision
@@ -118,6 +119,11 @@ def compare_for_table(
     _, target, classes, _, hard = comparison.predictions
     if classes and len(classes) == 2 and (hard or target is not None or np.ndim(y_pred) > 1):
         positive_class(classes, options.pos_label)  # which decides the direction of every column
+    if classes and len(classes) > 2 and comparison.quantity == "Loss" and options.pos_label is None:
+        warn(
+            "The gaps compare the loss over all classes, but mean_score and the columns made from "
+            f"y_true speak only for the last, {classes[-1]!r}. Pass pos_label= to name the class."
+        )
     return comparison
 
 
@@ -191,7 +197,7 @@ def _describe(
     record, predicted = {"mean_score": shares @ scores}, scores > 0.5 if hard else None
     if cuts is not None:
         is_high = comparison.values[rows, column] > cuts.low
-        record["selection_rate"] = float(cuts.rates(shares @ ~is_high))
+        record["selection_rate"] = _rate(shares, is_high == (cuts.favorable == "high"), among=None)
         predicted = predicted if comparison.quantity == "Loss" else is_high
     if target is None:
         return record
@@ -211,9 +217,10 @@ def _describe(
     return record
 
 
-def _rate(shares: np.ndarray, event: np.ndarray, among: np.ndarray) -> float:
-    total = shares @ among
-    return np.clip(shares @ (event & among) / total, 0, 1) if total > 0 else np.nan
+def _rate(shares: np.ndarray, event: np.ndarray, among: np.ndarray | None) -> float:
+    shares = shares if among is None else shares * among
+    hits, misses = shares @ event, shares @ ~event  # so that none is exactly 0, and all exactly 1
+    return np.clip(hits / (hits + misses), 0, 1) if hits + misses > 0 else np.nan
 
 
 def _auc(scores: np.ndarray, positives: np.ndarray, negatives: np.ndarray) -> float:

@@ -14,7 +14,7 @@ import numpy as np
 from fairipm.metrics._binomial import upper_limit
 from fairipm.metrics._comparison import Comparison, Panel
 from fairipm.metrics._measures import Measure, Norm, pair_values
-from fairipm.metrics._resampling import Resampler, noise_floor
+from fairipm.metrics._resampling import Resampler, has_uneven_weights, noise_floor
 
 
 class Summary(NamedTuple):
@@ -60,29 +60,29 @@ def summarise(
     # Both have the shape (panels, permuted or bootstrapped, n_resamples, measures).
     raw, scaled = np.moveaxis(np.array(draws), 2, 0)
     raw = comparison.by_attribute(raw)
-    if comparison.people.grouping.over_controls == "worst":
+    if comparison.people.grouping.over_controls == "worst" or comparison.people.controls is None:
         units = Units(*map(np.concatenate, zip(*pairs, strict=True)))
     else:
         worst_of = np.array([np.max(each, axis=1) for each in pairs])
         units = Units(*comparison.by_attribute(worst_of).swapaxes(0, 1))
         scaled = raw / units.noise[:, None, None]
-    permuted, errors = scaled.max(axis=0)
+    scaled = scaled.max(axis=0)
 
     # A tiny cell shows the bootstrap too little variation, so permutations set a minimum too.
-    critical = np.quantile([errors, permuted], level, axis=1, method="higher").max(axis=0)
+    critical = np.quantile(scaled, level, axis=1, method="higher").max(axis=0)
     margin = np.maximum(critical * units.noise, units.least_margin)
     low = np.minimum(units.value, units.on_grid) - margin
     high = np.where(np.isinf(margin), np.maximum(units.largest, units.value), units.value + margin)
     observed = (units.on_grid / units.noise).max(axis=0)
-    as_large = (permuted >= observed * (1 - 1e-9) - 1e-9).sum(
-        axis=0
-    )  # ties count, despite rounding
+    fair = slice(2 if has_uneven_weights(comparison) else 1)
+    is_as_large = scaled[fair] >= observed * (1 - 1e-9) - 1e-9  # ties count, despite rounding
+    floors = [noise_floor(each) for each in raw[:, fair].max(axis=0)]
     return Summary(
         units.value.max(axis=0),
         np.maximum(low.max(axis=0), 0),
         np.minimum(high.max(axis=0), ceiling),
-        np.minimum(noise_floor(raw[:, 0].max(axis=0)), ceiling),
-        (1 + as_large) / (1 + n_resamples),
+        np.minimum(np.max(floors, axis=0), ceiling),
+        (1 + is_as_large.sum(axis=1).max(axis=0)) / (1 + n_resamples),
         _worst_pairs(comparison, [each.value for each in pairs]),
     )
 
@@ -90,7 +90,7 @@ def summarise(
 def _describe_pairs(
     panel: Panel, norms: Sequence[Norm], resampler: Resampler, level: float, ceiling: np.ndarray
 ) -> Units:
-    (first, second), cdfs = panel.pairs, np.clip(resampler.cdfs[0], 0, 1)
+    first, second = panel.pairs
     sizes = panel.terms.effective_size[panel.stratum, panel.groups, None]
 
     def sized(heights: np.ndarray) -> np.ndarray:
@@ -99,13 +99,13 @@ def _describe_pairs(
         return np.stack([norm.size(heights, resampler.grid) for norm in norms], axis=-1)
 
     # The panel's own scale keeps a stratum of spread-out scores from hiding a gap in another.
-    pooled = np.average(cdfs, axis=0, weights=sizes[:, 0])[:-1]
+    pooled = resampler.pooled[:-1]
     spread = np.sqrt(np.maximum(pooled * (1 - pooled), 0))
     scale = sized(spread if spread.max(initial=0) > 1e-7 else spread + 0.5)
     noise = panel.noise[:, None] * np.where(scale > 0, scale, 1)
     if_constant = upper_limit(0, sizes, 1 - level) * (ceiling == 1)
     reach = np.maximum(sized(resampler.binomial_reach(level)), if_constant)
-    reach[panel.terms.weak[panel.groups]] = np.inf
+    reach[panel.terms.weak[panel.stratum, panel.groups]] = np.inf
     largest = np.where(ceiling == 1, 1, sized(np.ones(len(pooled))))
     return Units(
         np.minimum(pair_values(panel, norms), ceiling),

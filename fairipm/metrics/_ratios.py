@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fairipm._data.checks import check_option
+from fairipm._data.checks import check_option, listed
 from fairipm._warnings import warn
 from fairipm.metrics._comparison import Comparison, Needs, Panel
 from fairipm.metrics._distances import Gap, Sample
@@ -30,6 +30,10 @@ class Cuts(NamedTuple):
     def among(self, values: np.ndarray) -> np.ndarray:
         """Return the cuts at which the rates among these values can differ."""
         return np.append(self.low, values[(self.low < values) & (values <= self.high)])
+
+    def selects(self, values: np.ndarray) -> np.ndarray:
+        """Flag the values that get the favourable outcome at the most lenient cut."""
+        return values <= self.high if self.favorable == "low" else values > self.low
 
     def rates(self, cdf: np.ndarray) -> np.ndarray:
         """Turn the shares at or below cuts into favourable rates."""
@@ -86,7 +90,10 @@ class Decision:
                 "selection_rate or, if it holds scores, pass target_type='regression'."
             )
         if self.selection_rate is None:
-            cut = np.nextafter(0.5 if self.threshold is None else self.threshold, -np.inf)
+            threshold = 0.5 if self.threshold is None else self.threshold
+            if comparison.dtype in (np.float16, np.float32) and comparison.quantity == "Score":
+                threshold = comparison.dtype.type(threshold)  # a float32 0.7 lies below 0.7
+            cut = np.nextafter(float(threshold), -np.inf)
             return Cuts(cut, cut, self.favorable)
         values = comparison.values[:, column]
         cuts, reached = cuts_at_rates(values, comparison.weights, self.rate_range, self.favorable)
@@ -144,8 +151,9 @@ def ratio(
     def statistics(comparison: Comparison) -> list[Statistic]:
         cuts = decision.cuts(comparison)
         for index, name in enumerate(comparison.people.names):
-            values = np.concatenate([p.values for p in comparison.panels if p.attribute == index])
-            selected = values <= cuts.high if favorable == "low" else values > cuts.low
+            panels = [panel for panel in comparison.panels if panel.attribute == index]
+            values = np.concatenate([panel.values for panel in panels])
+            selected = cuts.selects(values)
             if not selected.any():
                 raise NobodySelected(
                     f"Nobody is selected among the rows compared by {name!r}, so there is no ratio "
@@ -153,9 +161,21 @@ def ratio(
                 )
             if selected.all() and cuts.low == cuts.high and np.ptp(values):
                 warn("Everybody is selected, so the rates cannot differ. Check the cut-off.")
+            if comparison.people.grouping.over_controls == "mean":
+                _warn_of_idle_levels(panels, cuts)
         return [Ratio(cuts, panel) for panel in comparison.panels]
 
     return Measure(statistics, Needs(direction=True, labels=not decision.has_cut_off))
+
+
+def _warn_of_idle_levels(panels: list[Panel], cuts: Cuts) -> None:
+    level = panels[0].terms.level
+    busy = {level[panel.stratum] for panel in panels if cuts.selects(panel.values).any()}
+    if idle := [panel.title for panel in panels if level[panel.stratum] not in busy]:
+        warn(
+            f"Nobody is selected where {listed(idle)}. The rates there are equal, so they count as "
+            "0 in the mean over control levels, and lower it."
+        )
 
 
 def _is_number(value: object) -> bool:

@@ -42,7 +42,8 @@ def unfairness_report(
     n_resamples : int, default=200
         The number of permutations, and of bootstrap samples.
     confidence_level : float, default=0.95
-        The interval holds the true value at least this often.
+        The interval holds the true value at least this often, given at least
+        `1 / (1 - confidence_level)` resamples.
     random_state : int, RandomState or None, default=None
         Seeds the resampling.
 
@@ -52,7 +53,8 @@ def unfairness_report(
         A row for each of the five distances, with its default parameters, and these columns:
 
         - `value`, and its confidence interval `ci_low`, `ci_high`;
-        - `noise_floor`: the 95th percentile of the value when groups are shuffled within strata;
+        - `noise_floor`: the 95th percentile of the value when groups are shuffled within strata
+          or, if weights vary within a group and this is larger, of the gap's bootstrap error;
         - `p_value`: the chance that a perfectly fair model shows, for some pair, a gap as large
           for that pair's size;
         - `group_a`, `group_b`: the worst pair, with `n_a` and `n_b` rows in the worst stratum.

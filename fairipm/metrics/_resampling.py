@@ -4,7 +4,7 @@ A draw needs only each group's CDF on a grid, so its cost is linear in the rows.
 values the grid holds them all, and nothing is approximated.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -25,8 +25,14 @@ class Resampler:
         self.grid, self._bins = _make_grid(
             panel.values, cuts, min(max(2**21 // n_pairs, 128), 2048)
         )
-        self.cdfs = self._cdfs(self._bins[None], np.ones((1, 1)))
+        self.cdfs = self._cdfs(self._bins[None])
         self._at_once = max(1, 2**19 // max(len(panel.values), self.cdfs.size * 4, n_pairs * 8))
+
+    @property
+    def pooled(self) -> np.ndarray:
+        """The CDF of all the groups together."""
+        sizes = self._panel.terms.effective_size[self._panel.stratum, self._panel.groups]
+        return np.average(np.clip(self.cdfs[0], 0, 1), axis=0, weights=sizes)
 
     def values(self, cdfs: np.ndarray) -> np.ndarray:
         """Return the statistics of some draws' CDFs, of shape (draws, pairs, statistics)."""
@@ -40,16 +46,14 @@ class Resampler:
         """
         rng = np.random.default_rng([*self._seed, 0])
         for n_draws in self._batches(n_resamples):
-            yield self._cdfs(
-                rng.permuted(np.tile(self._bins, (n_draws, 1)), axis=1), np.ones((1, 1))
-            )
+            yield self._cdfs(rng.permuted(np.tile(self._bins, (n_draws, 1)), axis=1))
 
     def errors(self, n_resamples: int) -> Iterator[np.ndarray]:
         """Yield the CDFs' sampling errors, by giving each row a normal multiplier."""
         rng = np.random.default_rng([*self._seed, 1])
         for n_draws in self._batches(n_resamples):
             multipliers = rng.standard_normal((n_draws, len(self._bins)), dtype=np.float32)
-            sums = self._cdfs(np.broadcast_to(self._bins, multipliers.shape), multipliers)
+            sums = self._sums(np.broadcast_to(self._bins, multipliers.shape), multipliers)
             yield sums - self.cdfs * sums[..., -1:]
 
     def binomial_reach(self, level: float) -> np.ndarray:
@@ -65,7 +69,11 @@ class Resampler:
     def _batches(self, n_resamples: int) -> list[int]:
         return [min(self._at_once, n_resamples - k) for k in range(0, n_resamples, self._at_once)]
 
-    def _cdfs(self, bins: np.ndarray, multipliers: np.ndarray) -> np.ndarray:
+    def _cdfs(self, bins: np.ndarray) -> np.ndarray:
+        sums = self._sums(bins, np.ones((1, 1)))
+        return sums / sums[..., -1:]  # shares sum to 1 only up to rounding, which would be a gap
+
+    def _sums(self, bins: np.ndarray, multipliers: np.ndarray) -> np.ndarray:
         panel, n_draws = self._panel, len(bins)
         n_groups, n_bins = len(panel.groups), len(self.grid.tops)
         keys = bins + (np.arange(n_draws) * n_groups * n_bins)[:, None]
@@ -82,26 +90,35 @@ class Resampler:
         return total.reshape(n_draws, n_groups, n_bins).cumsum(axis=-1)
 
 
+def has_uneven_weights(comparison: Comparison) -> bool:
+    """Say whether shuffling can understate a fair model's noise, so that errors must count too.
+
+    It parts each value from its weight, and so misses that rare values may be the heavy ones.
+    """
+    return comparison.weights is not None and any(
+        (terms.effective_size < terms.size * (1 - 1e-9)).any() or terms.membership is not None
+        for terms in comparison.terms
+    )
+
+
 def fair_draws(
     comparison: Comparison, measure: Measure, n_resamples: int, seed: int = 0
 ) -> np.ndarray:
     """Return a perfectly fair model's unfairness, of shape (attributes, n_resamples)."""
-    draws = [
-        np.concatenate([each.values(cdfs).max(axis=(1, 2)) for cdfs in each.permuted(n_resamples)])
-        for each in _resamplers(comparison, measure, seed)
-    ]
-    return comparison.by_attribute(np.minimum(draws, measure.ceiling))
+    permuted = _draws(comparison, measure, seed, lambda each: each.permuted(n_resamples))
+    if not has_uneven_weights(comparison):
+        return permuted
+    errors = _draws(
+        comparison, measure, seed, lambda each: (each.pooled + e for e in each.errors(n_resamples))
+    )
+    return np.where((noise_floor(errors.T) > noise_floor(permuted.T))[:, None], errors, permuted)
 
 
 def bootstrap_draws(comparison: Comparison, measure: Measure, n_resamples: int) -> np.ndarray:
     """Return the unfairness on bootstrap samples, of shape (attributes, n_resamples)."""
-    draws = [
-        np.concatenate(
-            [each.values(each.cdfs + e).max(axis=(1, 2)) for e in each.errors(n_resamples)]
-        )
-        for each in _resamplers(comparison, measure, 0)
-    ]
-    return comparison.by_attribute(np.minimum(draws, measure.ceiling))
+    return _draws(
+        comparison, measure, 0, lambda each: (each.cdfs + e for e in each.errors(n_resamples))
+    )
 
 
 def noise_floor(fair: np.ndarray) -> np.ndarray:
@@ -109,9 +126,18 @@ def noise_floor(fair: np.ndarray) -> np.ndarray:
     return np.quantile(fair, 0.95, axis=0)
 
 
-def _resamplers(comparison: Comparison, measure: Measure, seed: int) -> Iterator[Resampler]:
+def _draws(
+    comparison: Comparison,
+    measure: Measure,
+    seed: int,
+    source: Callable[[Resampler], Iterator[np.ndarray]],
+) -> np.ndarray:
+    draws = []
     for panel, statistic in zip(comparison.panels, measure.statistics(comparison), strict=True):
-        yield Resampler(panel, [statistic], seed)
+        resampler = Resampler(panel, [statistic], seed)
+        values = map(resampler.values, source(resampler))
+        draws.append(np.concatenate([each.max(axis=(1, 2)) for each in values]))
+    return comparison.by_attribute(np.minimum(draws, measure.ceiling))
 
 
 def _make_grid(values: np.ndarray, cuts: np.ndarray, n_bins: int) -> tuple[Grid, np.ndarray]:
