@@ -4,14 +4,20 @@ import itertools
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
+from fairipm import Grouping
+from fairipm._data.people import encode_people
+from fairipm._data.strata import make_strata
+from fairipm._data.terms import make_terms
 from fairipm._network.engine import stream
 from fairipm._network.engine.objective import Batch, Rates, Spec, objective
 from fairipm._network.engine.sampler import Sampler
+from fairipm._network.engine.term_sampler import TermSampler
 from fairipm._network.layers import Layer
 from fairipm._objective.losses import SquaredError
-from tests.helpers import full_objective
+from tests.helpers import full_objective, gram
 
 LAM = 2.0
 W = np.array([0.9, -0.5, 0.3], np.float32)
@@ -48,7 +54,11 @@ def gradients(draw, X, y, spec):
 
 def z_scores(sampled, X, y, cells, n_groups, weights, spec):
     arguments = X, y, cells, n_groups, weights, spec.kernel, spec.penalise_loss, LAM
-    exact = jax.jit(jax.grad(lambda w: full_objective(w, *arguments)))(W)
+    return z_against(sampled, lambda w: full_objective(w, *arguments))
+
+
+def z_against(sampled, whole_objective):
+    exact = jax.jit(jax.grad(whole_objective))(W)
     return np.abs(sampled.mean(0) - exact) / (sampled.std(0) / np.sqrt(len(sampled)))
 
 
@@ -81,6 +91,89 @@ def test_large_fit_batches():
     spec = Spec(SquaredError(), False, "energy", True, "sgd")
     draw = Sampler(cells, 3, None, 300, True).draw(np.random.default_rng(0), 3000)
     assert z_scores(gradients(draw, X, y, spec), X, y, cells, 3, np.ones(53), spec).max() < 4
+
+
+def naive_objective(X, y, weights, attributes, levels):
+    """`attributes` pairs each matrix of memberships with its reference, or None."""
+
+    def penalty(scores, membership, reference):
+        K, total, shares = gram(scores, scores, "energy", None, jax.numpy), 0, 0
+        for level in np.unique(levels):
+            columns = membership.T * weights * (levels == level)
+            cells = {g: c / c.sum() for g, c in enumerate(columns) if c.sum() > 0}
+            pairs = [p for p in itertools.combinations(cells, 2) if reference in (None, *p)]
+            share = weights @ (levels == level) if pairs else 0
+            for a, b in pairs:
+                total += share / len(pairs) * (cells[a] - cells[b]) @ K @ (cells[a] - cells[b])
+            shares += share
+        return total / shares
+
+    def value(w):
+        mean_penalty = sum(penalty(X @ w, *each) for each in attributes) / len(attributes)
+        return (X @ w - y) ** 2 @ weights / weights.sum() + LAM * mean_penalty
+
+    return value
+
+
+ESTIMATED = {"race": {0: "p0", 1: "p1", 2: "p2"}}
+
+
+@pytest.mark.filterwarnings("ignore::fairipm.FairnessWarning")  # the cells are tiny
+@pytest.mark.parametrize("unbiased", [True, False])
+@pytest.mark.parametrize(
+    ("grouping", "controlled", "weighted"),
+    [
+        (Grouping({"race": "race"}), True, True),
+        (Grouping({"race": "race", "sex": "sex"}), False, False),
+        (Grouping({"race": "race"}, reference=1), True, False),
+        (Grouping({"race": "gappy", "sex": "sex"}, missing="ignore"), False, True),
+        (Grouping(ESTIMATED), False, True),
+        (Grouping({**ESTIMATED, "sex": "sex"}, reference={"race": 2}), True, False),
+        (Grouping(ESTIMATED, proxy="weighted"), True, True),
+    ],
+    ids=["controls", "separate", "reference", "missing", "linear", "everything", "weighted"],
+)
+def test_fit_batches_of_any_terms(grouping, controlled, weighted, unbiased):
+    X, y, race = population({0: 22, 1: 6, 2: 12})
+    rng = np.random.default_rng(1)
+    weights = rng.exponential(size=40) if weighted else np.ones(40)
+    P = 0.5 * np.eye(3)[race] + 0.5 * rng.dirichlet([1, 1, 1], 40)
+    people = pd.DataFrame(P, columns=["p0", "p1", "p2"]).assign(race=race, sex=X[:, 0] > 0.5)
+    people["gappy"] = people["race"].mask(X[:, 1] > 1)
+    # The last level holds one row, and so no pair of known groups.
+    levels = np.where(np.arange(40) == 0, 2, np.arange(40) % 3 == 0) * controlled
+
+    attributes = []
+    for name, source in grouping.attributes.items():
+        membership = P @ np.linalg.inv(P.T * weights @ P) if grouping.proxy == "linear" else P
+        if not isinstance(source, dict):
+            membership = pd.get_dummies(people[source]).to_numpy(float)
+        reference = grouping.reference
+        attributes.append(
+            (membership, reference.get(name) if isinstance(reference, dict) else reference)
+        )
+
+    encoded = encode_people(people, levels if controlled else None, grouping, 40)
+    strata = make_strata("statistical_parity", None, None, classes=None)
+    terms = make_terms(encoded, strata, None, weights if weighted else None)
+    draw = TermSampler(terms, 11, unbiased).draw(rng, 100_000)
+    sampled = gradients(draw, X, y, Spec(SquaredError(), False, "energy", unbiased, "sgd"))
+    z = z_against(sampled, naive_objective(X, y, weights, attributes, levels))
+    assert z.max() < 4 if unbiased else z.max() > 8
+
+
+def test_stream_batches_with_a_reference_and_missing_groups():
+    X, y, cells = population({-1: 8, 0: 9, 1: 4, 2: 5})
+    arrivals = np.random.default_rng(1).integers(len(y), size=400_000)
+    bounds = np.append(0, stream.batch_ends(cells[arrivals], 3, 4))[:8001]
+    lengths = np.diff(bounds)
+    options = {"shape": (1, 3), "batch_size": 4, "unbiased": True, "reference": 1}
+    draw = stream.lay_out(cells[arrivals], bounds[:-1], lengths, lengths.max(), **options)
+    spec = Spec(SquaredError(), False, "energy", True, "sgd")
+    sampled = gradients(draw._replace(rows=arrivals[draw.rows]), X, y, spec)
+    membership, ones = 1.0 * (cells[:, None] == np.arange(3)), np.ones(len(y))
+    assert z_against(sampled, naive_objective(X, y, ones, [(membership, 1)], ones)).max() < 4
+    assert z_against(sampled, naive_objective(X, y, ones, [(membership, None)], ones)).max() > 8
 
 
 @pytest.mark.parametrize("batch_size", [1, 4, 7, 33, 256, 1000])
