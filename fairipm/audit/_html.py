@@ -43,7 +43,7 @@ class Html(str):
     """Markup that is not to be escaped again."""
 
 
-def tag(name: str, *children: str, **attributes: object) -> Html:
+def tag(name: str, /, *children: str, **attributes: object) -> Html:
     """`class_` stands for `class`, and an underscore within a name for a hyphen."""
     shown = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"'
