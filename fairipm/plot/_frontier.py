@@ -34,12 +34,16 @@ class FrontierDisplay:
     max_unfairness, noise_floor : float or None
     best_index : int or None
     score_name, unfairness_name : str
+    bounds : array of shape (n_candidates,) or None
+        The upper confidence bounds of a search that certifies, with NaN where there is none.
 
     Attributes
     ----------
     figure_ : matplotlib Figure
     ax_ : matplotlib Axes
     """
+
+    bounds: Sequence[float] | None = None  # for a display that was saved without them
 
     def __init__(
         self,
@@ -52,6 +56,7 @@ class FrontierDisplay:
         best_index: int | None = None,
         score_name: str = "score",
         unfairness_name: str = "unfairness",
+        bounds: Sequence[float] | None = None,
     ) -> None:
         self.scores = np.asarray(scores)
         self.unfairness = np.asarray(unfairness)
@@ -61,6 +66,7 @@ class FrontierDisplay:
         self.best_index = best_index
         self.score_name = score_name
         self.unfairness_name = unfairness_name
+        self.bounds = bounds
 
     @classmethod
     def from_estimator(
@@ -111,15 +117,19 @@ class FrontierDisplay:
         ax.plot(
             self.unfairness[order], self.scores[order], "o-" if joined else "o", label="Candidates"
         )
+        if self.bounds is not None:  # these, and not the points, had to be within the budget
+            ax.hlines(self.scores, self.unfairness, self.bounds, color="0.4", linestyle=":")
+            ax.plot(self.bounds, self.scores, "|", color="0.4", ms=10, label="Upper bound")
         if self.noise_floor is not None:
             label = f"Noise floor, {self.noise_floor:.2g}"
-            ax.axvspan(0, self.noise_floor, color="0.88", zorder=0, label=label)
+            ax.axvspan(0, self.noise_floor, color="0.5", alpha=0.25, lw=0, zorder=0, label=label)
         if self.max_unfairness is not None:
             label = f"Budget, {self.max_unfairness:g}"
-            ax.axvline(self.max_unfairness, color="C3", linestyle="--", label=label)
+            ax.axvline(self.max_unfairness, color="tab:red", linestyle="--", label=label)
         if best is not None:
             label = "Chosen" if weights is None else f"Chosen, λ = {weights[best]:g}"
-            ax.plot(self.unfairness[best], self.scores[best], "*", color="C1", ms=16, label=label)
+            point = self.unfairness[best], self.scores[best]
+            ax.plot(*point, "*", color="tab:orange", ms=16, label=label)
         ax.set_xlim(left=0)
         ax.set_xlabel(f"Validation {self.unfairness_name}", **AS_TYPED)
         ax.set_ylabel(f"Validation {self.score_name}", **AS_TYPED)
@@ -155,13 +165,15 @@ def read_frontier(
 def _read_fair_search(search: FairSearchCV) -> dict[str, Any]:
     results, budget = search.cv_results_, search.max_unfairness
     values, floor = results["unfairness"], search.noise_floor_
-    name = f"unfairness ({as_scorer(search.metric).metric})"
+    metric = as_scorer(search.metric).metric
+    name = f"unfairness ({'1 − impact ratio' if metric == 'ratio' else metric})"
+    bounds = None if search.confidence_level is None else results["unfairness_bound"]
     if isinstance(budget, Mapping) and len(set(budget.values())) > 1:
         # Unequal budgets share an axis only as multiples of each one's own.
         values = np.max(
             [results[f"unfairness_{key}"] / each for key, each in budget.items()], axis=0
         )
-        budget, floor, name = 1.0, None, f"{name} over its budget"
+        budget, floor, bounds, name = 1.0, None, None, f"{name} ÷ its budget"
     elif isinstance(budget, Mapping):
         budget = max(budget.values())
     return {
@@ -173,4 +185,5 @@ def _read_fair_search(search: FairSearchCV) -> dict[str, Any]:
         "best_index": search.best_index_,
         "score_name": score_name(search.scoring, search.best_estimator_),
         "unfairness_name": name,
+        "bounds": bounds,
     }

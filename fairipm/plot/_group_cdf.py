@@ -1,6 +1,7 @@
 """Each group's distribution of scores."""
 
 import math
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -20,7 +21,7 @@ from fairipm.plot._matplotlib import AS_TYPED, add_legend, line_style, pyplot
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MOST_PANELS = 24
+_MOST_PANELS = 24
 # A curve is thinned to where it has risen by this much, which is less than a pixel.
 _RESOLUTION = 1 / 2000
 
@@ -40,6 +41,8 @@ class GroupCDFDisplay:
         Maps a panel's title to the largest gap, as `(value, lower cdf, upper cdf, lower group,
         upper group)`.
     xlabel : str
+    attributes : dict, default=None
+        Maps a panel's title to its attribute, whose panels share a legend. By default all do.
 
     Attributes
     ----------
@@ -47,16 +50,20 @@ class GroupCDFDisplay:
     ax_ : matplotlib Axes, or an array of them if there are several panels
     """
 
+    attributes: dict[str, Hashable] | None = None  # for a display that was saved without it
+
     def __init__(
         self,
         *,
-        curves: dict[str, dict[Any, tuple[np.ndarray, np.ndarray]]],
-        gaps: dict[str, tuple[float, float, float, Any, Any]],
+        curves: dict[str, dict[Hashable, tuple[np.ndarray, np.ndarray]]],
+        gaps: dict[str, tuple[float, float, float, Hashable, Hashable]],
         xlabel: str = "Score",
+        attributes: dict[str, Hashable] | None = None,
     ) -> None:
         self.curves = curves
         self.gaps = gaps
         self.xlabel = xlabel
+        self.attributes = attributes
 
     @classmethod
     def from_predictions(
@@ -69,12 +76,12 @@ class GroupCDFDisplay:
         grouping: Grouping | None = None,
         sample_weight: ArrayLike | None = None,
         ax: "Axes | ArrayLike | None" = None,
-        **params: Any,
+        **params: object,
     ) -> Self:
         """Plot any model's predictions. The arguments are those of `kolmogorov_unfairness`."""
         metadata = Metadata(sensitive_features, control_features, sample_weight)
-        options = Options(grouping=grouping, **params)
-        return cls(**cdf_panels(compare(y_true, y_pred, metadata, options, Needs()))).plot(ax=ax)
+        options = Options(grouping=grouping, **params)  # type: ignore[arg-type]
+        return cls(**_arguments(compare(y_true, y_pred, metadata, options, Needs()))).plot(ax=ax)
 
     @classmethod
     def from_estimator(
@@ -89,23 +96,19 @@ class GroupCDFDisplay:
         sample_weight: ArrayLike | None = None,
         response_method: ResponseMethod = "auto",
         ax: "Axes | ArrayLike | None" = None,
-        **params: Any,
+        **params: object,
     ) -> Self:
         """Plot a fitted estimator's scores on `X`: its probabilities, if it has them."""
-        scorer = make_fairness_scorer(response_method=response_method, grouping=grouping, **params)
+        scorer = make_fairness_scorer(
+            "kolmogorov", response_method=response_method, grouping=grouping, **params
+        )
         metadata = Metadata(sensitive_features, control_features, sample_weight)
-        return cls(**cdf_panels(scorer.compare(estimator, X, y, metadata))).plot(ax=ax)
+        return cls(**_arguments(scorer.compare(estimator, X, y, metadata))).plot(ax=ax)
 
     def plot(self, ax: "Axes | ArrayLike | None" = None) -> Self:
         """Draw on `ax`, which holds one Axes a panel, or else on a new figure."""
         plt, n_panels = pyplot(), len(self.curves)
-        # Panels of one attribute share a legend. They are told by sharing a group.
-        legends: list[tuple[list[Any], list[int]]] = []
-        for index, curves in enumerate(self.curves.values()):
-            if not legends or not set(curves) & set(legends[-1][0]):
-                legends.append(([], []))
-            legends[-1][0].extend(group for group in curves if group not in legends[-1][0])
-            legends[-1][1].append(index)
+        legends = self._legends()
         longest = max(len(groups) for groups, _ in legends)
         beside = longest > 4  # a long legend would cover the curves
         n_columns = min(n_panels, 2 if n_panels == 4 else 3)
@@ -132,6 +135,15 @@ class GroupCDFDisplay:
         self.figure_, self.ax_ = axes[0].figure, axes[0] if n_panels == 1 else axes
         return self
 
+    def _legends(self) -> list[tuple[list[Hashable], list[int]]]:
+        """Return each attribute's groups, and the positions of its panels."""
+        legends: dict[Hashable, tuple[list[Hashable], list[int]]] = {}
+        for index, (title, curves) in enumerate(self.curves.items()):
+            groups, indexes = legends.setdefault((self.attributes or {}).get(title), ([], []))
+            groups += [group for group in curves if group not in groups]
+            indexes.append(index)
+        return list(legends.values())
+
     def _draw_panel(self, ax: Any, title: str, groups: list[Any]) -> dict[Any, Any]:
         curves, lines = self.curves[title], {}
         left = min(values[0] for values, _ in curves.values())
@@ -142,7 +154,9 @@ class GroupCDFDisplay:
         at, low, high, lower, upper = self.gaps[title]
         ax.plot([at, at], [low, high], color="black", linewidth=2, marker="_", ms=9)
         heading = title[0].upper() + title[1:] if title.startswith("all rows") else title
-        heading += (": " if len(heading) < 24 else "\n") + f"largest gap {high - low:.3f}"
+        heading = heading.replace(": all rows", "")
+        is_short = len(heading) < 24 and ":" not in heading
+        heading += (": " if is_short else "\n") + f"largest gap {high - low:.3f}"
         if len(curves) > 2:
             heading += f"\nbetween {label_text(lower)} and {label_text(upper)}"
         ax.set_title(heading, **AS_TYPED)
@@ -151,10 +165,11 @@ class GroupCDFDisplay:
         return lines
 
 
-def cdf_panels(comparison: Comparison, most: int = MOST_PANELS) -> dict[str, Any]:
+def _arguments(comparison: Comparison) -> dict[str, Any]:
     """Return the arguments of a `GroupCDFDisplay`."""
     gaps = [_largest_gap(panel) for panel in comparison.panels]
-    shown = np.sort(np.argsort([low - high for _, low, high, *_ in gaps], kind="stable")[:most])
+    largest_first = np.argsort([low - high for _, low, high, *_ in gaps], kind="stable")
+    shown = np.sort(largest_first[:_MOST_PANELS])
     panels = [comparison.panels[index] for index in shown]
     return {
         "curves": {
@@ -162,6 +177,7 @@ def cdf_panels(comparison: Comparison, most: int = MOST_PANELS) -> dict[str, Any
         },
         "gaps": {panel.title: gaps[index] for panel, index in zip(panels, shown, strict=True)},
         "xlabel": comparison.quantity,
+        "attributes": {panel.title: panel.terms.attribute.name for panel in panels},
     }
 
 

@@ -26,7 +26,9 @@ def add_legend(ax: Any, handles: list[Any], labels: list[str], **options: Any) -
 
 def line_style(index: int) -> dict[str, Any]:
     """Go through the current style's colours, however many it has, and then change the dashes."""
-    n_colors = len(pyplot().rcParams["axes.prop_cycle"].by_key().get("color", "k"))
-    lap, color = divmod(index, n_colors)
+    # Not "C0" and so on, which are looked up when drawing, perhaps under another style.
+    cycle = pyplot().rcParams["axes.prop_cycle"].by_key().get("color", "k")
+    colors = [color for at, color in enumerate(cycle) if color not in cycle[:at]]
+    lap, position = divmod(index, len(colors))
     dashes = "-" if lap == 0 else (0, (5, 1.5) * (lap % 2) + (1, 1.5) * (lap // 2))
-    return {"color": f"C{color}", "linestyle": dashes}
+    return {"color": colors[position], "linestyle": dashes}
