@@ -2,7 +2,9 @@ site_name: fairipm
 theme:
   name: readthedocs
   highlightjs: false
-exclude_docs: __pycache__/
+exclude_docs: |
+  __pycache__/
+  /run.py
 validation:
   anchors: warn
 plugins:
@@ -23,17 +25,33 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - auditing.md
-  - training.md
-  - pipelines.md
-  - criteria.md
-  - inputs.md
-  - streams.md
-  - saving.md
-  - method.md
-  - paper.md
-  - benchmarks.md
-  - fairlearn.md
-  - limits.md
-  - api.md
-  - contributing.md
+  - Tutorials:
+      - lending.md
+      - insurance.md
+      - pay.md
+  - Measuring:
+      - auditing.md
+      - criteria.md
+      - groups.md
+  - Training:
+      - search.md
+      - boosting.md
+      - training.md
+      - losses.md
+      - improving.md
+      - pipelines.md
+      - streams.md
+  - Deploying:
+      - saving.md
+      - serving.md
+  - Background:
+      - fairlearn.md
+      - limits.md
+      - method.md
+      - paper.md
+      - benchmarks.md
+  - Reference:
+      - inputs.md
+      - glossary.md
+      - api.md
+      - contributing.md
