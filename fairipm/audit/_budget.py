@@ -15,8 +15,6 @@ from fairipm.metrics._measures import unfairness_by_attribute
 from fairipm.metrics._ratios import Cuts, Decision, NobodySelected
 from fairipm.metrics._scorers import FairnessScorer
 
-_CUTS_IN_A_RANGE = 5
-
 
 def budget_table(
     comparison: Comparison,
@@ -59,22 +57,22 @@ def _ratio_limits(comparison: Comparison, decision: Decision, level: float) -> n
     """Return limits for 1 minus the worst ratio over groups, strata and cut-offs.
 
     The largest of the upper limits holds whenever that of the truly worst ratio does, so it needs
-    no allowance for their number. The largest of the lower limits does need one.
+    no allowance for the number of groups. The largest of the lower limits does need one.
     """
     cuts, by_panel = decision.cuts(comparison), []
-    n_cuts = 1 if cuts.low == cuts.high else _CUTS_IN_A_RANGE
-    n_ratios = n_cuts * sum(len(panel.groups) - 1 for panel in comparison.panels)
+    joint_level = 1 - (1 - level) / sum(len(panel.groups) - 1 for panel in comparison.panels)
+    strictest = cuts.high if cuts.favorable == "high" else cuts.low
     for panel in comparison.panels:
-        worst, among = worst_cut(panel, cuts), np.sort(cuts.among(panel.values))
-        spread = among[np.linspace(0, len(among) - 1, n_cuts).astype(int)]
-        tried = {worst, *(Cuts(at, at, cuts.favorable) for at in spread)}
-        lowest = min(_lowest(panel, each, level, "impact_ratio_low") for each in tried)
-        highest = _lowest(panel, worst, 1 - (1 - level) / n_ratios, "impact_ratio_high")
-        by_panel.append([1 - highest, 1 - lowest])
+        worst = worst_cut(panel, cuts)
+        # The strictest cut selects the fewest rows, so the truth can be worst there unseen.
+        tried = {worst, Cuts(strictest, strictest, cuts.favorable)}
+        lowest = min(_lowest(panel, each, cuts, level, "impact_ratio_low") for each in tried)
+        highest = _lowest(panel, worst, cuts, joint_level, "impact_ratio_high")
+        by_panel.append(np.clip([1 - highest, 1 - lowest], 0, 1))
     return comparison.by_attribute(np.array(by_panel))[0]
 
 
-def _lowest(panel: Panel, cuts: Cuts, level: float, limit: str) -> float:
-    # The ratios' limits are exact. Only the gaps, which go unused, depend on the one resample.
-    figures = contrasts(panel, cuts, cuts.favorable, 1, level, 0)
+def _lowest(panel: Panel, cut: Cuts, among: Cuts, level: float, limit: str) -> float:
+    # The ratios' limits need no resampling. Only the gaps, which go unused, depend on it.
+    figures = contrasts(panel, cut, cut.favorable, 1, level, 0, among)
     return min(each[limit] for each in figures.values())

@@ -5,14 +5,16 @@ browser wraps them and finds a font for any script.
 """
 
 import io
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from fairipm.audit._numbers import Curves, Scope
-from fairipm.audit._sentences import RULE_OF_THUMB
+from fairipm.audit._curves import Curves
+from fairipm.audit._html import Html, tag
+from fairipm.audit._numbers import Scope
+from fairipm.audit._words import RULE_OF_THUMB
 from fairipm.plot._frontier import FrontierDisplay
 from fairipm.plot._matplotlib import pyplot
 
@@ -34,7 +36,7 @@ _STYLE = {
 }
 
 
-def line(index: int, n_groups: int) -> tuple[str, tuple[float, ...]]:
+def _line(index: int, n_groups: int) -> tuple[str, tuple[float, ...]]:
     """Return a group's colour and dashes. A few groups differ in both, to survive a grey print."""
     lap = index if n_groups <= len(_DASHES) else index // len(_COLOURS)
     return _COLOURS[index % len(_COLOURS)], _DASHES[lap % len(_DASHES)]
@@ -47,9 +49,9 @@ def house_style() -> Iterator[None]:
         yield
 
 
-def cdf_figure(curves: Curves, legend: list[Any], scope: Scope, is_wide: bool) -> bytes:
+def cdf_figure(curves: Curves, groups: list[Hashable], scope: Scope, is_wide: bool) -> bytes:
     ax = _axes(is_wide)
-    _draw(ax, curves.grid, curves.cdfs, legend)
+    _draw(ax, curves.grid, curves.cdfs, groups)
     threshold = scope.decision.threshold
     if threshold is not None and curves.grid[0] <= threshold <= curves.grid[-1]:
         ax.axvline(threshold, color="0.4", linewidth=1, zorder=1)
@@ -63,9 +65,9 @@ def cdf_figure(curves: Curves, legend: list[Any], scope: Scope, is_wide: bool) -
     return _svg(ax)
 
 
-def ratio_figure(curves: Curves, legend: list[Any], scope: Scope, is_wide: bool) -> bytes:
+def ratio_figure(curves: Curves, groups: list[Hashable], scope: Scope, is_wide: bool) -> bytes:
     ax = _axes(is_wide)
-    _draw(ax, curves.selected, curves.ratios, legend)
+    _draw(ax, curves.selected, curves.ratios, groups)
     ax.axhline(RULE_OF_THUMB, color="black", linewidth=0.8, zorder=1)
     if scope.decision.selection_rate is not None:
         ax.axvspan(*scope.decision.rate_range, color="0.5", alpha=0.15, linewidth=2, zorder=0)
@@ -81,11 +83,21 @@ def ratio_figure(curves: Curves, legend: list[Any], scope: Scope, is_wide: bool)
 
 
 def frontier_figure(arguments: dict[str, Any], is_relative: bool) -> bytes:
-    names = {
+    names: dict[str, Any] = {
         "score_name": "score",
         "unfairness_name": "unfairness" + ", as a multiple of its budget" * is_relative,
     }
     return _svg(FrontierDisplay(**arguments | names).plot(_axes(is_wide=True)).ax_)
+
+
+def legend(names: list[str]) -> Html:
+    entries = []
+    for index, name in enumerate(names):
+        colour, dashes = _line(index, len(names))
+        pattern = " ".join(f"{2 * length:g}" for length in dashes)
+        stroke = tag("path", d="M0 4H30", stroke=colour, stroke_width=2.5, stroke_dasharray=pattern)
+        entries.append(tag("span", tag("svg", stroke, width=30, height=8), tag("bdi", name)))
+    return tag("div", *entries, class_="legend")
 
 
 def _axes(is_wide: bool) -> Any:
@@ -93,9 +105,11 @@ def _axes(is_wide: bool) -> Any:
     return pyplot().Figure((7, 3) if is_wide else (3.5, 2.6), layout="constrained").add_subplot()
 
 
-def _draw(ax: Any, x: np.ndarray, heights: dict[Any, np.ndarray], legend: list[Any]) -> None:
+def _draw(
+    ax: Any, x: np.ndarray, heights: dict[Hashable, np.ndarray], groups: list[Hashable]
+) -> None:
     for group, y in heights.items():
-        colour, dashes = line(legend.index(group), len(legend))
+        colour, dashes = _line(groups.index(group), len(groups))
         marker = "o" if len(x) < 10 else None
         ax.plot(x, y, color=colour, linestyle=(0, dashes), linewidth=1.5, marker=marker, ms=3)
 

@@ -12,6 +12,7 @@ STYLE = """
 & h2 { font-size: 1.25em; margin: 1.6em 0 0.5em; border-bottom: 1px solid #ccc; }
 & h3 { font-size: 1.05em; margin: 1.1em 0 0.3em; }
 & h2, & h3, & .heading, & .intro { break-after: avoid; }
+& p, & li, & .key { break-inside: avoid; }
 & p, & li { margin: 0.5em 0; text-align: left; }
 & .note { color: #555; font-size: 0.87em; }
 & .key { background: #f0f4f9; border-left: 3px solid #1f5f99; padding: 0.2em 1em; margin: 0.6em 0; }
@@ -22,6 +23,7 @@ STYLE = """
   vertical-align: top; }
 & thead th { border-bottom: 1px solid #555; vertical-align: bottom; }
 & td.text { min-width: 7em; }
+& .settings td:first-child { width: 11em; white-space: nowrap; }
 & .number { text-align: right; overflow-wrap: break-word; }
 & td.number { white-space: nowrap; }
 & .heading th { background: #f2f2f2; }

@@ -3,21 +3,22 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import numpy as np
 from sklearn.base import is_classifier
 
 from fairipm._data.checks import check_alignment, check_option
 from fairipm._data.problem import Metadata
-from fairipm._grouping import check_grouping
+from fairipm._grouping import Grouping
 from fairipm._search import FairSearchCV
 from fairipm._selection.candidates import read_budgets
 from fairipm._selection.gauge import measured_as
-from fairipm._selection.pipelines import transformed
+from fairipm._selection.pipelines import last_step, transformed
 from fairipm._wrappers import inner_value, nested
 from fairipm.audit._searches import Budget, budget_of, find_search
 from fairipm.metrics._comparison import Comparison, Options, compare
 from fairipm.metrics._group_report import compare_for_table
 from fairipm.metrics._ratios import Decision
-from fairipm.metrics._responses import respond, warn_of_absent_groups
+from fairipm.metrics._responses import describe, respond, warn_of_absent_groups
 from fairipm.metrics._scorers import FairnessScorer, make_fairness_scorer
 
 _CUT_OFFS = "threshold", "selection_rate"
@@ -25,10 +26,7 @@ _OF_DECISION = (*_CUT_OFFS, "favorable")
 
 
 class Question:
-    """An estimator, some rows, and the arguments under which they are compared.
-
-    `changed` names the arguments that differ from those with which the search measured its budget.
-    """
+    """An estimator, some rows, and the arguments under which they are compared."""
 
     def __init__(
         self,
@@ -41,19 +39,19 @@ class Question:
     ) -> None:
         for name in params:
             check_option("A parameter of from_estimator", name, [*Options._fields, *_OF_DECISION])
-        params = {name: value for name, value in params.items() if value is not None}
         self._estimator, self._X, self._y = estimator, X, y
         self._responses: dict[str, tuple[Any, dict[str, Any]]] = {}
         self.search = find_search(estimator)
-        scorer, self.budget = budget_of(self.search)
-        scorer = scorer or make_fairness_scorer()
+        searched, self._budget = budget_of(self.search)
+        self._searched = scorer = searched or make_fairness_scorer()
 
         fair = next((step for step in nested(estimator) if hasattr(step, "__fair_path__")), None)
-        own = {name: value for name, value in scorer.params.items() if value is not None}
-        inherited = measured_as(fair) | own
-        if params.keys() & _CUT_OFFS:
-            inherited |= dict.fromkeys(_CUT_OFFS)
-        params = {name: value for name, value in (inherited | params).items() if value is not None}
+        # scikit-learn's searches tell their scorer nothing about the estimator's criterion.
+        is_told = searched is None or isinstance(self.search, FairSearchCV)
+        self._inherited = _present(measured_as(fair) if is_told else {}) | _present(scorer.params)
+        params = _present(params)
+        replaced = dict.fromkeys(_CUT_OFFS if params.keys() & _CUT_OFFS else ())
+        params = _present(self._inherited | replaced | params)
         self.decision = Decision(**{name: params[name] for name in _OF_DECISION if name in params})
         if scorer.metric != "ratio":
             params = {name: value for name, value in params.items() if name not in _OF_DECISION}
@@ -71,11 +69,6 @@ class Question:
         self.metadata = self.scorer.metadata(seen_by_search, given)
         check_alignment(X=X, y=y, **self.metadata.given())
 
-        # scikit-learn's searches tell their scorer nothing about the estimator's criterion.
-        searched = (measured_as(fair) if isinstance(self.search, FairSearchCV) else {}) | own
-        before, now = _question(scorer, searched), _question(self.scorer, params)
-        self.changed = [name for name in before if before[name] != now[name]]
-
     def scores(self) -> tuple[Comparison, Options]:
         y_pred, options = self._respond(self.scorer.response_method)
         comparison = compare_for_table(self._y, y_pred, self.metadata, options, self.decision)
@@ -84,17 +77,16 @@ class Question:
 
     def decisions(self, scores: Comparison) -> Comparison | None:
         """Return a classifier's own decisions, if its scores give no selection rates."""
-        if self.decision.applies_to(scores) or not is_classifier(self._estimator):
+        is_open = scores.quantity == "Score" and not self.decision.applies_to(scores)
+        if not (is_open and is_classifier(self._estimator)):
             return None
         y_pred, options = self._respond("predict")
-        if options.criterion == "risk_parity":  # which would compare the decisions' losses
-            options = options._replace(criterion="statistical_parity")
         decided = compare_for_table(self._y, y_pred, self.metadata, options, self.decision)
         return decided if decided.column_names == scores.column_names else None
 
     def budgets(self, given: Budget | None, names: list[Hashable]) -> dict[Hashable, float]:
         """Return the caller's budgets, or else the search's for the attributes that it knows."""
-        budget = self.budget if given is None else given
+        budget = self._budget if given is None else given
         if budget is None:
             return {}
         if given is None and isinstance(budget, Mapping):
@@ -105,19 +97,39 @@ class Question:
         y_pred, options = self._respond(self.scorer.method)
         return compare(self._y, y_pred, self.metadata, options, self.scorer.measure.needs)
 
+    def changed(self, scores: Comparison) -> list[str]:
+        """Name what differs from the question to which the search's budget applied."""
+        if self._budget is None:
+            return []
+        before, now = self._searched, self.scorer
+        defaults = Options(grouping=Grouping())._asdict() | vars(Decision())
+        used = defaults | describe(self._estimator) | self._inherited
+        differs = {name: repr(value) != repr(used.get(name)) for name, value in now.params.items()}
+        differs |= {
+            "response_method": now.response_method != before.response_method,
+            "the groups": now.sensitive_columns is not before.sensitive_columns
+            or self._has_new_groups(scores),
+            "the controls": now.control_columns is not before.control_columns,
+            "the model, which wraps the search": last_step(self._estimator) is not self.search,
+        }
+        return [name for name, is_different in differs.items() if is_different]
+
+    def _has_new_groups(self, scores: Comparison) -> bool:
+        if isinstance(self._budget, Mapping) and set(self._budget) != set(scores.people.names):
+            return True
+        known, scorer = inner_value(self._estimator, "group_labels_"), self._searched
+        has_own = scorer.sensitive_columns is not None or scorer.params.get("grouping") is not None
+        if known is None or has_own or not isinstance(self.search, FairSearchCV):
+            return False  # nothing records the groups that the search compared
+        arrays = known.values() if isinstance(known, dict) else [known]
+        labels = {label for each in arrays for label in np.asarray(each).tolist()}
+        return any(set(each.labels) - labels for each in scores.people.attributes)
+
     def _respond(self, method: str) -> tuple[Any, Options]:
         if method not in self._responses:
             self._responses[method] = respond(self._estimator, self._X, method, self.metadata)
         return self.scorer.options(self._y, *self._responses[method])
 
 
-def _question(scorer: FairnessScorer, params: dict[str, Any]) -> dict[str, str]:
-    """Return all that decides what a scorer measures, with its defaults, as text to compare."""
-    arguments = {**Options()._asdict(), **vars(Decision()), **params}
-    arguments["grouping"] = check_grouping(arguments["grouping"])
-    if arguments["criterion"] != "equalized_odds":
-        arguments["n_strata"] = None
-    arguments["response_method"] = scorer.response_method
-    arguments["sensitive_features"] = scorer.sensitive_columns
-    arguments["control_features"] = scorer.control_columns
-    return {name: repr(value) for name, value in arguments.items()}
+def _present(params: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in params.items() if value is not None}

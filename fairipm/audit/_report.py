@@ -1,21 +1,15 @@
 """The public class: it gathers the numbers, and hands them to the page."""
 
 import os
-import platform
-import shutil
 from collections.abc import Hashable, Mapping
-from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
 from numbers import Integral
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import Self
 
 import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
-from fairipm import __version__
 from fairipm._data.problem import Metadata
 from fairipm._grouping import Grouping
 from fairipm._types import (
@@ -31,18 +25,15 @@ from fairipm._types import (
     TargetType,
 )
 from fairipm._warnings import held_warnings, warn
-from fairipm.audit import _page
 from fairipm.audit._budget import budget_table
-from fairipm.audit._contents import Contents
 from fairipm.audit._numbers import Resampling, measure
+from fairipm.audit._page import Contents, document, fragment
 from fairipm.audit._questions import Question
-from fairipm.audit._searches import read_search, stable_repr
+from fairipm.audit._searches import read_search
+from fairipm.audit._settings import installed_versions, keywords_text, setting_text
 from fairipm.metrics._comparison import Options
 from fairipm.metrics._group_report import compare_for_table
 from fairipm.metrics._ratios import Decision
-from fairipm.metrics._report import check_resampling
-
-_LIBRARIES = "numpy", "scipy", "pandas", "scikit-learn", "matplotlib", "jax", "lightgbm"
 
 
 class AuditReport:
@@ -52,7 +43,8 @@ class AuditReport:
     line of a notebook's cell. The page needs no network or script, and gives no legal verdict.
 
     The page holds no row of data. Its curves are drawn on a coarse grid, and only for groups of 10
-    rows or more, and it withholds the figures of a group of under 5 rows. `groups` has them all.
+    rows or more. Of a group of under 5 rows it gives the name and size, and withholds the figures,
+    although the overall gap and the budget still count it. `groups` and `distances` have them all.
 
     Attributes
     ----------
@@ -86,8 +78,8 @@ class AuditReport:
     >>> report.save("audit.html")  # doctest: +SKIP
     """
 
-    def __init__(self, contents: Contents, *, title: str) -> None:
-        self._contents, self.title = contents, title
+    def __init__(self, contents: Contents) -> None:
+        self._contents, self.title = contents, contents.title
         self.groups, self.distances = contents.findings.groups, contents.findings.distances
         self.budget, self.warnings = contents.budget, contents.warnings
         self.alternatives = None if contents.search is None else contents.search.alternatives
@@ -137,15 +129,15 @@ class AuditReport:
         options = Options(
             criterion, grouping, pos_label, labels, target_type, n_strata, loss, power
         )
-        check_resampling(n_resamples, confidence_level)
         resampling = Resampling(n_resamples, confidence_level, random_state)
+        resampling.check()
         decision = Decision(threshold, selection_rate, favorable)
         with held_warnings() as messages:
             comparison = compare_for_table(y_true, y_pred, metadata, options, decision)
             findings = measure(comparison, None, metadata, options, decision, resampling)
         warn(*messages)
         settings = _settings(options, decision, resampling)
-        return cls(Contents(findings, messages, settings, _versions()), title=title)
+        return cls(Contents(str(title), findings, messages, settings, installed_versions()))
 
     @classmethod
     def from_estimator(
@@ -163,7 +155,7 @@ class AuditReport:
         confidence_level: float = 0.95,
         random_state: Seed = None,
         title: str = "Fairness audit",
-        **params: Any,
+        **params: object,
     ) -> Self:
         """Audit a fitted model, pipeline or search, preferably on rows that it never saw.
 
@@ -213,53 +205,41 @@ class AuditReport:
         >>> bool(report.budget.loc[0, "ci_low"] > 0.05)
         True
         """
-        check_resampling(n_resamples, confidence_level)
         resampling = Resampling(n_resamples, confidence_level, random_state)
+        resampling.check()
         given, budget = Metadata(sensitive_features, control_features, sample_weight), None
         with held_warnings() as messages:
             question = Question(estimator, X, y, given, response_method, params)
-            (comparison, options), decision = question.scores(), question.decision
-            budgets = question.budgets(max_unfairness, comparison.people.names)
-            decided = question.decisions(comparison)
-            findings = measure(
-                comparison, decided, question.metadata, options, decision, resampling
-            )
+            scorer, search, decision = question.scorer, question.search, question.decision
+            scores, options = question.scores()
+            budgets = question.budgets(max_unfairness, scores.people.names)
+            decided = question.decisions(scores)
+            findings = measure(scores, decided, question.metadata, options, decision, resampling)
             if budgets:
-                budget = budget_table(question.for_budget(), question.scorer, budgets, resampling)
+                budget = budget_table(question.for_budget(), scorer, budgets, resampling)
         warn(*messages)
-        search = question.search
-        settings = {
-            "model": stable_repr(search.best_estimator_ if search is estimator else estimator),
-            "response_method": repr(question.scorer.response_method),
-            **({"budget's metric": stable_repr(question.scorer)} if budgets else {}),
-            **_settings(options, decision, resampling),
-        }
-        record = None if search is None else read_search(search)
-        changed = [] if question.budget is None else question.changed
-        contents = Contents(findings, messages, settings, _versions(), budget, record, changed)
-        return cls(contents, title=title)
+        settings = {"model": setting_text(estimator)}
+        if search is not None:
+            settings["chosen"] = keywords_text(search.best_params_)
+        if budgets:
+            settings["metric"] = f"{scorer.metric}({keywords_text(scorer.own_params)})"
+        settings["response_method"] = repr(scorer.response_method)
+        settings |= _settings(options, decision, resampling)
+        record = None if search is None else read_search(search, question.changed(scores))
+        versions = installed_versions()
+        return cls(Contents(str(title), findings, messages, settings, versions, budget, record))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the page as one UTF-8 file. If that fails, a file already there is left as it was.
+        """Write the page as one UTF-8 file.
 
         Parameters
         ----------
         path : str or Path
         """
-        page = _page.document(self._contents, self.title).encode("utf-8", "backslashreplace")
-        target = Path(path).resolve()
-        if not target.parent.is_dir():
-            raise FileNotFoundError(f"Cannot save {str(path)!r}: its folder does not exist.")
-        # Beside the target, because a file is replaced in one step only within its file system.
-        with TemporaryDirectory(dir=target.parent) as folder:
-            draft = Path(folder, target.name)
-            draft.write_bytes(page)
-            if target.is_file():
-                shutil.copymode(target, draft)
-            draft.replace(target)
+        Path(path).write_bytes(document(self._contents).encode("utf-8", "backslashreplace"))
 
     def _repr_html_(self) -> str:
-        return _page.fragment(self._contents, self.title)
+        return fragment(self._contents)
 
     def __repr__(self) -> str:
         return f"<AuditReport {self.title!r}, of {self._contents.findings.scope.n_rows:,} rows>"
@@ -269,15 +249,7 @@ def _settings(options: Options, decision: Decision, resampling: Resampling) -> d
     settings = options._asdict() | vars(decision) | resampling._asdict()
     if options.labels is not None:
         settings["labels"] = pd.Index(options.labels).tolist()
-    shown = {name: stable_repr(value) for name, value in settings.items() if value is not None}
+    shown = {name: setting_text(value) for name, value in settings.items() if value is not None}
     if not isinstance(resampling.random_state, Integral):
         shown["random_state"] = "no fixed seed, so the ranges can differ a little between runs"
     return shown
-
-
-def _versions() -> dict[str, str]:
-    versions = {"fairipm": __version__, "Python": platform.python_version()}
-    for name in _LIBRARIES:
-        with suppress(PackageNotFoundError):
-            versions[name] = version(name)
-    return versions

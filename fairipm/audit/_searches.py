@@ -1,6 +1,5 @@
 """What a fitted search tried, and why it chose as it did."""
 
-import re
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from fairipm._budget import BudgetRule, frontier
 from fairipm._search import FairSearchCV
 from fairipm._selection.scoring import score_name
 from fairipm._wrappers import nested
+from fairipm.audit._settings import keywords_text
 from fairipm.metrics._scorers import FairnessScorer, as_scorer
 from fairipm.plot._frontier import read_frontier
 
@@ -33,16 +33,10 @@ class SearchRecord(NamedTuple):
     budget: Budget | None
     meets_budget: bool
     alternatives: pd.DataFrame
-    best_index: int
     frontier: dict[str, Any] | None  # the arguments of a FrontierDisplay
     certificate: Certificate | None
     warnings: list[str]
-
-
-def stable_repr(value: object) -> str:
-    """Return a repr on one line, without the memory addresses that change from run to run."""
-    value = value.item() if isinstance(value, np.generic) else value
-    return re.sub(r" at 0x[0-9A-Fa-f]+", "", re.sub(r"\n\s*", " ", repr(value)))
+    changed: list[str]  # how the audit's question differs from the search's
 
 
 def find_search(estimator: Any) -> Any:
@@ -56,17 +50,22 @@ def budget_of(search: Any) -> tuple[FairnessScorer | None, Budget | None]:
     if isinstance(search, FairSearchCV):
         return as_scorer(search.metric), search.max_unfairness
     if search is not None and isinstance(rule := search.refit, BudgetRule):
-        scorer = search.scorer_[rule.unfairness]
+        scorer = _scorers(search).get(rule.unfairness)
         if isinstance(scorer, FairnessScorer):
             return scorer, rule.max_unfairness
     return None, None
 
 
-def read_search(search: Any) -> SearchRecord:
-    return _read_fair(search) if isinstance(search, FairSearchCV) else _read_sklearn(search)
+def read_search(search: Any, changed: list[str]) -> SearchRecord:
+    return (_read_fair if isinstance(search, FairSearchCV) else _read_sklearn)(search, changed)
 
 
-def _read_fair(search: Any) -> SearchRecord:
+def _scorers(search: Any) -> dict[str, Any]:
+    """Return the scorers by name. One function may give all the scores, and then there are none."""
+    return search.scorer_ if isinstance(search.scorer_, dict) else {}
+
+
+def _read_fair(search: Any, changed: list[str]) -> SearchRecord:
     results, best, budget = search.cv_results_, search.best_index_, search.max_unfairness
     columns = {
         "fairness weight": results["fairness_weight"],
@@ -96,25 +95,21 @@ def _read_fair(search: Any) -> SearchRecord:
         score_name=drawn["score_name"],
         metric=as_scorer(search.metric).metric,
         budget=budget,
-        meets_budget=not is_over[best],
+        meets_budget=search.certified_ or not is_over[best],
         alternatives=pd.DataFrame(columns),
-        best_index=best,
         frontier=drawn,
         certificate=certificate,
         warnings=list(search.fit_warnings_),
+        changed=changed,
     )
 
 
-def _read_sklearn(search: Any) -> SearchRecord:
+def _read_sklearn(search: Any, changed: list[str]) -> SearchRecord:
     results, best, refit = search.cv_results_, search.best_index_, search.refit
-    is_several = isinstance(search.scorer_, dict)
-    columns: dict[str, Any] = {
-        "parameters": [
-            ", ".join(f"{name}={stable_repr(value)}" for name, value in params.items())
-            for params in results["params"]
-        ]
-    }
-    for key, scorer in (search.scorer_ if is_several else {"score": search.scorer_}).items():
+    is_several = search.multimetric_
+    columns: dict[str, Any] = {"parameters": list(map(keywords_text, results["params"]))}
+    for key in (k.removeprefix("mean_test_") for k in results if k.startswith("mean_test_")):
+        scorer = _scorers(search).get(key, search.scorer_)
         is_negated = isinstance(scorer, FairnessScorer) or key == getattr(refit, "unfairness", None)
         name = f"unfairness: {key}" if is_negated else f"score: {key}" if is_several else "score"
         columns[name] = results[f"mean_test_{key}"] * (-1 if is_negated else 1)
@@ -148,10 +143,10 @@ def _read_sklearn(search: Any) -> SearchRecord:
         budget=budget,
         meets_budget=not is_over[best],
         alternatives=pd.DataFrame({**columns, "outcome": _with_chosen(reasons, best)}),
-        best_index=int(best),
         frontier=drawn,
         certificate=None,
         warnings=[],
+        changed=changed,
     )
 
 

@@ -1,0 +1,95 @@
+"""The heights of the page's curves, at points that are no row's own value."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fairipm._data.strata import quantile_edges
+from fairipm._data.terms import SMALL_CELL
+from fairipm.audit._cells import clearest_strata, of_attribute
+from fairipm.metrics._comparison import Comparison, Panel
+from fairipm.metrics._ratios import Cuts
+
+MOST_CURVES = 20  # in each panel
+_MOST_PANELS = 6  # for each attribute
+_GRID_STEPS = 40
+
+
+class Curves(NamedTuple):
+    """One attribute in one stratum. Each mapping goes from a group to its heights."""
+
+    attribute: Hashable
+    stratum: str
+    grid: np.ndarray
+    cdfs: dict[Hashable, np.ndarray]
+    selected: np.ndarray  # the share of all rows that each cut-off selects
+    ratios: dict[Hashable, np.ndarray]
+
+
+def make_curves(comparison: Comparison, groups: pd.DataFrame, favorable: str) -> list[Curves]:
+    columns, result = comparison.values.T, []
+    grids = [_round_grid(values) for values in columns]
+    cut_offs = [_cut_offs(values, comparison.weights, favorable) for values in columns]
+    for index, name in enumerate(comparison.people.names):
+        cells = of_attribute(groups, name)
+        panels = {
+            panel.terms.stratum_names[panel.stratum] + comparison.column_names[panel.column]: panel
+            for panel in comparison.panels
+            if panel.attribute == index and len(_large_enough(panel)) > 1
+        }
+        shown = [stratum for stratum in clearest_strata(cells) if stratum in panels][:_MOST_PANELS]
+        for stratum in sorted(shown, key=list(panels).index):
+            panel = panels[stratum]
+            drawn = _drawn(panel, cells[cells["stratum"] == stratum])
+            grid, (cuts, selected) = grids[panel.column], cut_offs[panel.column]
+            cdfs = {panel.label(k): panel.samples[k].at(grid) for k in drawn}
+            ratios = _ratios(panel, cuts, favorable) if comparison.quantity == "Score" else {}
+            heights = {panel.label(k): ratios[k] for k in drawn if k in ratios}
+            result.append(Curves(name, stratum, grid, cdfs, selected, heights))
+    return result
+
+
+def _large_enough(panel: Panel) -> list[int]:
+    return np.flatnonzero(panel.terms.size[panel.stratum, panel.groups] >= SMALL_CELL).tolist()
+
+
+def _drawn(panel: Panel, cells: pd.DataFrame) -> list[int]:
+    """Return the positions of the baseline and of the groups furthest from it."""
+    distance = cells["gap"].abs().mask(cells["is_gap_baseline"], np.inf)
+    of_group = dict(zip(cells["group"], distance, strict=True))
+    furthest_first = sorted(_large_enough(panel), key=lambda k: -of_group[panel.label(k)])
+    return sorted(furthest_first[:MOST_CURVES])
+
+
+def _ratios(panel: Panel, cuts: np.ndarray, favorable: str) -> dict[int, np.ndarray]:
+    """A small group is no baseline here, since its rows would show in every other's curve."""
+    large = _large_enough(panel)
+    if not len(cuts) or panel.reference not in (None, *large):
+        return {}
+    rule = Cuts(cuts.min(), cuts.max(), favorable)
+    rates = {k: rule.rates(panel.samples[k].at(cuts)) for k in large}
+    highest = np.max(list(rates.values()), axis=0)
+    base = highest if panel.reference is None else rates[panel.reference]
+    return {k: rate / np.where(base > 0, base, np.nan) for k, rate in rates.items()}
+
+
+def _round_grid(values: np.ndarray) -> np.ndarray:
+    """Span all but the extremes with multiples of a round step, so that no point is a row's own."""
+    low, high = np.quantile(values, [0.005, 0.995])
+    span = (high - low) or np.ptp(values) or abs(high) or 1.0
+    steps = 10 ** np.floor(np.log10(span / _GRID_STEPS)) * np.array([1, 2, 2.5, 5, 10, 20])
+    step = steps[steps >= span / _GRID_STEPS][0]
+    first, last = np.ceil(low / step) - 1, np.ceil(high / step)
+    return step * (first + np.arange(last - first + 1))
+
+
+def _cut_offs(
+    values: np.ndarray, weights: np.ndarray | None, favorable: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return cuts that select about 5%, 10% and so on of all rows, and the shares they do."""
+    signed = values if favorable == "low" else -values
+    edges = quantile_edges(signed, weights, 20)
+    selected = np.array([np.average(signed <= edge, weights=weights) for edge in edges])
+    return edges if favorable == "low" else np.nextafter(-edges, -np.inf), selected

@@ -1,0 +1,437 @@
+"""The audit page, read as its reader would, against figures worked out without the library."""
+
+import pickle
+import re
+from base64 import b64decode
+from html.parser import HTMLParser
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import ks_2samp, wasserstein_distance
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, PredefinedSplit
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+
+from fairipm import (
+    FairBoostingClassifier,
+    FairnessWarning,
+    FairSearchCV,
+    Grouping,
+    best_within_budget,
+)
+from fairipm.audit import AuditReport, _figures
+from fairipm.metrics import make_fairness_scorer
+from tests.helpers import toy
+
+X, VALUE, Y, GROUP = toy(1200)
+SEX = np.take(["f", "m"], GROUP)
+F, M = GROUP == 0, GROUP == 1
+AGE = np.where(X[:, 1] > 1, "old", "young")
+MODEL = LogisticRegression().fit(X, Y)
+PROBA = MODEL.predict_proba(X)[:, 1]
+QUICK = {"n_resamples": 20, "random_state": 0}
+BOOSTING = {"max_iter": 15, "n_jobs": 1, "random_state": 0}
+
+
+class Page(HTMLParser):
+    """A page's text by section, the rows of its tables, its tags and its figures."""
+
+    def __init__(self, report):
+        super().__init__()
+        self.report, self.html = report, report._repr_html_()
+        self.sections, self.rows, self.tags, self.figures = {}, [], set(), []
+        self._tag = self._heading = None
+        self.feed(self.html)
+        self.text = " ".join(self.sections.values())
+        self.found = self.sections["What was found"]
+
+    def handle_starttag(self, tag, attrs):
+        self._tag = tag
+        self.tags.add(tag)
+        if tag == "tr":
+            self.rows.append([])
+        if tag == "img":
+            self.figures.append(b64decode(dict(attrs)["src"].split("base64,")[1]).decode())
+
+    def handle_data(self, data):
+        if self._tag == "h2":
+            self._heading, self.sections[data] = data, ""
+        elif self._heading and data.strip():
+            self.sections[self._heading] += data + " "
+            if self._tag in ("td", "th"):
+                self.rows[-1].append(data)
+
+    def row(self, first):
+        return next(row[1:] for row in self.rows if row[0] == first)
+
+
+def audit(y_pred, groups=SEX, y=None, **params):
+    params = QUICK | params
+    return Page(AuditReport.from_predictions(y, y_pred, sensitive_features=groups, **params))
+
+
+def audit_model(model, groups=SEX, X=X, y=Y, **params):
+    params = QUICK | params
+    return Page(AuditReport.from_estimator(model, X, y, sensitive_features=groups, **params))
+
+
+def decisions(**counts):
+    """Return decisions and groups, given each group's (number selected, number of rows)."""
+    selected = np.concatenate([np.arange(n) < k for k, n in counts.values()]).astype(int)
+    return selected, np.repeat(list(counts), [n for _, n in counts.values()])
+
+
+def rates_sentence(rate, group, base_rate, base):
+    return (
+        f"{rate:.1%} of “{group}” are selected, against {base_rate:.1%} of “{base}”. That is an "
+        f"impact ratio of {rate / base_rate:.3f} "
+    )
+
+
+@pytest.fixture(autouse=True)
+def drawn(request, monkeypatch):
+    """Collect the axes of the figures. Rendering them is slow, so a test must ask for `svg`."""
+    axes = []
+    if "svg" not in request.fixturenames:
+        monkeypatch.setattr(_figures, "_svg", lambda ax: axes.append(ax) or b"<svg/>")
+    return axes
+
+
+@pytest.fixture
+def svg():
+    pass
+
+
+def test_a_plain_classifier_in_order():
+    page, chosen = audit_model(MODEL), MODEL.predict(X)
+    assert list(page.sections) == [
+        *("What was measured", "What was found", "Results by group", "Accuracy by group"),
+        *("Distances between groups", "How each group’s scores are spread"),
+        *("The impact ratio at each cut-off", "What was set aside or ignored"),
+        *("Warnings", "Settings and versions"),
+    ]
+    gap, rates = ks_2samp(PROBA[F], PROBA[M]).statistic, [chosen[F].mean(), chosen[M].mean()]
+    assert "differ by more than chance" in page.found
+    assert f"between “f” and “m”, is {gap:.3f} " in page.found
+    assert rates_sentence(rates[0], "f", rates[1], "m") in page.found
+    assert f"“f” with scores above a cut-off is {100 * gap:.1f} percentage points sm" in page.found
+    assert page.row("f")[:3] == [str(F.sum()), f"{PROBA[F].mean():.3f}", f"{rates[0]:.1%}"]
+    shift = wasserstein_distance(PROBA[F], PROBA[M])
+    assert page.row("Average shift (Wasserstein)")[0] == f"{shift:.3f}"
+    assert f"numpy {np.__version__}" in page.sections["Settings and versions"]
+
+
+def test_low_scores_as_favourable_with_weights(drawn):
+    weights = np.arange(len(Y)) % 3
+    page = audit(VALUE, threshold=0.25, favorable="low", sample_weight=weights)
+    m, f = (np.average(VALUE[rows] < 0.25, weights=weights[rows]) for rows in (M, F))
+    assert "if its score is below 0.25" in page.text
+    assert rates_sentence(m, "m", f, "f") in page.found
+    assert re.search(r"“m” with scores above a cut-off is \S+ percentage points larger", page.found)
+    assert "on 800 rows" in page.text
+    assert "weight of zero: 400 rows" in page.text
+
+    scores, is_m = np.repeat(VALUE, weights), np.repeat(M, weights)
+    grid, cdf = drawn[0].lines[1].get_xydata().T
+    np.testing.assert_allclose(cdf, (scores[is_m] <= grid[:, None]).mean(axis=1), atol=1e-12)
+    shares, ratios = drawn[1].lines[1].get_xydata().T
+    selected = scores <= np.sort(scores)[np.rint(shares * len(scores)).astype(int) - 1, None]
+    np.testing.assert_allclose(ratios, selected[:, is_m].mean(1) / selected[:, ~is_m].mean(1))
+
+
+@pytest.mark.parametrize(("n_selected", "side"), [(120, "below"), (160, "either"), (199, "above")])
+def test_the_range_is_placed_against_the_rule_of_thumb(n_selected, side):
+    page = audit(*decisions(a=(n_selected, 400), b=(200, 400)))
+    assert rates_sentence(n_selected / 400, "a", 0.5, "b") in page.found
+    assert f"The range lies {side}" in page.found
+    assert ("no more than chance" in page.found) == (side == "above")
+    assert not re.search(r"illegal|lawful|complian|violat|discriminat|\bpasses\b", page.text)
+
+
+def test_a_reassuring_range_does_not_speak_for_a_smaller_group():
+    page = audit(*decisions(a=(950, 2000), b=(1000, 2000), c=(29, 60)))
+    assert "above 0.8, a common rule of thumb, but another range in the table" in page.found
+
+
+def test_a_reference_that_is_worst_off_is_not_a_clean_result():
+    page = audit(*decisions(a=(30, 100), b=(60, 100)), grouping=Grouping(reference="a"))
+    assert rates_sentence(0.6, "b", 0.3, "a") in page.found
+    assert "the ratio between them is 0.500" in page.found
+
+
+def test_a_baseline_with_nobody_selected_has_no_ratio():
+    page = audit(*decisions(a=(0, 100), b=(60, 100)), grouping=Grouping(reference="a"))
+    assert "there is no impact ratio" in page.found
+    assert "0.0% of “a” are selected, against 60.0% of “b”" in page.found
+
+
+def test_too_few_resamples_to_see_any_difference_are_refused():
+    with pytest.raises(ValueError, match="n_resamples of at least 1000; got 200"):
+        audit(PROBA, confidence_level=0.999, n_resamples=200)
+
+
+def test_regression_within_controls():
+    model, job = LinearRegression().fit(X, VALUE), pd.Series(AGE, name="band")
+    scores = model.predict(X)
+    gaps = job.groupby(job).apply(
+        lambda rows: ks_2samp(*(scores[g & (job == rows.name)] for g in (F, M))).statistic
+    )
+    worst = audit_model(model, y=VALUE, control_features=job)
+    assert "2 levels of “band”" in worst.text
+    assert f"(control = {gaps.idxmax()}), is {gaps.max():.3f} " in worst.found
+    assert "are selected" not in worst.found
+    mean = audit(scores, control_features=job, grouping=Grouping(over_controls="mean"))
+    assert f"averaged over the levels, is {job.map(gaps).mean():.3f} " in mean.found
+
+
+def test_many_control_levels_keep_the_one_that_the_summary_names():
+    level = np.arange(1200) // 20
+    selected = np.where(level == 41, np.arange(1200) % 2, np.arange(1200) // 2 % 2)
+    page = audit(selected, np.arange(1200) % 2, control_features=level)
+    assert "Where control = 41, 0.0% of “0” are selected" in page.found
+    assert ["control = 41"] in page.rows
+    assert "Of 60 sets of rows" in page.text
+
+
+def test_no_class_of_several_is_called_favourable_unless_named():
+    y = np.take(["low", "mid", "top"], np.digitize(VALUE, [-1, 1]))
+    model = LogisticRegression().fit(X, y)
+    each, named = (audit_model(model, y=y, pos_label=label) for label in (None, "top"))
+    is_top = model.predict(X) == "top"
+    assert rates_sentence(is_top[F].mean(), "f", is_top[M].mean(), "m") in named.found
+    assert "rule of thumb" in named.found
+    assert "rule of thumb" not in each.found
+    assert "None of the 3 classes was named as the favourable one" in each.text
+    assert all([f"class '{label}'"] in each.rows for label in model.classes_)
+
+
+def test_equal_opportunity_and_risk_parity():
+    chosen = MODEL.predict(X)
+    page = audit(chosen, y=Y, criterion="equal_opportunity")
+    f, m = (chosen[rows & (Y == 1)].mean() for rows in (F, M))
+    assert "Where y = 1, " + rates_sentence(f, "f", m, "m") in page.found
+    assert "Rows whose true outcome is not “1” are not compared" in page.text
+    page, loss = audit_model(MODEL, criterion="risk_parity"), np.abs(Y - PROBA)
+    assert f"is {ks_2samp(loss[F], loss[M]).statistic:.3f} " in page.found
+    assert "favourable" not in page.text
+
+
+def test_estimated_missing_and_small_groups():
+    chance, age = 1 / (1 + np.exp(-2 * X[:, 0])), AGE.astype(object)
+    age[:30], age[30:42] = None, "child"
+    grouping = Grouping(
+        {"age": "age", "race": {"A": "a", "B": "b"}},
+        reference={"race": "A"},
+        missing="ignore",
+        min_size=20,
+        proxy="weighted",
+    )
+    page = audit(Y, {"age": age, "a": chance, "b": 1 - chance}, grouping=grouping)
+    b, a = (np.average(Y, weights=each) for each in (1 - chance, chance))
+    assert rates_sentence(b, "B", a, "A") in page.found
+    assert "“race” are not known, but estimated" in page.text
+    aside = page.sections["What was set aside or ignored"]
+    assert "for a missing group: 30 rows" in aside
+    assert "12 rows of “child”" in aside
+    assert "child" not in page.found
+    assert "Read this with the list of what was set aside" in page.found
+
+
+@pytest.mark.usefixtures("svg")
+def test_the_saved_page_is_self_contained_and_labels_stay_text(tmp_path):
+    names = ["$5-$9", "<b>", "Māori", "_other", r"$\bad{$", "</td><script>", "&amp;"]
+    groups = pd.Series(np.take(names, np.arange(1200) % 7), name="<i>")
+    first, second = (audit(PROBA, groups, threshold=0.5, title="<u>") for _ in range(2))
+    assert all(first.row(name)[0] in ("171", "172") for name in names)
+    assert all(name in first.sections["The impact ratio at each cut-off"] for name in names)
+    assert not first.tags & {"b", "i", "u", "script", "link", "iframe", "a"}
+    assert len(first.figures) == 2
+    for markup in first.html, *first.figures:
+        assert not re.search(r"//|@import|url\((?!#)", re.sub(r'(xmlns\S*|src)=".*?"', "", markup))
+    assert not plt.get_fignums()
+    with plt.style.context("ggplot"):
+        second.report.save(tmp_path / "audit.html")
+    saved = (tmp_path / "audit.html").read_text("utf-8")
+    assert saved.startswith('<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">')
+    assert first.html in saved
+
+
+@pytest.mark.parametrize("pay", [123456.0, -123456.0], ids=["as the baseline", "as the worst off"])
+def test_one_persons_figures_cannot_be_read_or_worked_out(pay, drawn):
+    with pytest.warns(FairnessWarning, match="Very few rows for group 'alone'"):
+        page = audit(np.append(VALUE, pay), np.append(SEX, "alone"), threshold=0)
+    assert page.row("alone") == ["1", "too few rows to show"]
+    assert not re.search(r"123,?45\d", page.text)
+    assert (page.row("f")[-1] == "baseline too small") == (pay > 0)
+    f, m = ((VALUE[rows] >= 0).mean() for rows in (F, M))
+    assert f"{f:.1%} of “f” are selected, against {m:.1%} of “m”" in page.found
+    assert "has only 1 row, so that figure says little" in page.found
+    assert "Very few rows for group 'alone'" in page.sections["Warnings"]
+    cdfs, ratios = drawn
+    assert len(cdfs.lines) == 3  # two groups and the cut-off
+    assert max(map(abs, cdfs.get_xlim())) < 10
+    np.testing.assert_array_equal(ratios.lines[1].get_ydata(), 1)
+
+
+def test_curves_bins_and_the_report_itself_hold_no_rows(drawn):
+    page = audit(PROBA, y=VALUE, criterion="equalized_odds", n_strata=2)
+    median = np.sort(VALUE)[599]
+    assert [f"y ≤ {median:.4g}"] in page.rows
+    assert f"{median:.10g}" not in page.text
+    for line in drawn[0].lines:
+        assert len(line.get_xdata()) < 45
+        assert not np.isin(line.get_xdata(), PROBA).any()
+    saved = pickle.dumps(page.report)
+    assert not any(value.tobytes() in saved for value in [*PROBA, *VALUE])
+
+
+def test_data_among_a_models_parameters_is_not_printed():
+    table = {"frame": pd.DataFrame({"name": ["Ada Secret"]}), "ids": [987654] * 50, "x": X[:2]}
+    lookup = FunctionTransformer(lambda X, **_: X, kw_args=table)
+    grid = {"logisticregression__C": [0.5], "functiontransformer__kw_args": [table]}
+    folds = PredefinedSplit(np.arange(1200) % 2)
+    search = GridSearchCV(make_pipeline(lookup, LogisticRegression(tol=0.01)), grid, cv=folds)
+    page = audit_model(search.fit(X, Y))
+    assert not re.search(rf"Secret|987654|{str(X[0, 1])[:6]}|0, 1, 0|0x", page.text)
+    assert "{'frame': <DataFrame>, 'ids': <list of 50>, 'x': <ndarray>}" in page.text
+    assert "LogisticRegression(tol=0.01)" in page.row("model")[0]
+    assert "No fairness budget took part" in page.text
+
+
+@pytest.mark.parametrize(
+    ("margin", "verdict"),
+    [
+        (0.2, "holds on these rows, even allowing"),
+        (0.01, "holds on these rows, but allowing for chance it may not hold"),
+        (-0.01, "is exceeded on these rows, but allowing for chance it may hold"),
+        (-0.2, "is exceeded on these rows, even allowing"),
+    ],
+)
+def test_a_budget_is_judged_with_its_uncertainty(margin, verdict):
+    chosen = MODEL.predict(X)
+    budget = round(chosen[M].mean() - chosen[F].mean() + margin, 3)
+    page = audit_model(MODEL, max_unfairness=budget, response_method="predict")
+    assert f"the budget of {budget:g} {verdict}" in page.found
+
+
+def test_a_search_with_a_ratio_budget_for_each_attribute():
+    people = {"sex": SEX, "age": AGE}
+    search = FairSearchCV(
+        FairBoostingClassifier(grouping=Grouping("separate"), **BOOSTING),
+        metric=make_fairness_scorer("ratio", selection_rate=(0.5, 0.8), favorable="low"),
+        max_unfairness={"sex": 0.6, "age": 0.9},
+        fairness_weights=[0, 3, 30],
+        cv=2,
+    ).fit(X, Y, sensitive_features=people)
+    page, results = audit_model(search, people), search.cv_results_
+    for index, weight in enumerate(["0", "3", "30"]):
+        keys = "mean_test_score", "unfairness", "unfairness_sex", "unfairness_age"
+        figures = [f"{results[key][index]:.3f}" for key in keys]
+        assert page.row(weight) == [*figures, results["outcome"][index]]
+    assert "at most 0.6 by “sex” and 0.9 by “age”" in page.text
+    assert "differs from the search" not in page.found
+
+    scores = search.predict_proba(X)[:, 1]
+    selected = scores <= np.sort(scores)[599:960, None]
+    for row, is_in in zip(page.report.budget.itertuples(), [F, AGE == "old"], strict=True):
+        rates = np.sort([selected[:, is_in].mean(1), selected[:, ~is_in].mean(1)], axis=0)
+        expected = 1 - (rates[0] / rates[1]).min()
+        assert row.ci_low < expected < row.ci_high
+        assert f"at least {1 - row.budget:g}. Here the unfairness is {expected:.3f} " in page.found
+    assert (
+        "differs from the search in threshold" in audit_model(search, people, threshold=0.5).found
+    )
+
+
+def fit_search(budget, **params):
+    model = FairBoostingClassifier(**BOOSTING)
+    search = FairSearchCV(model, max_unfairness=budget, fairness_weights=[0, 20], cv=2, **params)
+    return search.fit(X, Y, sensitive_features=SEX)
+
+
+@pytest.fixture(scope="module")
+def certified():
+    return fit_search(0.45, confidence_level=0.9)
+
+
+def test_a_certificate(certified):
+    page = audit_model(certified)
+    assert "The search certified its budget of 0.45" in page.found
+    assert f"was {certified.unfairness_bound_:.3f}, at 90% confidence" in page.found
+    assert "such a certificate is at most 10%" in page.found
+    assert "differs from the search" not in page.found
+
+
+@pytest.mark.parametrize(
+    ("params", "named"),
+    [
+        ({"groups": AGE}, "the groups"),
+        ({"criterion": "equal_opportunity"}, "criterion"),
+        ({"response_method": "predict"}, "response_method"),
+    ],
+)
+def test_a_certificate_does_not_cover_another_question(certified, params, named):
+    assert f"differs from the search in {named}." in audit_model(certified, **params).found
+
+
+def test_a_certificate_does_not_cover_a_wrapper(certified):
+    wrapped = FixedThresholdClassifier(certified, threshold=0.45)
+    wrapped.estimator_ = certified
+    assert "differs from the search in the model" in audit_model(wrapped).found
+
+
+@pytest.mark.parametrize("level", [None, 0.9])
+def test_a_search_that_fails_says_so_at_the_top(level):
+    with pytest.warns(FairnessWarning) as caught:
+        search = fit_search(0.01, confidence_level=level)
+    page = audit_model(search)
+    assert "The search missed its budget of 0.01" in page.found
+    assert ("could not certify" in page.found) == bool(level)
+    assert "certified its budget" not in page.found
+    assert f"During the search: {caught[-1].message}" in page.sections["Warnings"]
+
+
+def test_a_grid_search_is_audited_on_its_own_question():
+    table = pd.DataFrame(X).add_prefix("x").assign(group=GROUP)
+    columns = [["x0", "x1"], ["x1"], ["x1", "x2", "x3"], ["x2"]]
+    keep = FunctionTransformer(lambda X, names: X[names])
+    search = GridSearchCV(
+        make_pipeline(keep, LogisticRegression()),
+        {"functiontransformer__kw_args": [{"names": names} for names in columns]},
+        scoring={"auc": "roc_auc", "ks": make_fairness_scorer(sensitive_columns="group")},
+        refit=best_within_budget(score="auc", unfairness="ks", max_unfairness=0.2),
+        cv=2,
+    ).fit(table, Y)
+    page, results = audit_model(search, None, X=table), search.cv_results_
+    expected = ["over the budget in validation", *["lower score"] * 3]
+    expected[1 + results["mean_test_auc"][1:].argmax()] = "chosen"
+    for names, auc, ks, outcome in zip(
+        columns, results["mean_test_auc"], results["mean_test_ks"], expected, strict=True
+    ):
+        row = page.row(f"functiontransformer__kw_args={ {'names': names} }")
+        assert row == [f"{auc:.3f}", f"{-ks:.3f}", outcome]
+    scores = search.predict_proba(table)[:, 1]
+    assert f"unfairness is {ks_2samp(scores[F], scores[M]).statistic:.3f} " in page.found
+
+
+def test_a_search_whose_scores_come_from_one_function():
+    search = GridSearchCV(
+        LogisticRegression(),
+        {"C": [0.1, 1]},
+        scoring=lambda model, X, y: {"gain": model.C, "gap": -model.C / 2},
+        refit=best_within_budget(score="gain", unfairness="gap", max_unfairness=0.2),
+        cv=2,
+    ).fit(X, Y)
+    page = audit_model(search, response_method="predict")
+    assert page.row("C=0.1") == ["0.100", "0.050", "chosen"]
+    assert page.row("C=1") == ["1.000", "0.500", "over the budget in validation"]
+
+
+def test_mistaken_arguments():
+    with pytest.raises(ValueError, match="treshold"):
+        audit_model(MODEL, treshold=0.5)
+    with pytest.raises(ValueError, match="sensitive_features is None"):
+        audit_model(MODEL, None)
