@@ -31,9 +31,11 @@ class Grouping:
         an attribute that the dict leaves out, every pair is compared.
     missing : {"error", "ignore"}, default="error"
         With "ignore", a row whose group is missing counts in the loss and in its other attributes,
-        but not in this one.
+        but is in no group of this one. It still counts wherever all rows do: in a selection rate's
+        cut-off, a control level's size and the bins of a numeric target.
     min_size : int or float, default=0
-        A number of rows or, if below 1, a share of all rows. Smaller cells are set aside: they are
+        A number of rows or, if below 1, a share of all rows, whatever their positive weights.
+        Smaller cells (a group within a stratum and a control level) are set aside: they are
         never compared, and always listed in `group_report`.
     over_controls : {"worst", "mean"}, default="worst"
         Metrics take the worst level of `control_features`, or the levels' mean weighted by size.

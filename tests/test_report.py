@@ -3,8 +3,9 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from fairipm import FairnessWarning
+from fairipm import FairnessWarning, Grouping
 from fairipm.metrics import unfairness_report
+from fairipm.metrics._resampling import critical_value
 from tests.helpers import METRICS, toy
 
 
@@ -43,6 +44,7 @@ def test_groups_are_shuffled_within_strata():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shift", [0, 0.1, 1])
 def test_coverage_and_false_alarms(shift):
     rng, groups = np.random.default_rng(0), np.arange(200) < 60
@@ -85,3 +87,87 @@ def test_weights_that_depend_on_the_group():
         for _ in range(60)
     ]
     assert (pd.concat(fair)["p_value"] <= 0.05).mean() < 0.12
+
+
+def decisions(*cells):
+    """Return the arguments for groups that are each given as (selected, rows)."""
+    y_pred = np.concatenate([np.arange(rows) < selected for selected, rows in cells])
+    groups = np.repeat(range(len(cells)), [rows for _, rows in cells])
+    return {"y_pred": 1 * y_pred, "sensitive_features": groups, "random_state": 0}
+
+
+def test_a_small_cell_does_not_hide_a_certain_gap_between_large_ones():
+    large = (1200, 2000), (800, 2000)
+    alone, beside = (unfairness_report(None, **decisions(*large, *c)) for c in ([], [(6, 12)]))
+    assert (beside["p_value"] == 1 / 201).all()
+    assert beside.loc["kolmogorov", "ci_low"] > 0.15
+    np.testing.assert_allclose(beside["ci_low"], alone["ci_low"], atol=0.02)
+    assert beside.loc["kolmogorov", "ci_high"] > 0.35  # the small cell's own gap is still open
+
+
+def test_nobody_selected_still_has_the_exact_upper_bound():
+    with pytest.warns(FairnessWarning, match="same score"):
+        report = unfairness_report(None, **decisions((0, 200), (0, 20)))
+    exact = stats.binomtest(0, 20, alternative="less").proportion_ci().high
+    np.testing.assert_allclose(report["ci_high"].drop("kernel"), exact, atol=0.002)
+
+
+@pytest.mark.filterwarnings("ignore:Every row gets the same")
+def test_rare_decisions_are_covered():
+    """Sum over every count in a group of 20 whose true rate is 0.1, beside one whose rate is 0."""
+    covered = 0
+    for count in range(9):
+        report = unfairness_report(None, **decisions((0, 200), (count, 20)))
+        low, high = report.loc["kolmogorov", ["ci_low", "ci_high"]]
+        covered += stats.binom.pmf(count, 20, 0.1) * (low <= 0.1 <= high)
+    assert covered >= 0.95
+
+
+def test_one_huge_weight_makes_a_small_cell():
+    scores, weights = np.random.default_rng(0).random(2000), np.r_[1e6, np.ones(1999)]
+    options = {"sensitive_features": np.arange(2000) % 2, "sample_weight": weights}
+    with pytest.warns(FairnessWarning, match="1000 rows.*effective size of 1.0"):
+        report = unfairness_report(None, scores, random_state=0, **options)
+    assert report.loc["kolmogorov", "value"] > 0.5
+    assert (report["ci_low"] == 0).all()
+    assert (report["p_value"] > 0.05).all()
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("n_groups", [2, 12])
+@pytest.mark.parametrize("constant", [0, 1, 0.3])
+def test_constant_predictions_have_no_noise(constant, n_groups, weighted):
+    options = {"sensitive_features": np.arange(700) % n_groups, "n_resamples": 20}
+    options["sample_weight"] = 2 + np.sin(np.arange(700)) if weighted else None
+    with pytest.warns(FairnessWarning, match="same score"):
+        report = unfairness_report(None, np.full(700, constant), random_state=0, **options)
+    assert (report[["value", "ci_low", "noise_floor"]] == 0).all(axis=None)
+    assert (report["p_value"] == 1).all()
+
+
+def test_a_few_heavy_rows_raise_no_false_alarm():
+    """One selected row in 100, where a fair model gives four on average, is not rare."""
+    arguments = decisions((41, 1000), (1, 100))
+    report = unfairness_report(None, **arguments, sample_weight=1 + 9 * arguments["y_pred"])
+    assert report.loc["kolmogorov", "value"] > 0.2
+    assert report.loc["kolmogorov", "ci_low"] == 0
+    assert report.loc["kolmogorov", "p_value"] > 0.05
+
+
+@pytest.mark.parametrize("n_draws", [19, 21, 30, 39, 200])
+def test_a_critical_value_holds_at_any_number_of_draws(n_draws):
+    rank = critical_value(np.arange(n_draws, 0, -1)[None], 0.95)
+    assert (rank - 1) / (n_draws + 1) < 0.95 <= rank / (n_draws + 1)
+
+
+def test_the_mean_over_many_small_levels_is_not_mistaken_for_a_gap():
+    rng, levels, groups = np.random.default_rng(0), np.arange(600) // 30, np.arange(600) % 2
+    options = {"sensitive_features": groups, "control_features": levels, "n_resamples": 39}
+    options |= {"grouping": Grouping(over_controls="mean"), "random_state": 0}
+    noise = rng.normal(size=600) + levels
+    fair, unfair = (unfairness_report(None, noise + k * groups, **options) for k in (0, 1.5))
+    assert fair.loc["kolmogorov", "value"] > 0.2
+    assert (fair["ci_low"] == 0).all()
+    assert (fair["p_value"] > 0.05).all()
+    low, high = unfair.loc["kolmogorov", ["ci_low", "ci_high"]]
+    assert 0 < low < 2 * stats.norm.cdf(0.75) - 1 < high

@@ -13,6 +13,7 @@ from sklearn.compose import TransformedTargetRegressor, make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.inspection import permutation_importance
 from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.metrics import make_scorer
 from sklearn.model_selection import (
     GridSearchCV,
     KFold,
@@ -146,10 +147,15 @@ def test_weights_reach_the_scorer(either_routing):
     model, aware = LinearRegression(), np.c_[X, GROUP]
     if either_routing:
         model.set_fit_request(sample_weight=False)
-    scoring = {"ks": make_fairness_scorer(sensitive_columns=4)}
+    # Whether a search hands weights to its scorers depends on the version of scikit-learn, so a
+    # scorer of its own making shows what it did.
+    witness = make_scorer(lambda y, _, sample_weight=None: float(sample_weight is not None))
+    if either_routing:
+        witness.set_score_request(sample_weight=True)
+    scoring = {"ks": make_fairness_scorer(sensitive_columns=4), "witness": witness}
     search = GridSearchCV(model, {}, scoring=scoring, refit="ks", cv=[(np.arange(900),) * 2])
     search.fit(aware, VALUE, sample_weight=WEIGHT)
-    weighted = either_routing or hasattr(search, "_check_scorers_accept_sample_weight")
+    weighted = either_routing or search.cv_results_["mean_test_witness"][0]
     expected = kolmogorov_unfairness(
         None,
         search.predict(aware),

@@ -1,5 +1,6 @@
 """Turn columns of labels into integer codes and plain labels."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -17,6 +18,11 @@ MAX_LEVELS = 10_000
 _MISSING_AS_TEXT = {"", "nan", "NaN", "<NA>", "NaT"}
 # What people and other programs write for one. Any of these could also be a real group.
 _PLACEHOLDERS = {"?", "-", "--", ".", "na", "n/a", "n.a.", "#n/a", "nan", "none", "null", "\\n"}
+# Unicode files these under letters, marks and symbols, but they show as nothing.
+_BLANKS = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0"
+    "\U000e0100-\U000e01ef]"
+)
 
 
 class Groups(NamedTuple):
@@ -56,8 +62,7 @@ def as_table(values: Any, name: str, n_rows: int | None = None) -> pd.DataFrame:
     elif isinstance(values, Mapping) or hasattr(values, "columns"):
         # A polars frame goes column by column, since converting it whole would mix their types.
         keys = values if isinstance(values, Mapping) else values.columns
-        columns = {key: as_table(values[key], name, n_rows).iloc[:, 0].array for key in keys}
-        table = pd.DataFrame(columns)
+        table = pd.DataFrame({key: _one_column(values[key], key, name, n_rows) for key in keys})
     else:
         is_list = isinstance(values, list | tuple)
         array = np.array(values, dtype=object) if is_list else np.asanyarray(values)
@@ -74,6 +79,30 @@ def as_table(values: Any, name: str, n_rows: int | None = None) -> pd.DataFrame:
     if n_rows is not None:
         check_length(name, len(table), n_rows)
     return table
+
+
+def _one_column(values: Any, key: Hashable, name: str, n_rows: int | None) -> Any:
+    table = as_table(values, name, n_rows)
+    if table.shape[1] > 1:
+        raise ValueError(
+            f"{name}[{key!r}] must be one column, but holds {table.shape[1]} columns. "
+            "Give each its own key."
+        )
+    return table.iloc[:, 0].array
+
+
+def numeric_columns(table: pd.DataFrame) -> list[tuple[Hashable, np.ndarray]]:
+    """Return the name and the floats of each column of numbers, whatever type holds them."""
+    kinds = "integer", "floating", "mixed-integer-float", "decimal"
+    return [
+        (name, column.to_numpy(float, na_value=np.nan))
+        for name, column in table.items()
+        if pd.api.types.infer_dtype(column) in kinds
+    ]
+
+
+def has_fractions(numbers: np.ndarray) -> bool:
+    return bool((numbers > np.floor(numbers)).any())
 
 
 def column_position(names: Sequence[Hashable], key: Hashable, wanted_by: str, of: str) -> int:
@@ -154,7 +183,7 @@ def warn_of_lookalikes(name: str, labels: Sequence[Any]) -> None:
 
 def _visible(text: str) -> str:
     """Drop spaces and what does not print, and spell each accented letter in one way."""
-    shown = (c for c in text if unicodedata.category(c)[0] not in "CZ" and c not in "\ufe0e\ufe0f")
+    shown = (c for c in _BLANKS.sub("", text) if unicodedata.category(c)[0] not in "CZ")
     return unicodedata.normalize("NFKC", "".join(shown))
 
 
@@ -172,7 +201,7 @@ def _factorize_column(column: pd.Series, role: Role, allow_missing: bool) -> Gro
     order = present[sorted_order([values[code] for code in present])]
     labels = [plain(values[code]) for code in order]
     warn_of_lookalikes(role.argument, labels)
-    if odd := [v for v in labels if isinstance(v, str) and _visible(v).lower() in _PLACEHOLDERS]:
+    if odd := list(filter(_is_placeholder, labels)):
         warn(
             f"{role.argument} holds {quoted(odd)}, which may stand for a missing value, but is "
             f"taken as one of the {role.noun}. Replace it with NaN if the value is missing, or "
@@ -189,6 +218,12 @@ def _is_missing(value: Any) -> bool:
     if isinstance(value, tuple):
         return any(map(_is_missing, value))
     return _visible(value) in _MISSING_AS_TEXT if isinstance(value, str) else bool(pd.isna(value))
+
+
+def _is_placeholder(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_is_placeholder, value))
+    return isinstance(value, str) and _visible(value).lower() in _PLACEHOLDERS
 
 
 def _too_many(role: Role, n_labels: int, n_rows: int) -> ValueError:

@@ -17,7 +17,9 @@ from fairipm._data.groups import (
     check_not_continuous,
     column_position,
     factorize,
+    has_fractions,
     label_array,
+    numeric_columns,
     plain,
     sorted_order,
 )
@@ -168,8 +170,8 @@ def _read_controls(control_features: Any, n_rows: int) -> Groups:
     table = as_table(control_features, "control_features", n_rows)
     controls = factorize(table, CONTROL)
     check_not_continuous(controls, CONTROL)
-    for name, column in table.infer_objects().select_dtypes("floating").items():
-        if (column.astype(float) % 1).any() and (count := column.nunique()) > 20:
+    for name, column in numeric_columns(table):
+        if has_fractions(column) and (count := len(pd.unique(column))) > 20:
             raise ValueError(
                 f"The column {name!r} of control_features looks continuous: it holds {count} "
                 "distinct numbers, with fractions. Groups are compared within each level, so bin "

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fairipm._data.checks import quoted, reject_rows
+from fairipm._data.groups import has_fractions, numeric_columns
 from fairipm._warnings import warn
 
 # Below this share of a group's variance, which is an AUC of about 0.63, a proxy says too little.
@@ -28,7 +29,9 @@ def read_probabilities(table: pd.DataFrame, name: Hashable, allow_missing: bool)
         remedy = "Drop those rows, or pass Grouping(..., missing='ignore')."
         reject_rows(subject, missing, "missing probabilities", remedy)
     values[missing] = 0
-    reject_rows(subject, values < 0, "negative probabilities", "Correct or drop those rows.")
+    # A column made as 1 minus the others can fall a rounding error below 0.
+    reject_rows(subject, values < -1e-6, "negative probabilities", "Correct or drop those rows.")
+    np.maximum(values, 0, out=values)
     totals = np.where(missing, 1, values.sum(axis=1))
     remedy = "Give every group a column, with one such as 'Other' for the rest."
     if not missing.all() and _sums_to(100, totals[~missing], values.shape[1]).mean() > 0.5:
@@ -41,23 +44,41 @@ def read_probabilities(table: pd.DataFrame, name: Hashable, allow_missing: bool)
 
 def check_not_probabilities(table: pd.DataFrame) -> None:
     """Object to columns that are about to be read as labels, but look like probabilities."""
-    head = table.iloc[:1000].infer_objects().select_dtypes("number").dropna().astype(float)
-    fractional = head.loc[:, (head % 1).any() & head.ge(0).all() & head.le(1).all()]
-    for columns, total in (fractional, 1), (head, 100):
-        is_split = columns.shape[1] > 1 and len(columns.drop_duplicates()) > 1
-        if is_split and _sums_to(total, columns.sum(axis=1).to_numpy(), columns.shape[1]).all():
+    numeric = numeric_columns(table)
+    names, columns = [name for name, _ in numeric], [column for _, column in numeric]
+    top = {k: np.fmax.reduce(c) for k, c in enumerate(columns) if np.fmin.reduce(c) >= 0}
+    units = [k for k in top if top[k] <= 1]
+    fractional = [k for k in units if has_fractions(columns[k])]
+    percents = [k for k in top if 1 < top[k] <= 100]
+    # Whole numbers may be labels that stand beside the probabilities, or probabilities of 0 and 1.
+    suspects = [(1, fractional), (1, units if fractional else []), (100, percents)]
+    suspects += [(100, [k for k in percents if k != label]) for label in percents]
+    for total, suspect in suspects:
+        if _is_split(total, [columns[k] for k in suspect]):
             raise ValueError(
-                f"The columns {quoted(columns.columns)} of sensitive_features sum to {total} in "
-                "each row, so they look like membership probabilities, not labels. Name each "
-                f"group's column, with values from 0 to 1, as in {_HOW}. If they are labels, "
-                "convert them to text."
+                f"The columns {quoted(names[k] for k in suspect)} of sensitive_features sum to "
+                f"{total} in each row, so they look like membership probabilities, not labels. "
+                f"Name each group's column, with values from 0 to 1, as in {_HOW}. If they are "
+                "labels, convert them to text."
             )
-    if fractional.shape[1]:
+    if fractional:
         warn(
-            f"The column(s) {quoted(fractional.columns)} of sensitive_features hold fractions "
-            "from 0 to 1, and each value is taken as a group. If they are membership "
+            f"The column(s) {quoted(names[k] for k in fractional)} of sensitive_features hold "
+            "fractions from 0 to 1, and each value is taken as a group. If they are membership "
             f"probabilities, pass {_HOW}; if they are labels, convert them to text."
         )
+
+
+def _is_split(total: float, columns: list[np.ndarray]) -> bool:
+    """Say whether the columns share out the total, in each full row and in more than one way."""
+    if len(columns) < 2:
+        return False
+    for stop in 100, None:  # labels give themselves away in the first few rows
+        rows = np.column_stack([column[:stop] for column in columns])
+        rows = rows[~np.isnan(rows).any(axis=1)]
+        if not _sums_to(total, rows.sum(axis=1), len(columns)).all():
+            return False
+    return bool((rows != rows[:1]).any(axis=0).sum() > 1)
 
 
 def memberships(probabilities: np.ndarray, weights: np.ndarray | None, proxy: str) -> np.ndarray:

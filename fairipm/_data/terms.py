@@ -65,13 +65,22 @@ class Terms:
         return np.divide(self.mass**2, squares, out=np.zeros_like(squares), where=squares > 0)
 
     @cached_property
+    def is_uneven(self) -> np.ndarray:
+        """Flag the cells whose rows differ in weight."""
+        return self.effective_size < self.size * (1 - 1e-9)
+
+    @cached_property
     def set_aside(self) -> np.ndarray:
         return self.size < self.min_size
 
     @cached_property
+    def usable(self) -> np.ndarray:
+        return (self.size > 0) & (self.mass > 0) & ~self.set_aside
+
+    @cached_property
     def compared(self) -> np.ndarray:
         """Flag the cells that are in some term."""
-        usable = (self.size > 0) & (self.mass > 0) & ~self.set_aside
+        usable = self.usable
         if self.attribute.reference is not None:
             usable = usable & usable[:, [self.attribute.reference]]
         return usable & (usable.sum(axis=1, keepdims=True) > 1)
@@ -88,6 +97,11 @@ class Terms:
                 weights = None if self.weights is None else self.weights[rows]
                 weak[stratum] = proxies.weak_groups(probabilities[rows], weights)
         return weak & self.compared
+
+    @cached_property
+    def unreadable(self) -> np.ndarray:
+        """Flag the cells that may hold rows, but whose signed weights sum to nothing or less."""
+        return (self.size > 0) & (self.mass <= 0) & ~self.set_aside
 
     @cached_property
     def share(self) -> np.ndarray:
@@ -212,6 +226,13 @@ def _check_cells(terms: Terms, people: People) -> None:
             "The true gap could be anything, whatever is measured. Use a better proxy, or merge "
             "that group with another."
         )
+    if unreadable := named(terms.unreadable):
+        warn(
+            f"The linear reading cannot estimate {listed(unreadable)}{of}: the rows there are too "
+            "few, or the probabilities depend on the stratum. Such a cell is left out, and its "
+            "true gap could be anything. Use coarser strata, or Grouping(proxy='weighted')."
+        )
+    reference = terms.attribute.reference
     # A stratum with no rows at all is a class that did not occur, not a gap between groups.
     occurs = terms.size.sum(axis=1) > 0
     if people.controls is not None:
@@ -219,21 +240,23 @@ def _check_cells(terms: Terms, people: People) -> None:
         occurs &= ~lone[terms.level]
         if lone.any():
             labels = [label_text(people.controls.labels[k]) for k in np.flatnonzero(lone)]
+            pair = "two groups" if reference is None else "group"
+            against = "" if reference is None else " with the reference"
             warn(
                 f"{len(labels)} of the {len(lone)} control levels, with "
-                f"{lone[people.controls.codes].sum()} rows, hold no two groups{of} to compare: "
-                f"{listed(labels)}. They are left out, so the result says nothing about them."
+                f"{lone[people.controls.codes].sum()} rows, hold no {pair}{of} to compare{against}"
+                f": {listed(labels)}. They are left out, so the result says nothing about them."
             )
-    if empty := named((terms.mass <= 0) & ~terms.set_aside & occurs[:, None]):
+    if empty := named((terms.size == 0) & ~terms.set_aside & occurs[:, None]):
         warn(f"No rows for {listed(empty)}{of}. Such an empty cell is left out of the comparison.")
-    if (reference := terms.attribute.reference) is not None:
-        orphaned = terms.set_aside[:, reference] & ~terms.set_aside.all(axis=1) & occurs
-        if orphaned.any():
-            names = [terms.stratum_names[k] for k in np.flatnonzero(orphaned)]
+    if reference is not None:
+        orphaned = ~terms.usable[:, reference] & terms.usable.any(axis=1) & occurs
+        if names := [terms.stratum_names[k] for k in np.flatnonzero(orphaned)]:
             warn(
-                f"The reference{of} is set aside where {listed(names)}, so none is compared there."
+                f"The reference{of} is absent or set aside where {listed(names)}, so none is "
+                "compared there."
             )
-    small = (terms.mass > 0) & ~terms.set_aside & occurs[:, None]
+    small = terms.usable & ~terms.weak & occurs[:, None]
     small &= terms.effective_size < SMALL_CELL * (1 - 1e-9)
     if small.any():
         sizes = map(_size_text, terms.size[small], terms.effective_size[small])

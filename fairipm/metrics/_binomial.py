@@ -15,3 +15,26 @@ def upper_limit(rate: Numbers, size: Numbers, risk: Numbers) -> np.ndarray:
 
 def lower_limit(rate: Numbers, size: Numbers, risk: Numbers) -> np.ndarray:
     return 1 - upper_limit(1 - rate, size, risk)
+
+
+def weighted_upper_limit(
+    hits: np.ndarray, misses: np.ndarray, risk: float, if_unseen: float = 1
+) -> float:
+    """Return `upper_limit` for weighted rows, given the weights on either side.
+
+    Each side counts at its own effective size, since a few heavy hits are as noisy as any few.
+    Clopper and Pearson allow for one more hit; here it is as heavy as a hit, or a row, tends to be.
+    If there is no hit, it is `if_unseen` times as heavy as a miss.
+    """
+    if not len(misses):
+        return 1.0
+    own = _typical(hits) if len(hits) else if_unseen * _typical(misses)
+    sides = np.append(hits, max(own, _typical(np.append(hits, misses)))), misses
+    scales = np.array([_typical(side) for side in sides])
+    share = betainccinv(*(np.array([side.sum() for side in sides]) / scales), risk)
+    return float(scales[0] * share / (scales @ [share, 1 - share]))
+
+
+def _typical(weights: np.ndarray) -> float:
+    """Return the weight of the row in which a unit of weight lies, on average."""
+    return weights @ weights / weights.sum()

@@ -279,6 +279,7 @@ def _read(
         classify = _kinds.looks_like_classification(y_true, y_pred, in_units)
     if not classify:
         return read_regression(y_true, y_pred)
+    declared |= needs.labels and needs.direction and options.pos_label is not None
     predictions = read_classification(y_true, y_pred, options.labels, options.pos_label, declared)
     # One column of scores speaks for the positive class, whichever that is. Its loss, and the
     # choice of a column, depend on which.

@@ -3,13 +3,15 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy import optimize
+from scipy.special import ndtr
 
-from fairipm.metrics._binomial import lower_limit, upper_limit
+from fairipm.metrics._binomial import lower_limit, upper_limit, weighted_upper_limit
 from fairipm.metrics._comparison import Panel
 from fairipm.metrics._distances import cdf_gap
 from fairipm.metrics._measures import lp_norm
 from fairipm.metrics._ratios import Cuts
-from fairipm.metrics._resampling import Resampler
+from fairipm.metrics._resampling import Resampler, critical_value
 
 
 class Estimate(NamedTuple):
@@ -38,9 +40,18 @@ def worst_cut(panel: Panel, cuts: Cuts) -> Cuts:
 
 
 def contrasts(
-    panel: Panel, cuts: Cuts | None, favorable: str, n_resamples: int, level: float, seed: int
+    panel: Panel,
+    cuts: Cuts | None,
+    favorable: str,
+    n_resamples: int,
+    level: float,
+    seed: int,
+    chosen_from: Cuts | None = None,
 ) -> dict[int, dict[str, float]]:
-    """Return the figures of each group that the panel compares, by its code."""
+    """Return the figures of each group that the panel compares, by its code.
+
+    If the cut is the worst of a range, it is partly the unluckiest: give that as `chosen_from`.
+    """
     sign, reference, risk = 1 if favorable == "high" else -1, panel.reference, 1 - level
     if reference is None:
         means = [sign * sample.values @ np.diff(sample.cdf) for sample in panel.samples]
@@ -48,6 +59,7 @@ def contrasts(
         reference = int(np.lexsort((means, np.nan_to_num(ratios)))[-1])
         # The most favoured group in a sample is partly the luckiest, so allow for any being it.
         risk /= len(panel.groups) - 1
+    ratio_risk = risk if chosen_from is None else _risk_at_each_cut(panel, chosen_from, risk)
     is_decision = np.isin(panel.values, [0, 1]).all()
     margins = None if is_decision else _gap_margins(panel, reference, n_resamples, level, seed)
 
@@ -60,7 +72,7 @@ def contrasts(
             else:
                 gap = _signed_gap(panel, pair, sign, margins[position])
             if cuts is not None:
-                ratio = _ratio(*_rates(panel, pair, cuts, risk))
+                ratio = _ratio(*_rates(panel, pair, cuts, ratio_risk))
             if panel.terms.weak[panel.stratum, panel.groups[pair]].any():
                 gap, ratio = Estimate(gap.value, -1, 1), Estimate(ratio.value, 0, np.inf)
         result[int(group)] = Estimate(*np.clip(gap, -1.0, 1.0)).named("gap")
@@ -89,20 +101,23 @@ def _gap_margins(
     for pair in np.flatnonzero((first == reference) | (second == reference)):
         group = first[pair] + second[pair] - reference
         largest = scaled[..., (first == group) | (second == group)].max(axis=-1)
-        critical = np.quantile(largest, level, axis=1, method="higher").max()
+        critical = critical_value(largest, level)
         margins[group] = max(critical * panel.noise[pair], np.hypot(reach[group], reach[reference]))
     return margins
 
 
 def _signed_gap(panel: Panel, pair: list[int], sign: int, margin: float) -> Estimate:
-    """Where the CDFs cross and both gaps are about as large, the sign too is in doubt."""
+    """Where the CDFs cross and both gaps are about as large, the sign too is in doubt.
+
+    To flip it, the error's range must make up their difference. That is Kuiper's statistic, whose
+    upper quantiles are under 1.5 times those of the largest error, which is the margin.
+    """
     advantage = -sign * cdf_gap(*(panel.samples[k] for k in pair)).height
     ahead, behind = advantage.max(initial=0), -advantage.min(initial=0)
-    return Estimate(
-        ahead if ahead >= behind else -behind,
-        -behind - margin if behind + margin > ahead - margin else ahead - margin,
-        ahead + margin if ahead + margin >= behind - margin else -behind + margin,
-    )
+    value = ahead if ahead >= behind else -behind
+    if abs(ahead - behind) <= 1.5 * margin:
+        return Estimate(value, -behind - margin, ahead + margin)
+    return Estimate(value, value - margin, value + margin)
 
 
 def _rates(panel: Panel, pair: list[int], cuts: Cuts, risk: float) -> list[Estimate]:
@@ -119,8 +134,33 @@ def _rates(panel: Panel, pair: list[int], cuts: Cuts, risk: float) -> list[Estim
     inflated = variances + max(-errors[0] @ errors[1], 0)
     implied = np.divide(rates * (1 - rates), inflated, out=sizes.copy(), where=inflated > 1e-30)
     sizes = np.clip(implied, 1, np.maximum(sizes, 1))
-    limits = (limit(rates, sizes, risk / 2) for limit in (lower_limit, upper_limit))
-    return [Estimate(*each) for each in zip(rates, *limits, strict=True)]
+    low, high = (limit(rates, sizes, risk / 2) for limit in (lower_limit, upper_limit))
+    if panel.weights is not None and panel.terms.membership is None:
+        sides = [[own[(own > 1e-150) & (selected == side)] for side in (1, 0)] for own in shares]
+        for k, (hits, misses) in enumerate(sides):
+            # A constant cell cannot show how heavy the other outcome is, but its partner can.
+            seen = sides[1 - k]
+            heavier = seen[0].mean() / seen[1].mean() if all(map(len, seen)) else 1
+            low[k] = min(low[k], 1 - weighted_upper_limit(misses, hits, risk / 2, 1 / heavier))
+            high[k] = max(high[k], weighted_upper_limit(hits, misses, risk / 2, heavier))
+    return [Estimate(*each) for each in zip(rates, low, high, strict=True)]
+
+
+def _risk_at_each_cut(panel: Panel, cuts: Cuts, risk: float) -> float:
+    """Return the risk at which intervals hold at every cut of a range at once.
+
+    Against the log odds of the cut, a gap in units of its noise is an Ornstein-Uhlenbeck process.
+    It passes ±z with a chance of about `2 Φ(-z) + z φ(z) span` (Miller and Siegmund, 1982).
+    """
+    n_rows, at = len(panel.values), cuts.among(np.unique(panel.values))
+    if len(at) == 1:
+        return risk
+    below = np.array([np.count_nonzero(panel.values <= cut) for cut in (cuts.low, cuts.high)])
+    span = np.ptp(np.log((below + 0.5) / (n_rows - below + 0.5)))
+    z = optimize.brentq(
+        lambda z: 2 * ndtr(-z) + span * z * np.exp(-z * z / 2) / np.sqrt(2 * np.pi) - risk, 0, 20
+    )
+    return max(2 * ndtr(-z), risk / len(at))
 
 
 def _difference(a: Estimate, b: Estimate) -> Estimate:

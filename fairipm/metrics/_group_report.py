@@ -86,7 +86,8 @@ def group_report(
           is the less favoured, and its interval;
         - given labels or a cut-off: `selection_rate`, the share with the favourable outcome, and
           `impact_ratio`, `impact_ratio_low`, `impact_ratio_high`, its ratio to the reference's.
-          For a range of selection rates these hold at the stratum's worst cut-off;
+          For a range of selection rates these hold at the stratum's worst cut-off, and the
+          interval is wider to allow for that choice;
         - given `y_true`: `mean_target`, and those of `auc`, `tpr`, `fpr`, `precision` and `mae`
           that apply. They refer to the positive class, whichever outcome is favourable.
 
@@ -149,7 +150,7 @@ def group_table(
                 if panel is not None:
                     own = cuts and worst_cut(panel, cuts)
                     compared = contrasts(
-                        panel, own, decision.favorable, n_resamples, confidence_level, seed
+                        panel, own, decision.favorable, n_resamples, confidence_level, seed, cuts
                     )
                 place = {
                     "attribute": terms.attribute.name,

@@ -14,7 +14,7 @@ import numpy as np
 from fairipm.metrics._binomial import upper_limit
 from fairipm.metrics._comparison import Comparison, Panel
 from fairipm.metrics._measures import Measure, Norm, pair_values
-from fairipm.metrics._resampling import Resampler, has_uneven_weights, noise_floor
+from fairipm.metrics._resampling import Resampler, critical_value, has_uneven_weights, noise_floor
 
 
 class Summary(NamedTuple):
@@ -69,10 +69,11 @@ def summarise(
     scaled = scaled.max(axis=0)
 
     # A tiny cell shows the bootstrap too little variation, so permutations set a minimum too.
-    critical = np.quantile(scaled, level, axis=1, method="higher").max(axis=0)
+    critical = critical_value(scaled, level)
     margin = np.maximum(critical * units.noise, units.least_margin)
     low = np.minimum(units.value, units.on_grid) - margin
-    high = np.where(np.isinf(margin), np.maximum(units.largest, units.value), units.value + margin)
+    is_open = np.isinf(margin) | any(terms.unreadable.any() for terms in comparison.terms)
+    high = np.where(is_open, np.maximum(units.largest, units.value), units.value + margin)
     observed = (units.on_grid / units.noise).max(axis=0)
     fair = slice(2 if has_uneven_weights(comparison) else 1)
     is_as_large = scaled[fair] >= observed * (1 - 1e-9) - 1e-9  # ties count, despite rounding

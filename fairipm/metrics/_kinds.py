@@ -99,7 +99,7 @@ def check_unconfirmed_labels(labels: list[Any]) -> None:
     if len(labels) <= 2:
         return
     with_digits = sum(isinstance(label, str) and bool(re.search(r"\d", label)) for label in labels)
-    problem = f"y_pred holds {len(labels)} distinct texts, such as {quoted(labels, 3)}"
+    problem = f"y_pred holds {len(labels)} distinct values, such as {quoted(labels, 3)}"
     remedy = (
         "Convert scores to numbers, make ranked bands an ordered categorical, or pass "
         "target_type='classification' for class labels."

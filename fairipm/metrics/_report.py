@@ -35,7 +35,8 @@ def unfairness_report(
     """Audit any model's predictions: each metric, its uncertainty, and the worst pair of groups.
 
     The other arguments are those of `kolmogorov_unfairness`. Here `sample_weight` holds sampling
-    weights: each row is one observation, whatever its weight.
+    weights: each row is one observation, whatever its weight. If weights depend on the outcome, a
+    cell needs a few of its heavy rows, since no interval can allow for weights that it never saw.
 
     Parameters
     ----------

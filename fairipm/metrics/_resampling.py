@@ -50,11 +50,11 @@ class Resampler:
 
     def errors(self, n_resamples: int) -> Iterator[np.ndarray]:
         """Yield the CDFs' sampling errors, by giving each row a normal multiplier."""
-        rng = np.random.default_rng([*self._seed, 1])
+        rng, widening = np.random.default_rng([*self._seed, 1]), self._widening()
         for n_draws in self._batches(n_resamples):
             multipliers = rng.standard_normal((n_draws, len(self._bins)), dtype=np.float32)
             sums = self._sums(np.broadcast_to(self._bins, multipliers.shape), multipliers)
-            yield sums - self.cdfs * sums[..., -1:]
+            yield (sums - self.cdfs * sums[..., -1:]) * widening
 
     def binomial_reach(self, level: float) -> np.ndarray:
         """Return how far each CDF's exact binomial limits lie from it, at all but the last bin.
@@ -65,6 +65,24 @@ class Resampler:
         sizes = panel.terms.effective_size[panel.stratum, panel.groups, None]
         above, below = upper_limit(cdfs, sizes, 1 - level), lower_limit(cdfs, sizes, 1 - level)
         return np.maximum(above - cdfs, cdfs - below)
+
+    def _widening(self) -> np.ndarray | float:
+        """Return the factor by which each CDF's error grows with one more row on either side.
+
+        Where a few heavy rows carry a rate, a sample that has too few of them also shows too
+        little noise. Cells of equal weights need none of this: permutations see their noise.
+        """
+        panel, cdfs = self._panel, self.cdfs
+        if panel.weights is None or panel.terms.membership is not None:
+            return 1.0
+        below = self._sums(self._bins[None], panel.shares[None])
+        variance, extra = np.zeros_like(cdfs), np.zeros_like(cdfs)
+        for mass, squares in (cdfs, below), (1 - cdfs, below[..., -1:] - below):
+            typical = np.minimum(squares / np.maximum(mass, 1e-300), mass)
+            variance += (1 - mass) ** 2 * squares
+            extra += (1 - mass) ** 2 * typical**2
+        is_uneven = panel.terms.is_uneven[panel.stratum, panel.groups, None]
+        return np.sqrt(1 + is_uneven * extra / np.maximum(variance, 1e-300))
 
     def _batches(self, n_resamples: int) -> list[int]:
         return [min(self._at_once, n_resamples - k) for k in range(0, n_resamples, self._at_once)]
@@ -96,8 +114,7 @@ def has_uneven_weights(comparison: Comparison) -> bool:
     It parts each value from its weight, and so misses that rare values may be the heavy ones.
     """
     return comparison.weights is not None and any(
-        (terms.effective_size < terms.size * (1 - 1e-9)).any() or terms.membership is not None
-        for terms in comparison.terms
+        terms.is_uneven.any() or terms.membership is not None for terms in comparison.terms
     )
 
 
@@ -124,6 +141,16 @@ def bootstrap_draws(comparison: Comparison, measure: Measure, n_resamples: int) 
 def noise_floor(fair: np.ndarray) -> np.ndarray:
     """Return what a fair model exceeds one time in twenty, from draws along the first axis."""
     return np.quantile(fair, 0.95, axis=0)
+
+
+def critical_value(draws: np.ndarray, level: float) -> np.ndarray:
+    """Return what one more draw stays within at this level, from either source: (sources, draws).
+
+    It exceeds the k-th smallest of n draws with a chance of `1 - k / (n + 1)`.
+    """
+    n_draws = draws.shape[1]
+    rank = min(int(np.ceil(level * (n_draws + 1) * (1 - 1e-12))), n_draws)
+    return np.sort(draws, axis=1)[:, rank - 1].max(axis=0)
 
 
 def _draws(

@@ -99,6 +99,15 @@ class FairnessScorer(Scorer):
         """Lay this scorer's arguments over the defaults, and give `y_pred` a column a class."""
         own = {name: value for name, value in self.params.items() if name in Options._fields}
         params = defaults | {name: value for name, value in own.items() if value is not None}
+        is_labels = defaults.get("target_type") == "classification" and np.ndim(y_pred) == 1
+        reads_labels = params.get("target_type") == "classification"
+        has_threshold = self.params.get("threshold") is not None
+        if is_labels and reads_labels and has_threshold and own.get("criterion") != "risk_parity":
+            raise ValueError(
+                "threshold needs scores, but the classifier was asked for its predicted labels. "
+                "Leave out threshold, or pass response_method='decision_function' or, if it has "
+                "probabilities, 'predict_proba'."
+            )
         needs_positive = (
             self.measure.needs.direction or params.get("criterion") == "equal_opportunity"
         )
@@ -190,7 +199,8 @@ def make_fairness_scorer(
         Likewise for `control_features`.
     **metric_params
         Passed to the metric, such as `criterion` or `grouping`. `labels`, `pos_label` and
-        `target_type` are filled in from the estimator, as is a fair regressor's `loss`.
+        `target_type` are filled in from the estimator, as is a fair regressor's `loss`. Its
+        `grouping` is not. A grouping's positions count among the `sensitive_columns`.
 
     Returns
     -------
@@ -242,8 +252,7 @@ def _take_columns(X: Any, columns: Any, argument: str) -> Any:
         return X.iloc[:, positions]
     if hasattr(X, "columns"):
         return X[:, positions]
-    taken = X.tocsr()[:, positions].toarray() if hasattr(X, "tocsr") else X[:, positions]
-    return taken
+    return X.tocsr()[:, positions].toarray() if hasattr(X, "tocsr") else X[:, positions]
 
 
 kolmogorov_scorer = make_fairness_scorer("kolmogorov")
