@@ -14,7 +14,7 @@ from docs.run import PAGES, ROOT, blocks, run
 from fairipm._data.checks import LIMITS
 from fairipm.metrics import unfairness_report
 
-SLOW = {"lending", "insurance", "pay"}
+SLOW = {"README", "insurance", "lending", "pay", "search", "streams"}
 
 
 def readme(search, ordinary, X_test, y_test, sex_test, grid, **_):
@@ -90,6 +90,7 @@ def test_the_example_programs_are_the_readmes_blocks():
         assert program.split("\n\n", 1)[1] == block["code"]
 
 
+@pytest.mark.slow
 def test_the_grid_search_example_needs_no_extras():
     blocked = dict.fromkeys(["lightgbm", "matplotlib", "skl2onnx"])
     program = (ROOT / "docs/examples/grid_search.py").read_text("utf-8")
