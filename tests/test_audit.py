@@ -217,6 +217,9 @@ def test_equal_opportunity_and_risk_parity():
     page, loss = audit_model(MODEL, criterion="risk_parity"), np.abs(Y - PROBA)
     assert f"is {ks_2samp(loss[F], loss[M]).statistic:.3f} " in page.found
     assert "favourable" not in page.text
+    page = audit(chosen, y=Y, criterion="risk_parity")
+    rate, group = min(((chosen != Y)[each == SEX].mean(), each) for each in "fm")
+    assert f"{rate:.1%} of “{group}” get the wrong decision" in page.found
 
 
 def test_estimated_missing_and_small_groups():
@@ -415,6 +418,20 @@ def test_a_grid_search_is_audited_on_its_own_question():
         assert row == [f"{auc:.3f}", f"{-ks:.3f}", outcome]
     scores = search.predict_proba(table)[:, 1]
     assert f"unfairness is {ks_2samp(scores[F], scores[M]).statistic:.3f} " in page.found
+
+
+def test_a_models_criterion_gives_way_to_that_of_a_grid_searchs_budget():
+    table, model = np.c_[X, GROUP], FairBoostingClassifier(criterion="equalized_odds", **BOOSTING)
+    search = GridSearchCV(
+        model,
+        {"fairness_weight": [0]},
+        scoring={"auc": "roc_auc", "ks": make_fairness_scorer(sensitive_columns=4)},
+        refit=best_within_budget(score="auc", unfairness="ks", max_unfairness=0.9),
+        cv=2,
+    ).fit(table, Y)
+    for estimator, criterion in (search, "statistical"), (search.best_estimator_, "equalized"):
+        page = audit_model(estimator, X=table, response_method="predict")
+        assert f"This is called {criterion}" in page.text
 
 
 def test_a_search_whose_scores_come_from_one_function():

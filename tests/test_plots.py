@@ -119,7 +119,7 @@ def test_frontier_of_ratios_with_a_budget_for_each_attribute():
     expected = np.maximum(results["unfairness_sex"] / 0.5, results["unfairness_race"] / 0.8)
     np.testing.assert_allclose(candidates.get_xdata(), expected)
     assert budget.get_xdata()[0] == 1
-    assert ax.get_xlabel() == "Validation unfairness (1 − impact ratio) ÷ its budget"
+    assert ax.get_xlabel().endswith("unfairness (1 − impact ratio), as a multiple of its budget")
 
 
 def test_frontier_of_a_certified_search_shows_the_bounds():

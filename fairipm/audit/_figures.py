@@ -57,7 +57,7 @@ def cdf_figure(curves: Curves, groups: list[Hashable], scope: Scope, is_wide: bo
         ax.axvline(threshold, color="0.4", linewidth=1, zorder=1)
     ax.set(
         xlabel="Error" if scope.quantity == "loss" else "Score",
-        ylabel="Share of the group at or below",
+        ylabel="Share at or below",
         ylim=(-0.02, 1.02),
     )
     ax.locator_params(axis="x", nbins=8 if is_wide else 5)
@@ -102,7 +102,7 @@ def legend(names: list[str]) -> Html:
 
 def _axes(is_wide: bool) -> Any:
     # A bare Figure, unlike pyplot's, opens no window and is not shown again by a notebook.
-    return pyplot().Figure((7, 3) if is_wide else (3.5, 2.6), layout="constrained").add_subplot()
+    return pyplot().Figure((7, 3) if is_wide else (3.5, 2.1), layout="constrained").add_subplot()
 
 
 def _draw(

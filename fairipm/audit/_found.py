@@ -94,17 +94,17 @@ def by_attribute(scope: Scope, cells: pd.DataFrame) -> Iterator[str]:
         # A reference that is itself the worst off would otherwise read as a clean result.
         if is_news and (has_small_baseline or value < RULE_OF_THUMB):
             yield (
-                f"{_rates(least, most)} Those are the least and the most selected of the groups "
+                f"{_rates(scope, least, most)} Those are the lowest and highest shares of groups "
                 f"with {SMALL_CELL} rows or more, and the ratio between them is {number(value)}."
             )
-    if gap is not None and not scope.are_labels:
+    if gap is not None and gap["gap"] != 0 and not scope.are_labels:
         yield _gap(scope, gap, cells)
     if (n_compared := (~compared["is_gap_baseline"]).sum()) > 5:
         yield f"There are {n_compared:,} comparisons, and the worst of so many is partly bad luck."
     if has_small_baseline:
         yield (
             f"A baseline group has under {SMALL_CELL} rows, so comparisons with it say little. An "
-            "audit that names a reference group, or sets small groups aside, would say more."
+            "audit with a larger reference group, or with small groups set aside, would say more."
         )
     if n_hidden := (~compared["is_shown"]).sum():
         yield (
@@ -118,7 +118,7 @@ def _ratio(scope: Scope, cell: pd.Series, cells: pd.DataFrame) -> str:
     others = cells[cells["is_shown"] & ~cells["is_ratio_baseline"]]
     low, high = cell["impact_ratio_low"], cell["impact_ratio_high"]
     text = (
-        f"{_rates(cell, base)} That is an impact ratio of "
+        f"{_rates(scope, cell, base)} That is an impact ratio of "
         f"{plausibly(cell['impact_ratio'], low, high)}"
         f"{', the lowest in the table' * (len(others) > 1)}."
     )
@@ -130,9 +130,14 @@ def _ratio(scope: Scope, cell: pd.Series, cells: pd.DataFrame) -> str:
     return text + (", but another range in the table reaches below it." if is_doubtful else ".")
 
 
-def _rates(cell: pd.Series, other: pd.Series) -> str:
+def _rates(scope: Scope, cell: pd.Series, other: pd.Series) -> str:
+    verb, is_high = "are selected", scope.decision.favorable == "high"
+    if scope.quantity == "loss" and scope.are_labels:
+        verb = f"get the {'wrong' if is_high else 'right'} decision"
+    elif scope.quantity == "loss":
+        verb = f"have an error {'above' if is_high else 'below'} the cut-off"
     return (
-        f"{_place(cell)}{percent(cell['selection_rate'])} of {quote(cell['group'])} are selected, "
+        f"{_place(cell)}{percent(cell['selection_rate'])} of {quote(cell['group'])} {verb}, "
         f"against {percent(other['selection_rate'])} of {quote(other['group'])}."
     )
 

@@ -25,6 +25,8 @@ STYLE = """
 & td.text { min-width: 7em; }
 & .settings td:first-child { width: 11em; white-space: nowrap; }
 & .number { text-align: right; overflow-wrap: break-word; }
+& th.number { min-width: 4em; }
+& div + .note { break-before: avoid; }
 & td.number { white-space: nowrap; }
 & .heading th { background: #f2f2f2; }
 & .marked td { background: #f0f4f9; font-weight: 600; }

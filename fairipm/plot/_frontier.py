@@ -173,7 +173,7 @@ def _read_fair_search(search: FairSearchCV) -> dict[str, Any]:
         values = np.max(
             [results[f"unfairness_{key}"] / each for key, each in budget.items()], axis=0
         )
-        budget, floor, bounds, name = 1.0, None, None, f"{name} ÷ its budget"
+        budget, floor, bounds, name = 1.0, None, None, f"{name}, as a multiple of its budget"
     elif isinstance(budget, Mapping):
         budget = max(budget.values())
     return {
