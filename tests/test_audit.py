@@ -20,6 +20,7 @@ from fairipm import (
     FairnessWarning,
     FairSearchCV,
     Grouping,
+    __version__,
     best_within_budget,
 )
 from fairipm.audit import AuditReport, _figures
@@ -121,7 +122,7 @@ def test_a_plain_classifier_in_order():
     assert page.row("f")[:3] == [str(F.sum()), f"{PROBA[F].mean():.3f}", f"{rates[0]:.1%}"]
     shift = wasserstein_distance(PROBA[F], PROBA[M])
     assert page.row("Average shift (Wasserstein)")[0] == f"{shift:.3f}"
-    assert f"numpy {np.__version__}" in page.sections["Settings and versions"]
+    assert f"fairipm {__version__}, numpy {np.__version__}" in page.text
 
 
 def test_low_scores_as_favourable_with_weights(drawn):

@@ -202,8 +202,8 @@ class AuditReport:
         >>> report = AuditReport.from_estimator(
         ...     model, X[500:], y[500:], sensitive_features=group[500:], max_unfairness=0.05
         ... )
-        >>> bool(report.budget.loc[0, "ci_low"] > 0.05)
-        True
+        >>> report.budget["value"].round(2).tolist()
+        [0.11]
         """
         resampling = Resampling(n_resamples, confidence_level, random_state)
         resampling.check()

@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from fairipm import __version__
 from fairipm._budget import BudgetRule
 from fairipm._grouping import Grouping
 from fairipm.metrics._scorers import FairnessScorer
 
-_LIBRARIES = "numpy", "scipy", "pandas", "scikit-learn", "matplotlib", "jax", "lightgbm"
+_LIBRARIES = "fairipm", "numpy", "scipy", "pandas", "scikit-learn", "matplotlib", "jax", "lightgbm"
 _MOST_ITEMS = 12
 
 
@@ -60,7 +59,7 @@ def _changed_parameters(model: Any) -> dict[str, object]:
 
 
 def installed_versions() -> dict[str, str]:
-    versions = {"fairipm": __version__, "Python": platform.python_version()}
+    versions = {"Python": platform.python_version()}
     for name in _LIBRARIES:
         with suppress(PackageNotFoundError):
             versions[name] = version(name)
