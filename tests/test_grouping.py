@@ -518,7 +518,7 @@ def test_one_column_of_fractions_is_doubted_but_indicators_and_codes_are_not():
 @pytest.mark.parametrize(
     ("label", "message"),
     [
-        *((text, "may stand for a missing") for text in ["?", " ?", "N/A", "n/a", "NULL", "-"]),
+        *((text, "may stand for a missing") for text in ["?", " ?", "N/A", "n/a", "NULL", b"?"]),
         *((text, "differ only in") for text in ["é\u200b", "\ufeffé", "é\xa0", "e\u0301", "É"]),
         *((text, "differ only in") for text in ["é\u034f", "é\u3164", "é\ufe00"]),
     ],

@@ -44,7 +44,6 @@ def test_groups_are_shuffled_within_strata():
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("shift", [0, 0.1, 1])
 def test_coverage_and_false_alarms(shift):
     rng, groups = np.random.default_rng(0), np.arange(200) < 60

@@ -201,7 +201,7 @@ def _factorize_column(column: pd.Series, role: Role, allow_missing: bool) -> Gro
     order = present[sorted_order([values[code] for code in present])]
     labels = [plain(values[code]) for code in order]
     warn_of_lookalikes(role.argument, labels)
-    if odd := list(filter(_is_placeholder, labels)):
+    if odd := [values[code] for code in order if _is_placeholder(values[code])]:
         warn(
             f"{role.argument} holds {quoted(odd)}, which may stand for a missing value, but is "
             f"taken as one of the {role.noun}. Replace it with NaN if the value is missing, or "
@@ -223,6 +223,8 @@ def _is_missing(value: Any) -> bool:
 def _is_placeholder(value: Any) -> bool:
     if isinstance(value, tuple):
         return any(map(_is_placeholder, value))
+    if isinstance(value, bytes):  # as SciPy reads an ARFF file, where "?" is the missing value
+        value = value.decode(errors="replace") or "?"
     return isinstance(value, str) and _visible(value).lower() in _PLACEHOLDERS
 
 

@@ -109,6 +109,11 @@ def group_report(
     check_resampling(n_resamples, confidence_level)
     decision = Decision(threshold, selection_rate, favorable)
     comparison = compare_for_table(y_true, y_pred, metadata, options, decision)
+    if criterion == "risk_parity" and favorable == "high":
+        warn(
+            "Risk parity compares losses, so favorable='high' takes the group with the highest "
+            "loss as the most favoured, and a positive gap means more loss. Pass favorable='low'."
+        )
     return group_table(comparison, decision, n_resamples, confidence_level, random_state)
 
 

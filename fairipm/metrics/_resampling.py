@@ -82,7 +82,8 @@ class Resampler:
             variance += (1 - mass) ** 2 * squares
             extra += (1 - mass) ** 2 * typical**2
         is_uneven = panel.terms.is_uneven[panel.stratum, panel.groups, None]
-        return np.sqrt(1 + is_uneven * extra / np.maximum(variance, 1e-300))
+        # One more row at most doubles the variance, whatever rounding says of a constant CDF.
+        return np.sqrt(1 + is_uneven * extra / np.maximum(np.maximum(variance, extra), 1e-300))
 
     def _batches(self, n_resamples: int) -> list[int]:
         return [min(self._at_once, n_resamples - k) for k in range(0, n_resamples, self._at_once)]
