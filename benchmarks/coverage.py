@@ -96,7 +96,6 @@ def run(output):
         warnings.simplefilter("ignore", FairnessWarning)  # small and constant cells are the point
         simulate(output)
         simulate_groups(output)
-    time_reports(output)
 
 
 def simulate(output):
@@ -130,6 +129,9 @@ def simulate(output):
         ),
         "Selection rates 30% and 20%, the selected weighted 10, groups of 1,000 and 300": decisions(
             (1000, 300), (0.3, 0.2), 10
+        ),
+        "Selection rates both 30%, the selected weighted 10, groups of 1,000 and 100": decisions(
+            (1000, 100), (0.3, 0.3), 10
         ),
         "Fair scores, mean over control levels of 300, 100 and 40": mean_over_levels(
             (300, 100, 40), (0, 0, 0)
@@ -167,8 +169,13 @@ def simulate_groups(output):
             (0.3, 0.2),
             10,
         ),
+        "Selection rates 30% and 20%, the selected weighted 10, groups of 1,000 and 100": (
+            (1000, 100),
+            (0.3, 0.2),
+            10,
+        ),
     }
-    n_runs, rows, rng = 2 if output.quick else 300, [], np.random.default_rng(0)
+    n_runs, rows, rng = 2 if output.quick else 400, [], np.random.default_rng(0)
 
     def add_row(name, draw, true_gap, rates):
         hits = []
@@ -205,6 +212,25 @@ def simulate_groups(output):
             lambda own, other, means=means: 2 * stats.norm.cdf((means[own] - means[other]) / 2) - 1,
             stats.norm.sf(1 - means),
         )
+    groups, at = np.repeat([0, 1], 300), np.linspace(-5, 5, 10_001)
+    crossing = (stats.norm.cdf(at) - stats.norm.cdf(at, 0.01, 2)).max()
+    add_row(
+        "Scores twice as spread in one group, so the CDFs cross, cut at 1, groups of 300",
+        lambda rng: {
+            "y_pred": rng.normal(0.01 * groups, 1 + groups),
+            "sensitive_features": groups,
+            "threshold": 1,
+        },
+        lambda own, other: crossing * (own - other),
+        stats.norm.sf(1, [0, 0.01], [1, 2]),
+    )
+    draw, _ = scores((500, 500), 0)
+    add_row(
+        "Fair scores, the worst selection rate from 30% to 90%, groups of 500",
+        lambda rng: {**draw(rng), "selection_rate": (0.3, 0.9)},
+        lambda own, other: 0,
+        np.ones(2),
+    )
     output.table("group-coverage", rows)
 
 
@@ -212,7 +238,8 @@ def holds(low, truth, high):
     return (low <= truth + 1e-12) & (truth <= high + 1e-12)
 
 
-def time_reports(output):
+def report_time(output):
+    """Time the report against plain calls of a metric, and many groups against two."""
     rng = np.random.default_rng(0)
     large, small, many = (2000, 1000, 10) if output.quick else (100_000, 20_000, 200)
 
@@ -221,14 +248,25 @@ def time_reports(output):
         return partial(function, None, rng.random(n_rows), sensitive_features=groups)
 
     metric = call(kolmogorov_unfairness, large, 2)
-    contenders = {
-        f"400 calls of `kolmogorov_unfairness`, {large:,} rows, 2 groups": lambda: [
-            metric() for _ in range(400)
-        ]
+    races = {
+        f"`unfairness_report` against 400 calls of `kolmogorov_unfairness`, {large:,} rows": (
+            call(unfairness_report, large, 2),
+            lambda: [metric() for _ in range(400)],
+        ),
+        f"`unfairness_report` on {many} groups against 2 groups, {small:,} rows": (
+            call(unfairness_report, small, many),
+            call(unfairness_report, small, 2),
+        ),
     }
-    for n_rows, n_groups in (large, 2), (small, 2), (small, many):
-        name = f"`unfairness_report`, {n_rows:,} rows, {n_groups} groups"
-        contenders[name] = call(unfairness_report, n_rows, n_groups)
-    seconds = race(contenders, repeats=1)
-    rows = [{"Call": name, "Seconds": f"{value:.2f}"} for name, value in seconds.items()]
+    rows = []
+    for name, functions in races.items():
+        first, second = race(dict(enumerate(functions)), repeats=1 if output.quick else 3).values()
+        rows.append(
+            {
+                "Comparison": name,
+                "First, seconds": f"{first:.2f}",
+                "Second, seconds": f"{second:.2f}",
+                "Ratio": f"{first / second:.2g}×",
+            }
+        )
     output.table("report-time", rows, timed=True)

@@ -22,7 +22,7 @@ def people(rng, n_rows, score_follows, separation=1.5):
     group = rng.random(n_rows) < 0.3
     clue = rng.normal(size=n_rows) + separation * group
     p = expit(np.log(0.3 / 0.7) + separation * (clue - separation / 2))
-    cause = group if score_follows == "group" else clue
+    cause = group if score_follows == "group" else clue / separation  # the same mean gap
     target = rng.random(n_rows) < expit(0.5 - 0.5 * cause)
     return 1 * target, rng.normal(size=n_rows) + target - 0.8 * cause, group, np.c_[1 - p, p]
 
@@ -47,12 +47,13 @@ def measure(rng, n_rows, reading, criterion, world):
 def run(output):
     n_runs, n_rows, n_truth = (2, 500, 10**4) if output.quick else (100, 5000, 2 * 10**6)
     parity, odds = "statistical_parity", "equalized_odds"
+    both = ["linear", "weighted"]
     cases = [
         ("the score follows the group", ("group",), parity, READINGS),
         ("the score follows the proxy's input", ("clue",), parity, READINGS),
-        ("equalized odds, the score follows the group", ("group",), odds, ["linear"]),
-        ("equalized odds, the score follows the proxy's input", ("clue",), odds, ["weighted"]),
-        ("a proxy of AUC 0.53", ("group", 0.1), parity, ["linear", "weighted"]),
+        ("equalized odds, the score follows the group", ("group",), odds, both),
+        ("equalized odds, the score follows the proxy's input", ("clue",), odds, both),
+        ("a proxy of AUC 0.53, the score follows the group", ("group", 0.1), parity, both),
     ]
     rows, rng = [], np.random.default_rng(0)
     for name, world, criterion, readings in cases:
@@ -66,9 +67,9 @@ def run(output):
                     "Reading and case": f"{READINGS[reading]}: {name}",
                     "True gap": f"{truth:.3f}",
                     "Mean measured gap": f"{value.mean():.3f}",
-                    "Coverage": f"{holds(low, truth, high).mean():.0%}",
+                    "Coverage of the 95% interval": f"{holds(low, truth, high).mean():.0%}",
                     "Mean width of the interval": f"{np.mean(high - low):.2f}",
-                    "Warned": f"{warned.mean():.0%}",
+                    "Warned of a weak proxy": f"{warned.mean():.0%}",
                 }
             )
     output.table("proxies", rows)
