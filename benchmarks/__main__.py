@@ -11,7 +11,8 @@ from benchmarks.output import Output
 from fairipm import FairnessWarning
 
 PAPER = ["paper.hiring", "paper.biased_labels", "paper.online", "paper.drug"]
-NAMES = ["tradeoff", "search", "criteria", "speed", "scale", "coverage", *PAPER]
+MODELS = ["tradeoff", "rules", "trees", "search", "criteria", "speed", "scale"]
+NAMES = [*MODELS, "coverage", "proxies", "certificate", *PAPER]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -20,14 +20,17 @@ class Output:
     def table(self, name, rows, *, timed=False):
         """Print rows as Markdown, and put them between their markers in the docs.
 
-        A table of times names its machine, since benchmarks can be run one at a time.
+        A table of times also rewrites the description of the machine.
         """
         frame = pd.DataFrame(rows).fillna("")
         lines = [frame.columns, ["---"] * frame.shape[1], *frame.itertuples(index=False)]
         text = "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
-        if timed:
-            text += f"\n\n{_machine()}"
         print(f"\n{name}\n{text}", flush=True)
+        self._write(name, text)
+        if timed:
+            self._write("machine", _machine())
+
+    def _write(self, name, text):
         start = f"<!-- table: {name} -->"
         (page,) = (page for page in DOCS.glob("*.md") if start in page.read_text("utf-8"))
         if not self.quick:
@@ -46,10 +49,20 @@ def _machine():
     info = Path("/proc/cpuinfo")
     models = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
     hardware = f"{models[0] if models else platform.processor()}, {os.cpu_count()} cores"
-    names = "jax", "numpy", "scipy", "scikit-learn", "fairlearn", "torch"
+    names = (
+        "jax",
+        "numpy",
+        "scipy",
+        "scikit-learn",
+        "lightgbm",
+        "fairlearn",
+        "fairgbm",
+        "oxonfair",
+        "torch",
+    )
     software = ", ".join(f"{name} {_version(name)}" for name in names)
     return (
-        f"On {hardware}, with JAX on the {jax.default_backend().upper()}.\n"
+        f"Times were taken on {hardware}, with JAX on the {jax.default_backend().upper()}.\n"
         f"Python {platform.python_version()}, {software}."
     )
 

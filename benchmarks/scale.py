@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from benchmarks.measure import timed
-from fairipm import FairClassifier
+from fairipm import FairBoostingClassifier, FairClassifier
 
 
 def make_data(n_rows, n_columns, n_groups):
@@ -30,7 +30,31 @@ def make_data(n_rows, n_columns, n_groups):
     return X, signal > 0, rng.integers(n_groups, size=n_rows), size
 
 
-def measure(n_rows, n_columns, n_groups, batch_size, n_epochs):
+def peak_memory():
+    # Not getrusage, whose peak a new process inherits from its parent.
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def trees(n_rows, is_ours):
+    """Both grow 100 trees of 31 leaves."""
+    X, y, _, _ = make_data(n_rows, 20, 2)
+    if is_ours:
+        model = FairBoostingClassifier(3, max_iter=100, max_leaf_nodes=31, random_state=0)
+        fit = partial(model.fit, X, y, sensitive_features=X[:, 0] + X[:, 1] > 0.5)
+    else:
+        import lightgbm
+
+        fit = partial(lightgbm.LGBMClassifier(verbose=-1).fit, X, y)
+    seconds = timed(fit)
+    return {
+        "Model": f"{'Fair boosting' if is_ours else 'LightGBM'}, {n_rows:,} rows",
+        "Fit, s": f"{seconds:.1f}",
+        "µs a row": f"{seconds / n_rows * 1e6:.1f}",
+        "Peak, GB": f"{peak_memory() / 1e9:.2f}",
+    }
+
+
+def network(n_rows, n_columns, n_groups, batch_size, n_epochs):
     X, y, groups, size = make_data(n_rows, n_columns, n_groups)
 
     def fit(max_iter):
@@ -41,8 +65,6 @@ def measure(n_rows, n_columns, n_groups, batch_size, n_epochs):
     short, long = (timed(partial(fit, max_iter)) for max_iter in (1, 1 + n_epochs))
     epoch = (long - short) / n_epochs
     predict = timed(partial(model.predict_proba, X))
-    # Not getrusage, whose peak a new process inherits from its parent.
-    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     return {
         "Rows": f"{n_rows:,}",
         "Columns": f"{n_columns:,}" + (", sparse" if sparse.issparse(X) else ""),
@@ -52,8 +74,8 @@ def measure(n_rows, n_columns, n_groups, batch_size, n_epochs):
         "Epoch, s": f"{epoch:.3f}",
         "ns a row": f"{epoch / n_rows * 1e9:,.0f}",
         "Predict, s": f"{predict:.2f}",
-        "Peak, GB": f"{peak / 1e9:.2f}",
-        "2 × X + 1 GB": f"{2 * size / 1e9 + 1:.2f}",
+        "Peak, GB": f"{peak_memory() / 1e9:.2f}",
+        "X, GB": f"{size / 1e9:.2f}",
     }
 
 
@@ -66,10 +88,16 @@ def run(output):
     ]
     if output.quick:
         cases = [(10**4, 2000, 16, 1024, 3)]
-    command = [sys.executable, "-m", __name__]
-    rows = [json.loads(subprocess.check_output([*command, *map(str, case)])) for case in cases]
-    output.table("scale", rows, timed=True)
+    output.table("scale", [in_new_process(network, case) for case in cases], timed=True)
+    cases = [(n, is_ours) for n in ([10**4] if output.quick else sizes) for is_ours in (1, 0)]
+    output.table("scale-trees", [in_new_process(trees, case) for case in cases], timed=True)
+
+
+def in_new_process(function, arguments):
+    command = [sys.executable, "-m", __name__, function.__name__, *map(str, arguments)]
+    return json.loads(subprocess.check_output(command))
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(*map(int, sys.argv[1:]))))
+    function = {"network": network, "trees": trees}[sys.argv[1]]
+    print(json.dumps(function(*map(int, sys.argv[2:]))))

@@ -9,11 +9,34 @@ from sklearn.pipeline import make_pipeline
 
 from benchmarks import tasks
 from benchmarks.measure import timed
-from fairipm import FairClassifier, FairSearchCV, best_within_budget
-from fairipm.metrics import kolmogorov_scorer
+from fairipm import (
+    FairBoostingClassifier,
+    FairClassifier,
+    FairSearchCV,
+    Grouping,
+    best_within_budget,
+)
+from fairipm.metrics import kolmogorov_scorer, make_fairness_scorer
 from fairipm.plot import FrontierDisplay, GroupCDFDisplay
 
 LAMBDA = "fairclassifier__fairness_weight"
+
+
+def four_fifths():
+    ((train, test),) = tasks.splits("credit")
+    options = {"selection_rate": (0.3, 0.9), "favorable": "low", "grouping": Grouping("separate")}
+    rule = make_fairness_scorer("ratio", **options)
+    model = FairBoostingClassifier(grouping=options["grouping"], random_state=0)
+    search = FairSearchCV(model, metric=rule, max_unfairness=0.2, scoring="roc_auc")
+    search.fit(train.X, train.y, sensitive_features=train.group)
+    return {
+        "Model": "Boosting, `FairSearchCV`",
+        "λ": f"{search.best_estimator_.fairness_weight:g}",
+        "Values tried": len(search.cv_results_["params"]),
+        "Worst ratio in the search": f"{1 - search.best_unfairness_:.3f}",
+        "Worst test ratio": f"{1 + rule(search, test.X, test.y, sensitive_features=test.group):.3f}",
+        "Test AUC": f"{search.score(test.X, test.y):.3f}",
+    }
 
 
 @sklearn.config_context(enable_metadata_routing=True)
@@ -26,10 +49,12 @@ def run(output):
     def fit(name, model):
         seconds = timed(lambda: model.fit(train.X, train.y, sensitive_features=train.group))
         unfairness = -kolmogorov_scorer(model, test.X, test.y, sensitive_features=test.group)
+        params = getattr(model, "best_estimator_", model).get_params()
         rows.append(
             {
                 "Model": name,
-                "λ": f"{getattr(model, 'best_estimator_', model).get_params()[LAMBDA]:g}",
+                "λ": f"{params.get(LAMBDA, params.get('fairness_weight')):g}",
+                "Values tried": len(getattr(model, "cv_results_", {"params": [0]})["params"]),
                 "Test accuracy": f"{model.score(test.X, test.y):.3f}",
                 "Test KS": f"{unfairness:.3f}",
                 "Seconds": f"{seconds:.1f}",
@@ -37,10 +62,10 @@ def run(output):
         )
         return model
 
-    free = fit("No penalty", clone(pipeline).set_params(**{LAMBDA: 0}))
-    budget, n_weights = (0.3, 2) if output.quick else (0.05, 16)
+    free = fit("Network, no penalty", clone(pipeline).set_params(**{LAMBDA: 0}))
+    budget, n_weights = (0.3, 2) if output.quick else (0.05, "auto")
     options = {"max_unfairness": budget, "fairness_weights": n_weights}
-    fair = fit("`FairSearchCV`", FairSearchCV(pipeline, **options))
+    fair = fit("Network, `FairSearchCV`", FairSearchCV(pipeline, **options))
     rule = best_within_budget(score="accuracy", unfairness="ks", max_unfairness=budget)
     grid = GridSearchCV(
         pipeline,
@@ -48,9 +73,14 @@ def run(output):
         scoring={"accuracy": "accuracy", "ks": kolmogorov_scorer},
         refit=rule,
     )
-    fit("`GridSearchCV`, same values", grid)
+    fit("Network, `GridSearchCV` over the same values", grid)
     binned = make_pipeline(tasks.make_encoder(tree_bins=True), pipeline[-1])
-    fit("`FairSearchCV`, tree bins", FairSearchCV(binned, **options))
+    fit("Network with tree bins, `FairSearchCV`", FairSearchCV(binned, **options))
+    trees = FairBoostingClassifier(random_state=0, **size)
+    fit("Boosting, no penalty", clone(trees).set_params(fairness_weight=0))
+    if not output.quick:
+        fit("Boosting, `FairSearchCV`", FairSearchCV(trees, **options))
+        output.table("four-fifths", [four_fifths()])
     output.table("search", rows, timed=True)
 
     figure, axes = plt.subplots(1, 3, figsize=(13, 3.8), layout="constrained")

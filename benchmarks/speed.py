@@ -2,17 +2,27 @@
 
 import subprocess
 import sys
+import warnings
 from functools import partial
 
 import jax
+import lightgbm
 import numpy as np
 from scipy import stats
 from sklearn.neural_network import MLPClassifier
 
-from benchmarks import tasks
+from benchmarks import coverage, tasks
 from benchmarks.measure import race, timed
 from benchmarks.peers import exponentiated_gradient, ours
-from fairipm import FairClassifier, FairRegressor, fairness_path, metrics
+from fairipm import (
+    FairClassifier,
+    FairnessWarning,
+    FairRegressor,
+    FairSearchCV,
+    Grouping,
+    fairness_path,
+    metrics,
+)
 from fairipm.datasets import make_max_affine
 
 COLD_START = """
@@ -30,17 +40,13 @@ print(*clock)
 """
 
 
-def row(what, our_value, their_value, unit, target, digits=0):
-    """A comparison in which smaller is better, and `target` is the least ratio wanted."""
-    ratio = their_value / our_value
+def row(ours, theirs, our_value, their_value, unit, digits=0):
     return {
-        "Comparison": what,
-        "fairipm": f"{our_value:,.{digits}f} {unit}",
-        "Other": f"{their_value:,.{digits}f} {unit}",
-        "Speed-up": f"{ratio:.2f}",
-        "Target": ""
-        if target is None
-        else f"{target:.2g}" + ("" if ratio >= target else ", **missed**"),
+        "First": ours,
+        "Second": theirs,
+        "First takes": f"{our_value:,.{digits}f} {unit}",
+        "Second takes": f"{their_value:,.{digits}f} {unit}",
+        "First over second": f"{our_value / their_value:.3g}",
     }
 
 
@@ -53,8 +59,7 @@ def epochs(train, n_epochs, repeats):
         mlp = MLPClassifier((32,), batch_size=size, max_iter=n_epochs, n_iter_no_change=n_epochs)
         contenders = {
             "fair": partial(fair.fit, X, y, sensitive_features=group),
-            "mlp": partial(mlp.fit, X, y),
-            "mlp32": partial(mlp.fit, X.astype(np.float32), y),
+            "mlp": partial(mlp.fit, X.astype(np.float32), y),
         }
         if size == 256:
             contenders["path"] = partial(
@@ -64,23 +69,19 @@ def epochs(train, n_epochs, repeats):
             contenders["peak"] = lambda a=square: (a @ a).block_until_ready()
         seconds = race(contenders, repeats)
         ns = {name: value * unit for name, value in seconds.items()}
-        yield row(f"One fit, batch {size}: `MLPClassifier`", ns["fair"], ns["mlp"], "ns", 6)
-        yield row("The same, with it given float32", ns["fair"], ns["mlp32"], "ns", None)
+        one, path = f"A network's fit, batch {size}", "One model of a path of 16, batch 256"
+        yield row(one, "`MLPClassifier` on float32", ns["fair"], ns["mlp"], "ns")
         if size == 256:
             # Two products for the first layer and three for the second, at 2 operations a weight.
             operations = 2 * 32 * (2 * X.shape[1] + 3)
             at_peak = operations * seconds["peak"] * 1e9 / (2 * 2048**3)
-            yield row(
-                "Path of 16, batch 256: `MLPClassifier`", ns["path"] / 16, ns["mlp"], "ns", 12
-            )
-            yield row(
-                "The same: its matrix products at peak rate", ns["path"] / 16, at_peak, "ns", 0.5
-            )
+            yield row(one, "Its matrix products at peak rate", ns["fair"], at_peak, "ns")
+            yield row(path, "`MLPClassifier` on float32", ns["path"] / 16, ns["mlp"], "ns")
 
 
 def penalty_cost(train, n_epochs, repeats):
     X, y, group = train.X, train.y, train.group
-    for size in 4, 32, 128, 256, 2048, 16384:
+    for size in 4, 32, 256, 2048:
         n = max(1, n_epochs * min(size, 256) // 256)
         free, fair = (
             FairClassifier(w, batch_size=size, max_iter=n, random_state=0) for w in (0, 1)
@@ -90,17 +91,69 @@ def penalty_cost(train, n_epochs, repeats):
             1: partial(fair.fit, X, y, sensitive_features=group),
         }
         without, penalised = (s * 1e9 / (n * len(y)) for s in race(contenders, repeats).values())
-        yield row(f"Batch {size}: fairipm with no penalty", penalised, without, "ns", 1 / 1.3)
+        yield row(f"A network's fit, batch {size}", "With no penalty", penalised, without, "ns")
 
 
-def frontiers(train, test, quick):
-    jax.clear_caches()
-    cold, warm = (timed(lambda: list(ours.frontier(train, test, False))) for _ in range(2))
-    yield row("An Adult frontier, compiled: its first run", warm, cold, "s", None, 2)
-    for trees, target in [] if quick else [(False, 10), (True, 80)]:
-        points = exponentiated_gradient.frontier(train, test, False, trees, bounds=[0.03])
-        name = f"A point of that first run: EG, {'trees' if trees else 'linear'}"
-        yield row(name, cold / 16, timed(partial(list, points)), "s", target, 2)
+def sparse_path(quick):
+    ((train, test),) = tasks.splits("census")
+    train, _ = tasks.encode(train.take(slice(2000 if quick else None)), test, sparse=True)
+    model = FairRegressor(max_iter=1 if quick else 5, random_state=0)
+    options = {"sensitive_features": train.group, "fairness_weights": 16}
+    forms = train.X, train.X.toarray().astype(np.float32)
+    paths = {k: partial(fairness_path, model, X, train.y, **options) for k, X in enumerate(forms)}
+    names = "A path on census, one-hot and sparse", "The same matrix, dense"
+    yield row(*names, *race(paths, 1 if quick else 3).values(), "s", 2)
+
+
+def boosting(task, quick, repeats):
+    """All get categories as categoricals, and grow the same number and size of trees."""
+    train = tasks.splits(task)[0][0].take(slice(2000 if quick else None))
+    X = train.X.astype(dict.fromkeys(train.X.select_dtypes(exclude="number"), "category"))
+    regression = task in tasks.REGRESSION
+    size = {"max_iter": 150, "max_leaf_nodes": 16, "learning_rate": 0.1}
+    peer = (lightgbm.LGBMRegressor if regression else lightgbm.LGBMClassifier)(
+        n_estimators=150, num_leaves=16, verbose=-1
+    )
+    contenders = {"peer": partial(peer.fit, X, train.y)}
+    for smooth in False, True:
+        model = ours.estimator(regression, True, fairness_weight=3, smooth_groups=smooth, **size)
+        contenders[smooth] = partial(model.fit, X, train.y, sensitive_features=train.group)
+    seconds = race(contenders, repeats)
+    for smooth in False, True:
+        name = f"Boosting on {task}, `smooth_groups={smooth}`"
+        yield row(name, "LightGBM's own objective", seconds[smooth], seconds["peer"], "s", 2)
+
+
+def budget_search():
+    ((train, test),) = tasks.splits("adult")
+    search = FairSearchCV(ours.estimator(False, True), max_unfairness=0.05)
+    points = exponentiated_gradient.frontier(*tasks.encode(train, test), False, True, [0.03])
+    yield row(
+        "`FairSearchCV` over boosting on adult",
+        "One fit of `ExponentiatedGradient` with trees",
+        timed(partial(search.fit, train.X, train.y, sensitive_features=train.group)),
+        timed(partial(list, points)),
+        "s",
+        1,
+    )
+
+
+def many_comparisons(train, repeats):
+    rng, n_rows = np.random.default_rng(0), len(train.y)
+    attributes = np.column_stack([train.group, rng.integers(2, size=(n_rows, 9))])
+    for kind, trees in ("A network", False), ("Boosting", True):
+        model = ours.estimator(False, trees, fairness_weight=3, grouping=Grouping("separate"))
+        fit = partial(model.fit, train.X, train.y, sensitive_features=train.group)
+        contenders = {
+            "one": fit,
+            "500 control levels": partial(fit, control_features=rng.integers(500, size=n_rows)),
+            "ten attributes": partial(fit, sensitive_features=attributes),
+        }
+        with warnings.catch_warnings(action="ignore", category=FairnessWarning):  # of small cells
+            seconds = race(contenders, repeats)
+        plain = seconds.pop("one")
+        for name, value in seconds.items():
+            yield row(f"{kind} on adult, {name}", "One attribute alone", value, plain, "s", 2)
 
 
 def cold_start(repeats):
@@ -108,8 +161,10 @@ def cold_start(repeats):
     imports, _, first, second = np.median(
         np.diff([list(map(float, r.split())) for r in runs]), axis=0
     )
-    yield row("First small fit: importing JAX and scikit-learn", first, imports, "s", 1, 2)
-    yield row("Second small fit, on other rows: the first", second, first, "s", None, 2)
+    yield row(
+        "A network's first small fit", "Importing JAX and scikit-learn", first, imports, "s", 2
+    )
+    yield row("A network's second small fit, on other rows", "Its first", second, first, "s", 2)
 
 
 def distances(n_rows, repeats):
@@ -126,7 +181,8 @@ def distances(n_rows, repeats):
             1: partial(peer, a, b),
         }
         milliseconds = (1e3 * s for s in race(contenders, repeats).values())
-        yield row(f"{n_rows:,} scores: SciPy's `{peer.__name__}`", *milliseconds, "ms", 1)
+        name = f"`{metric.__name__}`, {n_rows:,} scores"
+        yield row(name, f"SciPy's `{peer.__name__}`", *milliseconds, "ms")
 
 
 def streams(repeats):
@@ -144,21 +200,25 @@ def streams(repeats):
     eager = partial(eager_torch.stream, X[:10_000], y[:10_000], group[:10_000], 4, 2, 20)
     seconds = race({0: compiled, 1: eager}, repeats)
     yield row(
-        "A stream's row, batch 4: eager PyTorch", seconds[0] * 10, seconds[1] * 100, "µs", 30, 2
+        "A stream's row, batch 4", "Eager PyTorch", seconds[0] * 10, seconds[1] * 100, "µs", 2
     )
 
 
 def run(output):
-    train, test = tasks.encode(*tasks.splits("adult")[0])
+    train, _ = tasks.encode(*tasks.splits("adult")[0])
     n_epochs, repeats = (1, 1) if output.quick else (36, 7)
     if output.quick:
         train = train.take(slice(2048))
     rows = [
         *epochs(train, n_epochs, repeats),
         *penalty_cost(train, n_epochs, repeats),
-        *frontiers(train, test, output.quick),
+        *sparse_path(output.quick),
+        *boosting("adult", output.quick, repeats),
+        *([] if output.quick else boosting("census", False, 3)),
+        *([] if output.quick else [*budget_search(), *many_comparisons(train, 3)]),
         *cold_start(repeats),
         *distances(10**4 if output.quick else 10**6, 2 * repeats),
         *([] if output.quick else streams(repeats)),
     ]
     output.table("speed", rows, timed=True)
+    coverage.report_time(output)

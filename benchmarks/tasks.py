@@ -145,9 +145,9 @@ def make_encoder(tree_bins=False, *, sparse=False):
     )
 
 
-def encode(train, test, *, aware=False, tree_bins=False):
+def encode(train, test, *, aware=False, tree_bins=False, sparse=False):
     """Encode both parts by the training rows. `aware` adds the group as a column."""
-    encoder = make_encoder(tree_bins).fit(train.X, train.y)
+    encoder = make_encoder(tree_bins, sparse=sparse).fit(train.X, train.y)
 
     def encoded(rows):
         X = encoder.transform(rows.X)

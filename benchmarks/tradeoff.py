@@ -15,33 +15,35 @@ from fairipm.metrics import kolmogorov_unfairness
 
 # The adapter and its options, by column.
 METHODS = {
-    "fairipm": ("ours", {}),
-    "fairipm, tree bins": ("ours", {}),
+    "Boosting": ("ours", {"trees": True}),
+    "Network": ("ours", {}),
+    "Network, tree bins": ("ours", {}),
     "PyTorch": ("eager_torch", {}),
     "EG, linear": ("exponentiated_gradient", {"trees": False}),
     "EG, trees": ("exponentiated_gradient", {"trees": True}),
+    "OxonFair": ("oxonfair", {}),
     "Post, linear": ("post", {"trees": False}),
     "Post, trees": ("post", {"trees": True}),
 }
-SLOW = ("PyTorch", "EG, trees")
-ADULT_ONLY = ("fairipm, tree bins", "EG, trees")
-# Rows of (task, measure, budget, the project's target), by whether the group is a feature.
+SLOW = ("PyTorch", "EG, trees", "OxonFair")
+ADULT_ONLY = ("Network, tree bins", "EG, trees")
+# Rows of (task, measure, budget), by whether the group is a feature.
 ROWS = {
     False: [
-        ("adult", "gap", 0.05, 0.860),
-        ("adult", "KS", 0.05, 0.855),
-        ("compas", "gap", 0.10, 0.625),
-        ("crime", "gap", 0.05, 0.745),
-        ("drug", "gap", 0.05, 0.818),
-        ("crime_reg", "KS", 0.20, 0.470),
-        ("student_por", "KS", 0.20, 0.835),
-        ("student_mat", "KS", 0.20, None),
+        ("adult", "gap", 0.05),
+        ("adult", "KS", 0.05),
+        ("compas", "gap", 0.10),
+        ("crime", "gap", 0.05),
+        ("drug", "gap", 0.05),
+        ("crime_reg", "KS", 0.20),
+        ("student_por", "KS", 0.20),
+        ("student_mat", "KS", 0.20),
     ],
     True: [
-        ("adult", "gap", 0.05, 0.862),
-        ("compas", "gap", 0.05, 0.669),
-        ("crime", "gap", 0.05, 0.770),
-        ("crime_reg", "KS", 0.20, 0.505),
+        ("adult", "gap", 0.05),
+        ("compas", "gap", 0.05),
+        ("crime", "gap", 0.05),
+        ("crime_reg", "KS", 0.20),
     ],
 }
 
@@ -49,7 +51,7 @@ ROWS = {
 def applies(method, task, aware):
     if method in ADULT_ONLY and task != "adult":
         return False
-    if method.startswith("EG"):
+    if method.startswith(("EG", "OxonFair")):
         return not aware and task not in tasks.REGRESSION
     return aware or not method.startswith("Post")
 
@@ -63,7 +65,10 @@ def sweep(method, task, aware, seeds):
     print(f"{task}, {'aware' if aware else 'blind'}: {method}", file=sys.stderr, flush=True)
     points, seconds = [], []
     for split in tasks.splits(task, seeds):
-        train, test = tasks.encode(*split, aware=aware, tree_bins="bins" in method)
+        if method == "Boosting":
+            train, test = (r._replace(X=r.X.assign(group=r.group)) if aware else r for r in split)
+        else:
+            train, test = tasks.encode(*split, aware=aware, tree_bins="bins" in method)
         start = time.perf_counter()
         outputs = list(frontier(train, test, regression, **options))
         seconds.append((time.perf_counter() - start) / len(outputs))
@@ -112,7 +117,7 @@ def run(output):
     swept = cache(sweep)  # Adult has a row for each of two measures
     for aware, rows in ROWS.items():
         setting, table = "aware" if aware else "blind", []
-        for task, measure, budget, target in rows:
+        for task, measure, budget in rows:
             if output.quick and task not in ("compas", "crime_reg"):
                 continue
             results = {m: swept(m, task, aware, seeds) for m in methods if applies(m, task, aware)}
@@ -125,7 +130,7 @@ def run(output):
             score = "R²" if task in tasks.REGRESSION else "accuracy"
             cells = bold_best({m: cell(curve, measure, budget) for m, curve in curves.items()})
             name = f"{task}, {score} at {measure} {budget:.2f}"
-            table.append({"Task": name, "Target": f"{target:.3f}" if target else "", **cells})
+            table.append({"Task": name, **cells})
 
             ax = next(panels)
             ax.set(title=title, xlabel=f"Test {measure}", ylabel=f"Test {score}")

@@ -25,7 +25,7 @@ class FairBoostingClassifier(Classifying, BoostingEstimator):
     distributions, so it is fair at every threshold. Predicting needs no sensitive attribute.
 
     `X` may be a raw table, with text, categoricals and missing values. A category that `fit` did
-    not see counts as missing. LightGBM is needed: `pip install 'fairipm[boosting]'`.
+    not see counts as missing. It needs LightGBM, which the extra `boosting` installs.
 
     Parameters
     ----------
@@ -182,7 +182,7 @@ class FairBoostingRegressor(Regressing, BoostingEstimator):
     sensitive attribute.
 
     `X` may be a raw table, with text, categoricals and missing values. A category that `fit` did
-    not see counts as missing. LightGBM is needed: `pip install 'fairipm[boosting]'`.
+    not see counts as missing. It needs LightGBM, which the extra `boosting` installs.
 
     Parameters
     ----------

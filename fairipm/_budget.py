@@ -31,8 +31,8 @@ def eligible(
 
 
 UNINFORMATIVE_SCORE = (
-    "The score cannot tell the candidates apart, as accuracy cannot when one class is rare. Use "
-    "one that reads the probabilities, such as 'roc_auc' or 'neg_log_loss'."
+    "The score cannot tell the candidates apart. If it is accuracy, which ties when one class is "
+    "rare, use one that reads the probabilities, such as 'roc_auc' or 'neg_log_loss'."
 )
 
 

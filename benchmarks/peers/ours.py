@@ -1,10 +1,24 @@
-"""fairipm with its default settings, over its default grid of 16 values of λ."""
+"""fairipm with its default settings, over its grid of 16 values of λ."""
 
-from fairipm import FairClassifier, FairRegressor, fairness_path
+from fairipm import (
+    FairBoostingClassifier,
+    FairBoostingRegressor,
+    FairClassifier,
+    FairRegressor,
+    fairness_path,
+)
 
 
-def frontier(train, test, regression):
-    model = (FairRegressor if regression else FairClassifier)(random_state=0)
+def estimator(regression, trees, **params):
+    if trees:
+        kind = FairBoostingRegressor if regression else FairBoostingClassifier
+    else:
+        kind = FairRegressor if regression else FairClassifier
+    return kind(random_state=0, **params)
+
+
+def frontier(train, test, regression, trees=False, **params):
+    model = estimator(regression, trees, **params)
     for fitted in fairness_path(
         model, train.X, train.y, sensitive_features=train.group, fairness_weights=16
     ):

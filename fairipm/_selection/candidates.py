@@ -86,6 +86,12 @@ class Candidates:
         unfairness = np.reshape([each.unfairness for each in self.all], (-1, len(self.budgets)))
         return ((unfairness + margins) / self.budgets).max(axis=1)
 
+    def expected_loads(self) -> np.ndarray:
+        """Return the loads, supposing that each refit adds as much as the refits so far did."""
+        added = [c.unfairness - c.validation for c in self.all if c.model is not None]
+        typical = np.nan_to_num(np.mean(added or [0], axis=0))
+        return self.loads(np.outer([each.model is None for each in self.all], typical))
+
     def choose(self, loads: np.ndarray) -> Candidate:
         """Take the best within the budget or, if there is none, within noise of the fairest."""
         if np.isnan(loads).all():

@@ -10,6 +10,7 @@ import numpy as np
 _FIRST_STACK = [0.0, 0.1, 0.3, 1.0, 2.5, 7.0, 20.0, 50.0]
 _LARGEST = 10_000.0
 # The most candidates, in stacks and one at a time, and the load at which each is content.
+# A search that has not met its budget may go on for half as long again.
 _MOST = {True: 32, False: 8}
 _CONTENT = {True: 0.95, False: 0.9}
 
@@ -21,7 +22,7 @@ def propose(tried: np.ndarray, loads: np.ndarray, stacks: bool) -> list[float]:
     order = np.argsort(tried)
     tried, loads = tried[order], loads[order]
     is_met = loads <= 1
-    if is_met[0] or len(tried) >= _MOST[stacks]:
+    if is_met[0] or len(tried) >= _MOST[stacks] * (1 if is_met.any() else 1.5):
         return []
     if is_met.any():
         first = int(is_met.argmax())
@@ -45,10 +46,10 @@ def _between(low: float, high: float) -> list[float]:
 
 
 def _has_stalled(tried: np.ndarray, loads: np.ndarray) -> bool:
-    """Tell whether the last doubling or so of a large λ gained under 5%."""
+    """Tell whether the last tenfold rise to a large λ gained under 5%."""
     if tried[-1] == 0:
         return False
-    earlier = np.nan_to_num(loads[tried <= tried[-1] / 2], nan=np.inf).min()
+    earlier = np.nan_to_num(loads[tried <= tried[-1] / 10], nan=np.inf).min()
     return np.isnan(loads[-1]) or (tried[-1] >= 50 and loads[-1] > 0.95 * earlier)
 
 

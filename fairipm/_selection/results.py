@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fairipm._budget import UNINFORMATIVE_SCORE, missed_budget
-from fairipm._selection.candidates import Candidate, Candidates, tied_for_best
+from fairipm._selection.candidates import Candidate, Candidates, best_of, tied_for_best
 from fairipm._selection.certificate import Certifier
 from fairipm._warnings import warn
 
@@ -62,8 +62,8 @@ def record(
 
 
 def _outcome(each: Candidate, chosen: Candidate, budgets: np.ndarray, certifying: bool) -> str:
-    is_tied = each in tied_for_best([chosen, each])
-    is_better = each.loss < chosen.loss if is_tied else False
+    is_tied = len(tied_for_best([chosen, each])) == 2
+    is_better = best_of([chosen, each]) is each
     reasons = {
         "chosen": each is chosen,
         "selects nobody": np.isnan(each.unfairness).any(),
@@ -74,6 +74,7 @@ def _outcome(each: Candidate, chosen: Candidate, budgets: np.ndarray, certifying
         "over the budget when refitted": (each.training > budgets).any(),
         "not reached by certification": certifying and is_better,
         "same score within noise, but a higher loss": is_tied and each.loss >= chosen.loss,
+        "within noise of the chosen model": is_tied,
         "lower score": True,
     }
     return next(reason for reason, holds in reasons.items() if holds)

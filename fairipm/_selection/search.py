@@ -60,7 +60,7 @@ class Search:
             self._explore(self._propose_to_certify, tick)
             return self._certify(self._certifier)
         while True:  # a refit can show a candidate to be over the budget after all
-            self._explore(lambda: self._propose(self.candidates.loads()), tick)
+            self._explore(lambda: self._propose(self.candidates.expected_loads()), tick)
             chosen = self.candidates.choose(self.candidates.loads())
             if chosen.model is not None:
                 return chosen

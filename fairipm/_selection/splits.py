@@ -43,7 +43,9 @@ class Data(NamedTuple):
         for name in given.keys() - {"sample_weight"}:
             table = as_table(given[name], name, len(y))
             table = table.set_axis(X.index) if isinstance(X, pd.DataFrame | pd.Series) else table
-            given[name] = table.iloc[:, 0] if table.shape[1] == 1 else table
+            # A column that had no name is called 0, which fairlearn's scorers refuse.
+            column = table.iloc[:, 0].rename(getattr(given[name], "name", table.columns[0] or None))
+            given[name] = column if table.shape[1] == 1 else table
         if "sample_weight" in given:
             check_weights(given["sample_weight"], len(y))
             given["sample_weight"] = check_values("sample_weight", given["sample_weight"])

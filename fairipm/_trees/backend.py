@@ -20,6 +20,7 @@ Params = dict[str, Any]
 _ALWAYS: Params = {
     "verbosity": -1,
     "metric": "None",
+    "objective": "none",
     "feature_pre_filter": False,  # or constant features are fatal
     "deterministic": True,
     "force_col_wise": True,
@@ -44,8 +45,8 @@ def _lightgbm() -> Any:
     except (ImportError, OSError) as error:  # an OSError means that OpenMP is missing
         raise ImportError(
             f"The boosting estimators need LightGBM, which could not be loaded ({error}). Install "
-            "it with `pip install 'fairipm[boosting]'`. It also needs OpenMP: `brew install "
-            "libomp` on macOS, or `apt-get install libgomp1` on Debian and Ubuntu."
+            "it with `pip install lightgbm`, or as the extra fairipm[boosting]. It also needs "
+            "OpenMP: `brew install libomp` on macOS, or `apt-get install libgomp1` on Debian."
         ) from error
     return lightgbm
 
@@ -87,7 +88,7 @@ class Grower:
     """Grows trees from given gradients. All arrays have the shape (outputs, rows)."""
 
     def __init__(self, dataset: "Dataset", params: Params) -> None:
-        self._booster = _lightgbm().Booster(_ALWAYS | params | {"objective": "none"}, dataset)
+        self._booster = _lightgbm().Booster(_ALWAYS | params, dataset)
 
     def grow(self, gradient: np.ndarray, hessian: np.ndarray) -> None:
         fields = [part.T if len(part) > 1 else part[0] for part in (gradient, hessian)]

@@ -8,7 +8,7 @@ _SAMPLE = 512
 
 
 class Bins(NamedTuple):
-    index: np.ndarray  # each row's bin; equal scores share one
+    codes: np.ndarray  # each row's bin; equal scores share one
     centers: np.ndarray  # increasing
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from fairipm._data.checks import make_rng
 from fairipm._data.problem import Problem
 from fairipm._objective import Objective
+from fairipm._objective.kernels import KERNELS
 from fairipm._trainer import Tick
 from fairipm._trees import backend, export, steps
 from fairipm._trees.constraints import Constraints
@@ -118,7 +119,8 @@ class TreeRun:
     ) -> None:
         self._trainer, self._grower, self._gradient = trainer, grower, gradient
         self._fairness_weight = fairness_weight if trainer.problem.terms else 0.0
-        self.n_rounds = trainer.n_rounds
+        self.n_rounds, objective = trainer.n_rounds, trainer.objective
+        self._steepness = 1.0 if KERNELS[objective.kernel].is_distance else 1 / objective.bandwidth
         self._point = gradient.at(grower.output(trainer.constant))
         self._damping = 1.0
         self._losses: list[float] = []
@@ -130,14 +132,18 @@ class TreeRun:
             tick(1 / self.n_rounds)
 
     def _grow(self) -> None:
-        strength = self._fairness_weight * steps.easing(len(self._losses), self.n_rounds)
+        strength = steps.eased(
+            self._fairness_weight, self._steepness, len(self._losses), self.n_rounds
+        )
         raw, before = self._point.raw, self._point.gradient(strength)
         self._grower.grow(before, self._point.hessian * self._damping)
         del self._point  # frees its arrays before the next are made
         self._point = point = self._gradient.at(self._grower.output(self._trainer.constant))
         if strength:
             after = point.gradient(strength)
-            self._damping = steps.next_damping(self._damping, point.raw - raw, before, after)
+            damping = steps.next_damping(self._damping, point.raw - raw, before, after)
+            # A step so short that still overshoots has met a kink, and must be let past it.
+            self._damping = min(damping, 1 + 10 * strength * self._steepness)
         self._losses.append(point.loss)
         self._penalties.append(point.penalty)
 

@@ -47,14 +47,15 @@ class Gradient(NamedTuple):
                 "fairness_weight."
             )
         first, second = loss.derivatives(raw, self.target)
-        penalty, slopes = 0.0, 0.0
+        penalty = 0.0
+        slopes: np.ndarray | float = 0.0
         if self.penalty is not None:
             if self.objective.penalise_loss:
-                penalty, slopes = self.penalty(row_losses[None])
-                slopes = slopes * first
+                penalty, in_losses = self.penalty(row_losses[None])
+                slopes = in_losses * first
             else:
-                penalty, slopes = self.penalty(scores)
-                slopes = loss.pull_back(scores, slopes)
+                penalty, in_scores = self.penalty(scores)
+                slopes = loss.pull_back(scores, in_scores)
             slopes *= len(self.target) / loss.multiple
         factor = (1.0 if self.weights is None else self.weights) / loss.multiple
         first, second = ((part * factor).astype(raw.dtype, copy=False) for part in (first, second))

@@ -115,7 +115,7 @@ class _Cells:
         result = np.zeros(self._shape)
         tables = [result] if self._is_hard else list(result.swapaxes(0, 1))
         for rows in self._chunks:
-            keys = (self._start[rows] + bins.index[rows]).astype(np.intp)
+            keys = (self._start[rows] + bins.codes[rows]).astype(np.intp)
             for table, shares in zip(tables, self._shares, strict=True):
                 table += np.bincount(keys, shares[rows], table.size).reshape(table.shape)
         return result
@@ -136,7 +136,7 @@ class _Cells:
             start, carriers = self._stratum_start, self._contrasts
             tables = [table.ravel() for table in witness.swapaxes(0, 1)[1:]]
         for rows in self._chunks:
-            keys = bins.index[rows] if start is None else start[rows] + bins.index[rows]
+            keys = bins.codes[rows] if start is None else start[rows] + bins.codes[rows]
             keys = keys.astype(np.intp)
             for table, shares in zip(tables, carriers, strict=True):
                 slopes[rows] += shares[rows] * table.take(keys)

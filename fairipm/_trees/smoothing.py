@@ -42,7 +42,7 @@ class Smoother:
         seed: int,
     ) -> None:
         self._problem, self._categorical = problem, list(categorical)
-        self._params = _PARAMS | {"num_threads": n_threads, "seed": seed}
+        self._params: dict[str, Any] = _PARAMS | {"num_threads": n_threads, "seed": seed}
         self._rng = np.random.default_rng(seed)
         self._context = []
         if (stratum := problem.terms[0].stratum).max() > stratum[stratum >= 0].min():

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-_MOST_DAMPING = 1e4
 
+def eased(fairness_weight: float, steepness: float, done: int, n_rounds: int) -> float:
+    """Return the λ that applies after `done` rounds. It grows geometrically until halfway.
 
-def easing(done: int, n_rounds: int) -> float:
-    """Return the share of λ that applies after `done` rounds. It reaches 1 halfway.
-
-    The energy penalty is as steep for scores that barely vary as for any others, so at full
-    strength it would keep the first trees from growing apart.
+    The first trees give few distinct scores. The penalty has a kink at each, so at full strength
+    every step would overshoot, and the damping would freeze the scores as they are. `steepness` is
+    the size of the kernel's slope.
     """
-    return min(1.0, 2 * (done + 1) / n_rounds) ** 2
+    part = min(1.0, 2 * (done + 1) / n_rounds)
+    return ((1 + fairness_weight * steepness) ** part - 1) / steepness
 
 
 def next_damping(damping: float, step: np.ndarray, before: np.ndarray, after: np.ndarray) -> float:
@@ -20,4 +20,4 @@ def next_damping(damping: float, step: np.ndarray, before: np.ndarray, after: np
     slope_before, slope_after = (float(np.einsum("kn,kn->", step, g)) for g in (before, after))
     left = slope_after / slope_before if slope_before < 0 else 1.0
     factor = 2.0 if left < 0 else 1.2 if left < 0.3 else 0.9
-    return min(max(damping * factor, 1.0), _MOST_DAMPING)
+    return max(damping * factor, 1.0)

@@ -123,16 +123,20 @@ def _holds_numbers(name: Hashable, column: pd.Series) -> bool:
     if contents.startswith("mixed"):  # which can be numbers with two spellings of "missing"
         column = column.dropna()
         contents = pd.api.types.infer_dtype(column)
-    if contents in _TIMES:
-        raise ValueError(
-            f"X has the non-numeric column {name!r}, of dates or times. Drop it, or encode it as "
-            "numbers, such as age in days."
-        )
+    _check_no_dates(name, contents)
     if contents == "complex":
         raise ValueError(f"Complex data not supported: X has it in the column {name!r}.")
     if contents.startswith("mixed") and all(isinstance(value, Real) for value in column):
         return True
     return contents in _NUMBERS or not (pd.notna(column.iloc[0]) or column.notna().any())
+
+
+def _check_no_dates(name: Hashable, contents: str) -> None:
+    if contents in _TIMES:
+        raise ValueError(
+            f"X has the non-numeric column {name!r}, of dates or times. Drop it, or encode it as "
+            "numbers, such as age in days."
+        )
 
 
 def _factorize(name: Hashable, column: pd.Series) -> tuple[np.ndarray, list[Any]]:
@@ -161,6 +165,7 @@ def _numbers(name: Hashable, column: pd.Series) -> np.ndarray:
 
 
 def _codes(name: Hashable, column: pd.Series, known: list[Any]) -> np.ndarray:
+    _check_no_dates(name, pd.api.types.infer_dtype(column))
     codes, labels = _factorize(name, column)
     was, now = ({"text" if isinstance(v, str) else "numbers" for v in x} for x in (known, labels))
     if was and now and was.isdisjoint(now):
