@@ -29,12 +29,13 @@ def four_fifths():
     model = FairBoostingClassifier(grouping=options["grouping"], random_state=0)
     search = FairSearchCV(model, metric=rule, max_unfairness=0.2, scoring="roc_auc")
     search.fit(train.X, train.y, sensitive_features=train.group)
+    shortfall = -rule(search, test.X, test.y, sensitive_features=test.group)
     return {
         "Model": "Boosting, `FairSearchCV`",
         "λ": f"{search.best_estimator_.fairness_weight:g}",
         "Values tried": len(search.cv_results_["params"]),
         "Worst ratio in the search": f"{1 - search.best_unfairness_:.3f}",
-        "Worst test ratio": f"{1 + rule(search, test.X, test.y, sensitive_features=test.group):.3f}",
+        "Worst test ratio": f"{1 - shortfall:.3f}",
         "Test AUC": f"{search.score(test.X, test.y):.3f}",
     }
 

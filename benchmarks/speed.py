@@ -8,7 +8,8 @@ from functools import partial
 import jax
 import lightgbm
 import numpy as np
-from scipy import stats
+from scipy import special, stats
+from sklearn.base import clone
 from sklearn.neural_network import MLPClassifier
 
 from benchmarks import coverage, tasks
@@ -105,6 +106,11 @@ def sparse_path(quick):
     yield row(*names, *race(paths, 1 if quick else 3).values(), "s", 2)
 
 
+def log_loss_by_hand(y, raw):
+    proba = special.expit(raw)
+    return proba - y, proba * (1 - proba)
+
+
 def boosting(task, quick, repeats):
     """All get categories as categoricals, and grow the same number and size of trees."""
     train = tasks.splits(task)[0][0].take(slice(2000 if quick else None))
@@ -115,6 +121,9 @@ def boosting(task, quick, repeats):
         n_estimators=150, num_leaves=16, verbose=-1
     )
     contenders = {"peer": partial(peer.fit, X, train.y)}
+    if not regression:
+        by_hand = clone(peer).set_params(objective=log_loss_by_hand)
+        contenders["by hand"] = partial(by_hand.fit, X, train.y)
     for smooth in False, True:
         model = ours.estimator(regression, True, fairness_weight=3, smooth_groups=smooth, **size)
         contenders[smooth] = partial(model.fit, X, train.y, sensitive_features=train.group)
@@ -122,6 +131,9 @@ def boosting(task, quick, repeats):
     for smooth in False, True:
         name = f"Boosting on {task}, `smooth_groups={smooth}`"
         yield row(name, "LightGBM's own objective", seconds[smooth], seconds["peer"], "s", 2)
+        if not (regression or smooth):
+            other = "LightGBM with a log loss written in NumPy"
+            yield row(name, other, seconds[smooth], seconds["by hand"], "s", 2)
 
 
 def budget_search():

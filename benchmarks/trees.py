@@ -80,11 +80,12 @@ def equalized_odds(quick):
     options = {"sensitive_features": test.group, "criterion": "equalized_odds"}
     for name, scores in outputs.items():
         decisions = (scores > 0.5).astype(int)
+        gap, worst = (kolmogorov_unfairness(test.y, v, **options) for v in (decisions, scores))
         yield {
             "Model": name,
             "Accuracy": f"{np.mean(decisions == test.y):.3f}",
-            "Gap in error rates at 0.5": f"{kolmogorov_unfairness(test.y, decisions, **options):.3f}",
-            "Worst gap at any threshold": f"{kolmogorov_unfairness(test.y, scores, **options):.3f}",
+            "Gap in error rates at 0.5": f"{gap:.3f}",
+            "Worst gap at any threshold": f"{worst:.3f}",
         }
 
 

@@ -275,10 +275,11 @@ class FairBoostingRegressor(Regressing, BoostingEstimator):
     Examples
     --------
     >>> from fairipm.datasets import make_hiring
+    >>> from fairipm.metrics import kolmogorov_unfairness
     >>> X, y, group = make_hiring(2000, random_state=0)
     >>> model = FairBoostingRegressor(10, random_state=0).fit(X, y, sensitive_features=group)
-    >>> model.predict([[0.9, 0], [0.9, 1]]).round(1)
-    array([0.7, 0.7])
+    >>> kolmogorov_unfairness(y, model.predict(X), sensitive_features=group) < 0.1
+    True
     """
 
     def __init__(

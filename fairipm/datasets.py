@@ -4,19 +4,19 @@ Each generator returns `X, y, sensitive_features`. The group is 0 or 1, and is a
 column of `X`.
 """
 
-from typing import Any
-
 import numpy as np
 from sklearn.utils import check_random_state
 
 from fairipm._data.checks import check_count, check_number
+
+Seed = int | np.random.RandomState | None
 
 __all__ = ["make_biased_labels", "make_hiring", "make_max_affine"]
 
 Dataset = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-def make_hiring(n_samples: int = 1000, *, random_state: Any = None) -> Dataset:
+def make_hiring(n_samples: int = 1000, *, random_state: Seed = None) -> Dataset:
     """Make a problem in which parity costs accuracy.
 
     `y` is the uniform feature `X[:, 0]` in group 1, and an unobserved uniform number in group 0.
@@ -35,7 +35,7 @@ def make_hiring(n_samples: int = 1000, *, random_state: Any = None) -> Dataset:
 
 
 def make_biased_labels(
-    n_samples: int = 1000, *, bias: float = 0.4, noise: float = 0.3, random_state: Any = None
+    n_samples: int = 1000, *, bias: float = 0.4, noise: float = 0.3, random_state: Seed = None
 ) -> Dataset:
     """Make a problem in which parity removes a bias from the labels.
 
@@ -57,7 +57,7 @@ def make_biased_labels(
     return X, truth + bias * (2 * group - 1), group
 
 
-def make_max_affine(n_samples: int = 1000, *, random_state: Any = None) -> Dataset:
+def make_max_affine(n_samples: int = 1000, *, random_state: Seed = None) -> Dataset:
     """Make a noiseless problem whose target is the largest of five linear forms.
 
     `X` has nine uniform columns and the group. The slopes are drawn from [-2, 2] and depend on
@@ -75,7 +75,9 @@ def make_max_affine(n_samples: int = 1000, *, random_state: Any = None) -> Datas
     return X, (X @ slopes).max(axis=1), group
 
 
-def _features(rng: Any, n_samples: int, n_uniform: int) -> tuple[np.ndarray, np.ndarray]:
+def _features(
+    rng: np.random.RandomState, n_samples: int, n_uniform: int
+) -> tuple[np.ndarray, np.ndarray]:
     check_count("n_samples", n_samples)
     uniform = rng.uniform(size=(n_samples, n_uniform))
     group = rng.randint(2, size=n_samples)

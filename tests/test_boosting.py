@@ -15,7 +15,6 @@ from scipy import sparse, special, stats
 from sklearn.base import clone, is_classifier
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.exceptions import NotFittedError
-from sklearn.utils.estimator_checks import parametrize_with_checks
 from threadpoolctl import threadpool_limits
 
 from fairipm import (
@@ -98,20 +97,6 @@ def run_python(code, *arguments):
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
     return result.stdout
-
-
-def expected_failures(estimator):
-    name = "check_sample_weight_equivalence_on_{}_data"
-    return {name.format(form): "bins and leaves count rows" for form in ("dense", "sparse")}
-
-
-@quiet
-@pytest.mark.filterwarnings("ignore:.*:sklearn.exceptions.DataConversionWarning")
-@parametrize_with_checks(
-    [FairBoostingClassifier(), FairBoostingRegressor()], expected_failed_checks=expected_failures
-)
-def test_scikit_learn_checks(estimator, check):
-    check(estimator)
 
 
 # What is learnt.

@@ -158,12 +158,12 @@ def test_the_default_search_uses_its_budget(model):
 @pytest.mark.slow
 def test_ten_classes_need_a_weight_above_fifty():
     X, value, _, group = toy(12_000)
-    y = pd.qcut(value + np.random.default_rng(0).normal(0, 4, len(value)), 10, labels=False)
+    y = pd.qcut(value + np.random.default_rng(0).normal(0, 2, len(value)), 10, labels=False)
     model = FairClassifier(**LINEAR)
-    search = FairSearchCV(model, max_unfairness=0.05, scoring="neg_log_loss", cv=2)
+    search = FairSearchCV(model, max_unfairness=0.04, scoring="neg_log_loss", cv=2)
     search.fit(X, y, sensitive_features=group)
     assert search.best_params_["fairness_weight"] > 50
-    assert search.best_unfairness_ <= 0.05
+    assert search.best_unfairness_ <= 0.04
 
 
 def two_attributes(n, seed):

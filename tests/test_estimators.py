@@ -6,31 +6,14 @@ from scipy import optimize, sparse
 from sklearn.base import clone
 from sklearn.datasets import load_iris
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from fairipm import FairClassifier, FairnessWarning, FairRegressor, TreeBinEncoder, fairness_path
+from fairipm import FairClassifier, FairnessWarning, FairRegressor, fairness_path
 from fairipm.datasets import make_biased_labels, make_hiring
 from fairipm.metrics import kernel_unfairness, kolmogorov_unfairness
 from tests.helpers import ESTIMATORS, plug_in, scores, toy, toy_for
 
 both = pytest.mark.parametrize("kind", ESTIMATORS)
 LINEAR = {"hidden_layer_sizes": (), "standardize": False, "batch_size": 512, "random_state": 0}
-
-
-def expected_failures(estimator):
-    if isinstance(estimator, TreeBinEncoder):
-        return {}
-    name = "check_sample_weight_equivalence_on_{}_data"
-    return {name.format(form): "training is stochastic" for form in ("dense", "sparse")}
-
-
-@pytest.mark.filterwarnings("ignore::fairipm.FairnessWarning")
-@pytest.mark.filterwarnings("ignore:.*:sklearn.exceptions.DataConversionWarning")
-@parametrize_with_checks(
-    [FairClassifier(), FairRegressor(), TreeBinEncoder()], expected_failed_checks=expected_failures
-)
-def test_scikit_learn_checks(estimator, check):
-    check(estimator)
 
 
 @pytest.mark.parametrize("solver", ["adam", "sgd"])

@@ -1,6 +1,7 @@
 """Input as people bring it, at every entry point."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -9,8 +10,16 @@ import pytest
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 
-from fairipm import FairClassifier, FairnessWarning, FairRegressor, FairSearchCV, fairness_path
-from fairipm.metrics import make_fairness_scorer, unfairness_report
+from fairipm import (
+    FairBoostingClassifier,
+    FairBoostingRegressor,
+    FairClassifier,
+    FairnessWarning,
+    FairRegressor,
+    FairSearchCV,
+    fairness_path,
+)
+from fairipm.metrics import group_report, make_fairness_scorer, ratio_unfairness, unfairness_report
 from fairipm.plot import GroupCDFDisplay
 from tests.helpers import ESTIMATORS, METRICS, scores, toy
 
@@ -55,14 +64,27 @@ def plot(*args, **kwargs):
     return [gap[:3] for gap in GroupCDFDisplay.from_predictions(*args, **kwargs).gaps.values()]
 
 
+def table(*args, **kwargs):
+    return np.sort(group_report(*args, n_resamples=5, random_state=0, **kwargs)["mean_score"])
+
+
+BOOSTING = {k.__name__: training(k, "fit") for k in (FairBoostingClassifier, FairBoostingRegressor)}
+MEASURES = {
+    **METRICS,
+    "ratio": partial(ratio_unfairness, selection_rate=0.5),
+    "report": report,
+    "table": table,
+    "plot": plot,
+}
 TRAINERS = {
+    **BOOSTING,
     **{f"{k.__name__}.{m}": training(k, m) for k in ESTIMATORS for m in ("fit", "partial_fit")},
     "path": path,
     "search": search,
 }
 ENTRIES = {
     **TRAINERS,
-    **{name: measuring(f) for name, f in {**METRICS, "report": report, "plot": plot}.items()},
+    **{name: measuring(f) for name, f in MEASURES.items()},
     "scorer": scorer,
 }
 everywhere = pytest.mark.parametrize("entry", ENTRIES)
@@ -164,7 +186,6 @@ def test_a_missing_group(entry, groups):
         ({"y": Y[:-1]}, "y(_true)? has 239 rows"),
         ({"y": spoiled(Y, np.nan)}, "y(_true)? contains NaN"),
         ({"y": spoiled(Y, np.inf)}, "y(_true)? contains NaN, infinity"),
-        ({"X": np.array(spoiled(X, [np.nan] * 4))}, "(X|y_pred) contains NaN"),
         ({"X": np.array(spoiled(X, [np.inf] * 4))}, "(X|y_pred) contains.* infinity"),
         (
             {"y": pd.Series(Y, index=range(N, 0, -1)), "groups": pd.Series(GROUP, range(1, N + 1))},
@@ -175,6 +196,12 @@ def test_a_missing_group(entry, groups):
 def test_bad_input_is_named(entry, change, message):
     with pytest.raises(ValueError, match=message):
         run(entry, **change)
+
+
+@pytest.mark.parametrize("entry", [e for e in ENTRIES if e not in BOOSTING])
+def test_nan_is_refused_except_by_trees(entry):
+    with pytest.raises(ValueError, match="(X|y_pred) contains NaN"):
+        run(entry, X=np.array(spoiled(X, [np.nan] * 4)))
 
 
 @on_whole_samples
@@ -241,7 +268,7 @@ def test_a_resorted_series_inside_a_dict(entry):
         run(entry, y=pd.Series(Y), groups={"sex": pd.Series(GROUP).sort_values()})
 
 
-@pytest.mark.parametrize("entry", TRAINERS)
+@pytest.mark.parametrize("entry", [e for e in TRAINERS if e not in BOOSTING])
 @pytest.mark.parametrize("column", [NAMES, pd.date_range("2020", periods=N)], ids=["text", "dates"])
 def test_a_non_numeric_column_is_named(entry, column):
     with pytest.raises(ValueError, match="non-numeric column.*'odd'.*encode"):

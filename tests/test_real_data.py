@@ -13,7 +13,7 @@ from benchmarks import tasks
 from fairipm import FairClassifier, FairnessWarning, FairRegressor, FairSearchCV, fairness_path
 from fairipm.metrics import kolmogorov_unfairness, make_fairness_scorer, unfairness_report
 
-pytestmark = pytest.mark.usefixtures("data_folder")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("data_folder")]
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,9 @@ def test_adult_at_both_ends(adult):
 @pytest.mark.parametrize("criterion", ["equal_opportunity", "equalized_odds", "risk_parity"])
 def test_adult_criteria_halve_or_reach_the_noise_floor(adult, criterion):
     train, test = adult
+    train, validation = tasks.split(train, seed=0)
     free, *fair = path_on(train, FairClassifier(criterion=criterion, random_state=0), [0, 3, 20])
+    chosen = min(fair, key=lambda model: unfairness(model, validation, criterion))
     report = unfairness_report(
         test.y,
         free.predict_proba(test.X),
@@ -62,8 +64,7 @@ def test_adult_criteria_halve_or_reach_the_noise_floor(adult, criterion):
         criterion=criterion,
         random_state=0,
     ).loc["kolmogorov"]
-    lowest = min(unfairness(model, test, criterion) for model in fair)
-    assert lowest <= max(report["value"] / 2, report["noise_floor"])
+    assert unfairness(chosen, test, criterion) <= max(report["value"] / 2, report["noise_floor"])
 
 
 @pytest.mark.parametrize("task", ["student_mat", "student_por"])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from sklearn.model_selection import GridSearchCV
 
-from fairipm import FairClassifier, FairRegressor
+from fairipm import FairBoostingRegressor, FairClassifier, FairRegressor
 from fairipm._network.engine import loop
 from tests.helpers import compilations, toy
 
@@ -66,6 +66,15 @@ def test_two_fits_at_once_in_threads():
         np.testing.assert_array_equal(list(pool.map(fit, range(4))), [fit(s) for s in range(4)])
 
 
+@pytest.fixture
+def _interruptible():
+    """A shell's background job starts with Ctrl-C ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("_interruptible")
 def test_ctrl_c_stops_a_fit_and_keeps_the_previous_model(monkeypatch):
     X, y, _, group = toy()
     model = FairRegressor(random_state=0).fit(X, y, sensitive_features=group)
@@ -84,11 +93,12 @@ def test_ctrl_c_stops_a_fit_and_keeps_the_previous_model(monkeypatch):
     np.testing.assert_array_equal(model.predict(X), before)
 
 
-def test_verbose_shows_a_bar(capsys):
+@pytest.mark.parametrize("kind", [FairRegressor, FairBoostingRegressor])
+def test_verbose_shows_a_bar(kind, capsys):
     X, y, _, group = toy()
-    FairRegressor(random_state=0).fit(X, y, sensitive_features=group)
+    kind(random_state=0).fit(X, y, sensitive_features=group)
     assert capsys.readouterr() == ("", "")
-    FairRegressor(random_state=0, verbose=True).fit(X, y, sensitive_features=group)
+    kind(random_state=0, verbose=True).fit(X, y, sensitive_features=group)
     assert capsys.readouterr().err.endswith("] 100%\n")
 
 

@@ -17,7 +17,8 @@ from tests.saved_models.scorers import AWARE, make_scorers, scored
 LOAD = """
 import json, pickle, sys, joblib, skops.io
 from tests.saved_models import continued, outputs
-names = ["FairClassifier", "FairRegressor", "FairSearchCV", "TreeBinEncoder"]
+names = ["FairClassifier", "FairRegressor", "FairSearchCV", "TreeBinEncoder", "FairnessScorer"]
+names += ["FairBoostingClassifier", "FairBoostingRegressor", "Grouping"]
 trusted = [t for t in skops.io.get_untrusted_types(file=sys.argv[3]) if t.split(".")[-1] in names]
 loaded = [
     pickle.load(open(sys.argv[1], "rb")),
@@ -48,10 +49,11 @@ def test_models_saved_by_every_release_load_whole(version, models):
     folder = Path(__file__).with_name("saved_models") / f"format_{version}"
     expected = json.loads((folder / "expected.json").read_text())
     loaded = {file.stem: pickle.loads(file.read_bytes()) for file in folder.glob("*.pickle")}
-    assert loaded.keys() == models.keys()
+    assert loaded.keys() == expected.keys() - {"stream, continued"}
     for name, model in loaded.items():
         np.testing.assert_allclose(outputs(model), expected[name], atol=1e-12)
         assert vars(model).keys() == vars(models[name]).keys()
+        assert repr(model.get_params()) == repr(clone(model).get_params())
     resumed = outputs(continued(loaded["stream"]))
     np.testing.assert_allclose(resumed, expected["stream, continued"], atol=1e-3)
 

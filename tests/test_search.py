@@ -22,6 +22,7 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from fairipm import (
+    FairBoostingClassifier,
     FairClassifier,
     FairnessWarning,
     FairRegressor,
@@ -199,19 +200,21 @@ def test_bad_parameters(options, error, message):
         search_over(FairClassifier()).set_params(**options).fit(X, Y, sensitive_features=GROUP)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("routing")
 def test_searches_run_on_dask():
     from dask.distributed import Client, LocalCluster
 
     model = FairClassifier(**QUICK)
     grid = GridSearchCV(model, {"fairness_weight": [0, 10]}, scoring=kolmogorov_scorer, cv=2)
-    searches = [search_over(model), grid]
+    trees = FairBoostingClassifier(max_iter=20, random_state=0)
+    searches = [search_over(model), grid, FairSearchCV(trees, max_unfairness=0.3, cv=2)]
 
     def fit_all(**options):
         fitted = [
             clone(s).set_params(**options).fit(X, Y, sensitive_features=GROUP) for s in searches
         ]
-        return [search.cv_results_["mean_test_score"] for search in fitted]
+        return np.concatenate([search.cv_results_["mean_test_score"] for search in fitted])
 
     with (
         LocalCluster(

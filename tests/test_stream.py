@@ -5,9 +5,9 @@ import pytest
 from scipy import sparse
 from sklearn.base import clone
 
-from fairipm import FairClassifier, FairnessWarning, FairRegressor
+from fairipm import FairClassifier, FairnessWarning, FairRegressor, Grouping
 from fairipm.datasets import make_max_affine
-from fairipm.metrics import kernel_unfairness
+from fairipm.metrics import kernel_unfairness, kolmogorov_unfairness
 from tests.helpers import ESTIMATORS, scores, toy, toy_for
 
 
@@ -180,3 +180,32 @@ def test_an_outlier_is_survived_however_the_stream_is_cut():
     model = FairRegressor(standardize=False, batch_size=16, random_state=0)
     whole, cut = (feed(clone(model), X, y, group, cuts) for cuts in ([], range(16, 320, 16)))
     np.testing.assert_array_equal(whole.predict(X), cut.predict(X))
+
+
+@pytest.mark.parametrize(
+    ("grouping", "controlled", "name"),
+    [
+        (None, True, "control_features"),
+        (Grouping(min_size=5), False, "min_size"),
+        (Grouping("separate"), False, "separate attributes"),
+        (Grouping({"group": {"a": 0, "b": 1}}), False, "probabilities"),
+    ],
+)
+def test_what_a_stream_cannot_train_without_bias_is_refused_by_name(grouping, controlled, name):
+    X, y, _, group = toy()
+    metadata = {"control_features": X[:, 3] > 0} if controlled else {}
+    model = FairRegressor(grouping=grouping)
+    with pytest.raises(ValueError, match=f"partial_fit.*{name}"):
+        model.partial_fit(X, y, sensitive_features=np.c_[group, 1 - group], **metadata)
+
+
+def test_a_stream_takes_a_reference_and_missing_groups():
+    X, y, _, group = toy(30_000, shares=(0.4, 0.3, 0.3))
+    grouping = Grouping(reference=0, missing="ignore")
+    model = FairRegressor(
+        20, grouping=grouping, hidden_layer_sizes=(), batch_size=32, random_state=0
+    )
+    feed(model, X, y, np.where(X[:, 3] > 0, group, np.nan), cuts=[999, 20_000])
+    X, y, _, group = toy(30_000, seed=1, shares=(0.4, 0.3, 0.3))
+    assert kolmogorov_unfairness(y, model.predict(X), sensitive_features=group) < 0.1  # from 0.7
+    assert model.score(X, y) > 0.2

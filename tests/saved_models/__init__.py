@@ -7,7 +7,16 @@ Never rewrite a folder here. When the format version rises, add its folder by ru
 import numpy as np
 import pandas as pd
 
-from fairipm import FairClassifier, FairRegressor, FairSearchCV, TreeBinEncoder
+from fairipm import (
+    FairBoostingClassifier,
+    FairBoostingRegressor,
+    FairClassifier,
+    FairRegressor,
+    FairSearchCV,
+    Grouping,
+    TreeBinEncoder,
+)
+from fairipm.metrics import make_fairness_scorer
 
 # Arithmetic in place of a random generator, whose stream may change with NumPy.
 X = np.sin(np.arange(300)[:, None] * [0.7, 1.3, 2.9]) * [1, 10, 100]
@@ -17,6 +26,32 @@ LABEL = np.take(["low", "mid", "top"], np.digitize(VALUE, [-0.5, 0.5]))
 
 
 def make_models():
+    return first_models() | added_in_format_2()
+
+
+def added_in_format_2():
+    people = pd.DataFrame({"sex": GROUP, "p": X[:, 0] ** 2, "q": 1 - X[:, 0] ** 2})
+    grouping = Grouping({"sex": "sex", "race": {"a": "p", "b": "q"}}, reference={"race": "a"})
+    trees, counts = {"max_iter": 5, "random_state": 0}, np.round(np.exp(VALUE))
+    table = pd.DataFrame(X).assign(kind=np.where(X[:, 1] > 0, "up", "down")).to_numpy()
+    poisson = FairRegressor(loss="poisson", hidden_layer_sizes=(3,), max_iter=30, random_state=0)
+    certified = FairSearchCV(
+        FairBoostingRegressor(loss="tweedie", monotonic_cst=[1, 0, 0], **trees),
+        max_unfairness={"sex": 0.99},
+        metric=make_fairness_scorer("ratio", selection_rate=(0.7, 0.9)),
+        cv=2,
+        confidence_level=0.8,
+    )
+    return {
+        "boosting": FairBoostingClassifier(grouping=grouping, **trees).fit(
+            table, LABEL, sensitive_features=people
+        ),
+        "poisson": poisson.fit(X, counts, sensitive_features=GROUP, control_features=X[:, 2] > 0),
+        "certified": certified.fit(X, counts, sensitive_features=people[["sex"]]),
+    }
+
+
+def first_models():
     small = {"hidden_layer_sizes": (3,), "max_iter": 30, "random_state": 0}
     crossed = pd.DataFrame({"sex": GROUP, "band": pd.cut(X[:, 2], [-101, 0, 101])})
     search = FairSearchCV(FairRegressor(**small), max_unfairness=0.9, fairness_weights=2, cv=2)
@@ -32,7 +67,8 @@ def make_models():
 
 def outputs(model):
     method = next(m for m in ("predict_proba", "predict", "transform") if hasattr(model, m))
-    return getattr(model, method)(X[:8]).tolist()
+    rows = X[:8] if model.n_features_in_ == 3 else [[*row, "up"] for row in X[:8]]
+    return getattr(model, method)(rows).tolist()
 
 
 def continued(model):

@@ -1,0 +1,170 @@
+"""Certified budgets: the bound by exact enumeration, and the search on a known population."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.pipeline import make_pipeline
+
+from benchmarks import certificate
+from fairipm import (
+    FairBoostingClassifier,
+    FairClassifier,
+    FairnessWarning,
+    FairRegressor,
+    FairSearchCV,
+    Grouping,
+)
+from fairipm._selection.certificate import _independent_rows
+from fairipm.metrics import make_fairness_scorer
+from fairipm.metrics._bounds import _pair_limits
+from tests.helpers import toy
+
+LINEAR = {"hidden_layer_sizes": (), "max_iter": 20, "random_state": 0}
+
+
+def certifying(model, budget, **options):
+    options = {"cv": 2, "confidence_level": 0.95, "fairness_weights": [0, 1, 3, 10, 40], **options}
+    return FairSearchCV(model, max_unfairness=budget, **options)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1), (3, 40), (25, 25), (12, 300)], ids=str)
+@pytest.mark.parametrize("is_fine", [True, False])
+def test_the_bounds_on_two_rates_fail_at_most_as_often_as_allowed(sizes, is_fine):
+    counts = [np.arange(size + 1) for size in sizes]
+    a, b = _pair_limits(*sizes, 0.05, is_fine)
+    high, low = a.upper(counts[0])[:, :, None], b.lower(counts[1])[:, None, :]
+    gap, shortfall = (high - low).max(axis=0), (1 - low / high).max(axis=0)
+    rates, worst = np.append(np.linspace(0.001, 1, 40), 1e-6), 0
+    for p in rates:
+        for q in rates:
+            chance = np.outer(*map(stats.binom.pmf, counts, sizes, (p, q)))
+            failures = gap < p - q - 1e-12, shortfall < 1 - q / p - 1e-12
+            worst = max(worst, *(chance[failed].sum() for failed in failures))
+    assert worst <= 0.05
+    assert worst > 0.01 or min(sizes) < 10  # and it is not vacuous
+
+
+def test_the_bound_is_tighter_than_hoeffdings():
+    a, b = _pair_limits(5000, 5000, 0.05, True)
+    slack = (a.upper(np.array([2500])) - b.lower(np.array([2500]))).max()
+    assert 0.82 < slack / np.sqrt(2 / 5000) < 0.95  # the normal limit is 0.82, Hoeffding's 1.22
+
+
+def test_drawn_rows_follow_the_weights_and_come_one_a_cluster():
+    rng = np.random.default_rng(0)
+    clusters, weights = rng.integers(40_000, size=90_000), rng.choice([0, 1, 3], 90_000)
+    drawn = _independent_rows(clusters, weights, rng)
+    assert np.bincount(clusters[drawn]).max() == 1
+    np.testing.assert_allclose(
+        np.bincount(weights[drawn]) / drawn.sum(), [0, 0.25, 0, 0.75], atol=0.02
+    )
+
+
+class Spy(TransformerMixin, BaseEstimator):
+    """Notes the last column of the rows that it is fitted on, and drops it."""
+
+    seen = set()
+
+    def fit(self, X, y=None):
+        self.seen.update(X[:, -1])
+        return self
+
+    def transform(self, X):
+        return X[:, :-1]
+
+
+@pytest.mark.parametrize("rows_a_customer", [1, 3])
+def test_no_model_trains_on_the_rows_held_out(rows_a_customer):
+    X, y, _, group = toy(6000)
+    customer = np.arange(6000) // rows_a_customer
+    Spy.seen.clear()
+    search = certifying(make_pipeline(Spy(), FairRegressor(**LINEAR)), 0.3, certify_size=0.4)
+    groups = customer if rows_a_customer > 1 else None
+    search.fit(np.c_[X, customer], y, sensitive_features=group, groups=groups)
+    assert search.certified_
+    assert len(Spy.seen) == 0.6 * 6000 / rows_a_customer
+    if groups is None:
+        held = ~np.isin(customer, list(Spy.seen))
+        scores = search.predict(np.c_[X, customer])
+        gap = stats.ks_2samp(*(scores[held & (group == g)] for g in (0, 1))).statistic
+        assert search.best_unfairness_ == pytest.approx(gap)
+        assert gap < search.unfairness_bound_ < gap + 0.045
+
+
+@pytest.mark.parametrize(
+    ("kind", "criterion", "metric", "budget"),
+    [
+        (FairClassifier, "equal_opportunity", {}, 0.15),
+        (FairClassifier, "risk_parity", {}, 0.15),
+        (FairBoostingClassifier, "equalized_odds", {}, 0.2),
+        (FairBoostingClassifier, "statistical_parity", {"metric": "ratio", "threshold": 0.5}, 0.2),
+        (
+            FairClassifier,
+            "statistical_parity",
+            {"metric": "ratio", "selection_rate": (0.3, 0.9)},
+            0.3,
+        ),
+    ],
+)
+def test_a_certified_bound_holds_on_fresh_weighted_rows(kind, criterion, metric, budget):
+    def sample(n, seed):
+        X, _, y, group = toy(n, seed)
+        return X, y, {"sensitive_features": group, "sample_weight": 1 + (X[:, 0] > 0)}
+
+    scorer = make_fairness_scorer(criterion=criterion, **metric)
+    model = kind(criterion=criterion, **(LINEAR if kind is FairClassifier else {"random_state": 0}))
+    X, y, metadata = sample(16_000, 0)
+    search = certifying(model, budget, metric=scorer, scoring="neg_log_loss").fit(X, y, **metadata)
+    X, y, metadata = sample(200_000, 1)
+    assert search.certified_
+    assert -scorer(search, X, y, **metadata) <= search.unfairness_bound_ <= budget
+
+
+def test_too_few_rows_say_how_many_it_would_take():
+    def search(n):
+        X, y, _, group = toy(n)
+        return certifying(FairRegressor(**LINEAR), 0.1).fit(X, y, sensitive_features=group)
+
+    with pytest.warns(FairnessWarning, match="No model could be certified") as caught:
+        failed = search(1000)
+    assert not failed.certified_
+    assert failed.unfairness_bound_ > 0.1
+    needed = int(str(caught[-1].message).split("about ")[1].split()[0].replace(",", ""))
+    assert 5000 < needed < 100_000
+    assert search(needed).certified_
+
+
+def test_a_group_with_no_row_held_out_is_never_certified():
+    X, y, _, group = toy(4000)
+    group[:12] = 2
+    customer = np.where(group == 2, 0, np.arange(4000))
+    search = certifying(FairRegressor(**LINEAR), 0.9, certify_size=0.1)
+    with pytest.warns(FairnessWarning) as caught:
+        search.fit(X, y, sensitive_features=group, groups=customer)
+    assert any("hold no row of group 2" in str(each.message) for each in caught)
+    assert not search.certified_
+
+
+def test_what_cannot_be_proved_is_refused_by_name():
+    X, y, _, group = toy()
+    chance = pd.DataFrame({"a": 0.1 + 0.8 * group, "b": 0.9 - 0.8 * group})
+    estimated = FairRegressor(grouping=Grouping({"race": {"a": "a", "b": "b"}}))
+    averaged = FairRegressor(grouping=Grouping(over_controls="mean"))
+    for message, search, metadata in [
+        ("'wasserstein'", certifying(FairRegressor(), 0.1, metric="wasserstein"), {}),
+        ("estimated groups", certifying(estimated, 0.1), {"sensitive_features": chance}),
+        ("over_controls", certifying(averaged, 0.1), {"control_features": X[:, 3] > 0}),
+    ]:
+        with pytest.raises(ValueError, match=f"cannot certify.*{message}"):
+            search.fit(X, y, **{"sensitive_features": group, **metadata})
+
+
+@pytest.mark.slow
+def test_a_search_on_a_known_population_certifies_often_and_rarely_falsely():
+    case = certificate.Case(4000, 0.2)
+    certified, truth, _ = np.transpose(certificate.trials(case, range(30), 0.95))
+    assert certified.mean() >= 0.85
+    assert (certified * (truth > case.budget)).sum() <= 3
+    assert np.median(truth) > 0.09  # it uses a good part of its budget
