@@ -39,6 +39,15 @@ from fairipm._warnings import warn
 _COLLAPSED = 0.05
 
 
+def attribute_name(name: str) -> str:
+    """Of a trainer's fitted values, only those that end in an underscore are public."""
+    return name if name.endswith("_") else f"_{name}"
+
+
+def as_attributes(fitted: dict[str, Any]) -> dict[str, Any]:
+    return {attribute_name(name): value for name, value in fitted.items()}
+
+
 class Path(NamedTuple):
     """An estimator made ready for some data, so that each further λ costs only its training."""
 
@@ -135,7 +144,7 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
                     run.advance(run.n_rounds, tick)
                 else:
                     self._train_with_callbacks(run, tick, context, X, y, metadata)
-            self.__dict__.update(run.fitted(0))
+            self.__dict__.update(as_attributes(run.fitted(0)))
             self._warn_if_collapsed(problem.X, problem.target)
         return self
 
@@ -167,7 +176,7 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
                 run.advance(run.n_rounds, lambda share: tick(share / len(stacks)))
                 for index, value in enumerate(stack):
                     models.append(clone(self).set_params(fairness_weight=value))
-                    vars(models[-1]).update(deepcopy(set_up), **run.fitted(index))
+                    vars(models[-1]).update(deepcopy(set_up), **as_attributes(run.fitted(index)))
         for model in models:
             model._warn_if_collapsed(problem.X, problem.target)
         return models
@@ -194,7 +203,7 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
         # A monitor hands all metadata to all its scorers, so only the weights can go that way.
         weights = Metadata(sample_weight=metadata.sample_weight).given() or None
         hook = {"estimator": self, "X": X, "y": y, "metadata": weights}
-        hook["reconstruction_attributes"] = partial(run.fitted, 0)
+        hook["reconstruction_attributes"] = lambda: as_attributes(run.fitted(0))
         context.max_subtasks = run.n_rounds
         with fit_in_progress(X, metadata):
             context.call_on_fit_task_begin(**hook)

@@ -1,7 +1,7 @@
 """The fair boosted-tree estimators."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +12,7 @@ from fairipm._grouping import Grouping
 from fairipm._tasks import Classifying, Regressing
 from fairipm._types import Auto, Criterion, KernelName, Label, RegressionLoss, Seed
 
-Monotonic: TypeAlias = Mapping[Any, int] | ArrayLike | None
+Monotonic: TypeAlias = Mapping[str, int] | Mapping[int, int] | ArrayLike | None
 Interactions: TypeAlias = (
     Literal["pairwise", "no_interactions"] | Collection[Collection[str | int]] | None
 )

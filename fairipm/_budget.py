@@ -82,6 +82,9 @@ class BudgetRule:
     def __hash__(self) -> int:
         return hash(self.score)
 
+    def __radd__(self, prefix: str) -> str:
+        return prefix + self.score
+
     def __str__(self) -> str:
         return self.score
 

@@ -9,7 +9,7 @@ from sklearn.base import is_regressor
 from sklearn.utils import assert_all_finite
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fairipm._base import FairEstimator
+from fairipm._base import FairEstimator, as_attributes, attribute_name
 from fairipm._data import chunks
 from fairipm._data.checks import check_alignment, check_no_times, quoted
 from fairipm._data.groups import label_array
@@ -79,7 +79,8 @@ class NetworkEstimator(FairEstimator):
     def _make_trainer(self, problem: Problem) -> Trainer:
         from fairipm._network.fit import NetworkTrainer
 
-        self._trained_as = self._structure()
+        has_controls = any(len(terms.level_mass) > 1 for terms in problem.terms)
+        self._trained_as = {**self._structure(), "has_controls": has_controls}
         return NetworkTrainer(problem, self._objective(), self._settings())
 
     def _forward(self, X: Any) -> np.ndarray:
@@ -102,7 +103,7 @@ class NetworkEstimator(FairEstimator):
 
     def _learn_chunk(self, X: Any, y: Any, metadata: Metadata, group_labels: Any) -> None:
         """Do the work of `partial_fit`."""
-        from fairipm._network.stream import Stream, StreamCells
+        from fairipm._network.stream import CARRIED, Stream, StreamCells
 
         self._check_params()
         check_alignment(X=X, y=y, **metadata.given())
@@ -128,11 +129,12 @@ class NetworkEstimator(FairEstimator):
         cells = StreamCells((len(strata.names), len(labels)), names, chunk.reference)
         stream = Stream(self._objective(), self._settings(), cells)
         if fresh:
-            self.__dict__.update(stream.start(X, target))
+            self.__dict__.update(as_attributes(stream.start(X, target)))
         codes = cell_codes(strata.of_rows(target, len(target)), chunk)
+        so_far = {name: getattr(self, attribute_name(name)) for name in CARRIED}
         with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
-            fitted = stream.learn(dict(vars(self)), X, target, codes, self.fairness_weight, tick)
-        self.__dict__.update(fitted)
+            fitted = stream.learn(so_far, X, target, codes, self.fairness_weight, tick)
+        self.__dict__.update(as_attributes(fitted))
         if len(target) >= _FEWEST_ROWS_TO_MEASURE:
             self._warn_if_collapsed(X, target)
 
@@ -158,6 +160,8 @@ class NetworkEstimator(FairEstimator):
                     f"{name} is {value!r}, but the model was trained with "
                     f"{self._trained_as[name]!r}. Restore it, or start again with a clone."
                 )
+        if self._trained_as.get("has_controls"):
+            raise ValueError("partial_fit cannot continue a fit that had control_features.")
         if isinstance(self.group_labels_, dict):
             raise ValueError("partial_fit cannot continue a fit of several separate attributes.")
         labels = self._labels()

@@ -92,6 +92,9 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         Whether the budget is certified. It is False without `confidence_level`.
     unfairness_bound_ : float
         The chosen model's upper confidence bound at the worst attribute, or NaN if there is none.
+    fit_metadata_ : list of str or None
+        Which of `sensitive_features`, `control_features` and `sample_weight` were passed to `fit`.
+        None for a search that was saved in format 1.
     fit_warnings_ : list of str
         The fairness warnings that `fit` issued.
     cv_results_ : dict of arrays
@@ -187,7 +190,7 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
                     isinstance(self.fairness_weights, str),
                 )
                 self.__dict__.update(record(search.candidates, chosen, certifier, name, is_sorted))
-            self.fit_warnings_ = messages
+            self.fit_metadata_, self.fit_warnings_ = list(metadata.given()), messages
             warn(*messages)
         return self
 
@@ -199,6 +202,11 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         check_share("certify_size", self.certify_size)
         defaults = measured_as(fair_step(self.estimator))
         gauge, certifier = Gauge(as_scorer(self.metric), defaults, self.estimator, data), None
+        if gauge.people.controls is not None and data.metadata.control_features is None:
+            warn(
+                "The metric compares the groups within its control_columns, but the model trains "
+                "without them, toward parity over all rows. Pass control_features= to fit as well."
+            )
         budgets = read_budgets(self.max_unfairness, gauge.people.names)
         if self.confidence_level is not None:
             check_share("confidence_level", self.confidence_level)
@@ -213,7 +221,8 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         if version < 2:
             state = {"confidence_level": None, "certify_size": 0.25, **state}
             if "best_estimator_" in state:
-                state |= {"certified_": False, "unfairness_bound_": np.nan, "fit_warnings_": []}
+                state |= {"certified_": False, "unfairness_bound_": np.nan}
+                state |= {"fit_metadata_": None, "fit_warnings_": []}
         return state
 
     def predict(self, X: MatrixLike) -> np.ndarray:

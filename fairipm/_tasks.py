@@ -12,7 +12,7 @@ from fairipm._base import FairEstimator
 from fairipm._data.checks import check_count, check_values, quoted
 from fairipm._data.groups import warn_of_lookalikes
 from fairipm._data.strata import Strata, make_strata, positive_class
-from fairipm._objective.losses import CrossEntropy, Loss, regression_loss
+from fairipm._objective.losses import CrossEntropy, Loss, has_log_link, regression_loss
 from fairipm._types import MatrixLike
 
 
@@ -101,5 +101,5 @@ class Regressing(RegressorMixin, FairEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.target_tags.positive_only = self.loss != "squared_error"
+        tags.target_tags.positive_only = has_log_link(self.loss)
         return tags

@@ -148,9 +148,9 @@ def _convert_regressor(
 ) -> None:
     graph = _Graph(scope, container)
     out = _raw_output(graph, operator)
-    if regression_loss(operator.raw_operator.loss, operator.raw_operator.power).link == "log":
-        out = graph.node("Exp", out)
-    graph.write(out, operator.outputs[0])
+    link = regression_loss(operator.raw_operator.loss, operator.raw_operator.power).link
+    inverse = {"identity": "Identity", "log": "Exp"}[link]
+    graph.write(graph.node(inverse, out), operator.outputs[0])
 
 
 def _convert_encoder(scope: Scope, operator: Operator, container: ModelComponentContainer) -> None:

@@ -370,6 +370,7 @@ def test_sparse_matrices_give_the_same_model(form):
     np.testing.assert_allclose(scores(other, form(X)), scores(dense, X))
 
 
+@quiet
 def test_an_unseen_category_counts_as_missing():
     X, y, group = table()
     model, job = fit(make(), X, y, group), X.columns[1]
@@ -593,3 +594,10 @@ def test_adult_from_raw_columns(data_folder):
     model = fit(FairBoostingClassifier(5, random_state=0), *train)
     assert ks(scores(model, X), np.asarray(sex == "Male")) < 0.05
     assert model.score(X, y) > 0.85
+
+
+def test_a_column_of_mostly_unseen_categories_gets_a_warning():
+    X, y, group = table()
+    model, job = fit(make(), X, y, group), X.columns[1]
+    with pytest.warns(FairnessWarning, match="never saw, such as 'SMITH|'CLERK|'NURSE"):
+        model.predict(X.assign(**{job: X[job].str.upper()}))

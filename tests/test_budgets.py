@@ -213,3 +213,23 @@ def test_controls_keep_the_levels_apart(kind, either_routing):
     assert -kolmogorov_scorer(search, X, y, **metadata) < 0.15
     assert np.ptp(pd.Series(search.predict(X)).groupby(X[:, 0]).mean()) > 4
     assert fresh_gap(search, X, metadata["sensitive_features"]) > 0.3
+
+
+def test_a_group_just_over_min_size_is_trained_on_in_every_fold():
+    X, _, _, group = toy(4000, shares=(0.43, 0.42, 0.15))
+    X[:, 0] += 2 * (group == 2) - 1.5 * group
+    model = FairRegressor(grouping=Grouping(min_size=500), **LINEAR)
+    search = FairSearchCV(model, max_unfairness=0.15, fairness_weights=[0, 30], cv=3)
+    search.fit(X, X[:, 0] + X[:, 1], sensitive_features=group)
+    assert search.best_unfairness_ < 0.15 < search.cv_results_["unfairness"][0]
+    assert search.best_estimator_.grouping == model.grouping
+
+
+def test_controls_that_only_the_metric_has_get_a_warning():
+    X, y, _, group = toy(1000)
+    X[:, 3] = X[:, 3] > 0
+    metric = make_fairness_scorer(control_columns=3)
+    search = FairSearchCV(FairRegressor(**LINEAR), max_unfairness=0.9, metric=metric, cv=2)
+    with pytest.warns(FairnessWarning, match="trains without them"):
+        search.fit(X, y, sensitive_features=group)
+    search.fit(X, y, sensitive_features=group, control_features=X[:, 3])

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.model_selection import PredefinedSplit
 from sklearn.pipeline import make_pipeline
 
 from benchmarks import certificate
@@ -168,3 +169,36 @@ def test_a_search_on_a_known_population_certifies_often_and_rarely_falsely():
     assert certified.mean() >= 0.85
     assert (certified * (truth > case.budget)).sum() <= 3
     assert np.median(truth) > 0.09  # it uses a good part of its budget
+
+
+def test_rows_of_no_weight_do_not_push_a_group_out_of_the_certificate():
+    rng = np.random.default_rng(0)
+    group = rng.choice(3, 20_000, p=[0.48, 0.48, 0.04])
+    x = rng.normal(size=20_000) + 3 * (group == 2)
+    weights = (group == 2) | (rng.random(20_000) < 0.5)
+    model = FairRegressor(grouping=Grouping(min_size=0.05), **LINEAR)
+    search = certifying(model, 0.15, fairness_weights=[0])
+    with pytest.warns(FairnessWarning, match="No model could be certified"):
+        search.fit(x[:, None], x, sensitive_features=group, sample_weight=1.0 * weights)
+    assert search.unfairness_bound_ > 0.85
+
+
+def test_splits_given_as_positions_lose_the_rows_held_out():
+    X, y, _, group = toy(4000)
+    folds = PredefinedSplit(np.arange(4000) % 2)
+    a, b = (
+        certifying(FairRegressor(**LINEAR), 0.3, cv=cv).fit(X, y, sensitive_features=group)
+        for cv in (folds, list(folds.split()))
+    )
+    assert a.certified_
+    assert a.best_score_ == b.best_score_ > 0.4
+
+
+@pytest.mark.parametrize("n_rows", [12, 40])
+def test_tiny_or_lopsided_data_is_not_certified(n_rows):
+    X, y, _, group = toy(n_rows)
+    weights = np.append(1e6, np.ones(n_rows - 1)) if n_rows == 40 else None
+    search = certifying(FairRegressor(**LINEAR), 0.3)
+    with pytest.warns(FairnessWarning):
+        search.fit(X, y, sensitive_features=group, sample_weight=weights)
+    assert not search.certified_

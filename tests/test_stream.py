@@ -209,3 +209,12 @@ def test_a_stream_takes_a_reference_and_missing_groups():
     X, y, _, group = toy(30_000, seed=1, shares=(0.4, 0.3, 0.3))
     assert kolmogorov_unfairness(y, model.predict(X), sensitive_features=group) < 0.1  # from 0.7
     assert model.score(X, y) > 0.2
+
+
+def test_a_stream_does_not_continue_a_fit_that_had_controls():
+    X, y, _, group = toy()
+    model = FairRegressor(max_iter=2).fit(
+        X, y, sensitive_features=group, control_features=X[:, 3] > 0
+    )
+    with pytest.raises(ValueError, match="had control_features"):
+        model.partial_fit(X, y, sensitive_features=group)

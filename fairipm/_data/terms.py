@@ -23,6 +23,10 @@ from fairipm._warnings import warn
 SMALL_CELL = 10
 
 
+class NothingToCompare(ValueError):
+    """No stratum holds two groups, as can happen in a small part of the rows."""
+
+
 @dataclass(frozen=True)
 class Terms:
     """The terms of one attribute. Tables have the shape (strata, groups).
@@ -210,7 +214,7 @@ def _check_cells(terms: Terms, people: People) -> None:
         causes += ["lower min_size"] * bool((terms.set_aside & (terms.size > 0)).any())
         causes += ["choose another reference"] * (terms.attribute.reference is not None)
         causes += ["use coarser control_features"] * (people.controls is not None)
-        raise ValueError(
+        raise NothingToCompare(
             f"sensitive_features has only one group{of}, or none, with rows of positive weight "
             f"among {listed(terms.stratum_names)}, so there is nothing to compare. Pass rows from "
             f"at least two groups there, or {', or '.join(causes)}."

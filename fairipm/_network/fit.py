@@ -124,8 +124,8 @@ class NetworkRun:
             "loss_curve_": self._curves[:, 0, model].tolist(),
             "penalty_curve_": self._curves[:, 1, model].tolist(),
             "n_iter_": n_epochs,
-            "_seen": {"steps": n_epochs * trainer.steps_per_epoch, "rows": len(problem.target)},
-            "_stream": None,
+            "seen": {"steps": n_epochs * trainer.steps_per_epoch, "rows": len(problem.target)},
+            "stream": None,
         }
 
 

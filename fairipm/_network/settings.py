@@ -56,7 +56,7 @@ class Units(NamedTuple):
 
     def fitted(self) -> dict[str, Any]:
         # Plain containers, so that a saved model names no class but the estimator's own.
-        return {"_scaling": self.scaling._asdict(), "_variance": self.variance}
+        return {"scaling": self.scaling._asdict(), "variance": self.variance}
 
 
 def measure_units(

@@ -28,6 +28,11 @@ WAITING_ROWS_CAP = 50_000
 CURVE_LENGTH = 100
 
 Fitted = Mapping[str, Any]
+# The fitted values that a stream goes on from.
+CARRIED = (
+    *("coefs_", "intercepts_", "loss_curve_", "penalty_curve_", "n_iter_"),
+    *("scaling", "variance", "seen", "stream"),
+)
 
 
 class StreamCells(NamedTuple):
@@ -39,7 +44,7 @@ class StreamCells(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """Its methods take the fitted attributes so far, and return those that change."""
+    """Its methods take the fitted values so far, and return those that change."""
 
     objective: Objective
     settings: Settings
@@ -57,7 +62,7 @@ class Stream(NamedTuple):
         sizes = [X.shape[1], *settings.hidden_layer_sizes, loss.n_outputs]
         layers = initial_layers(make_rng(settings.random_state), sizes, units.varies, 0.0)
         coefs, intercepts = units.scaling.to_user(layers, 0)
-        model = {"coefs_": coefs, "intercepts_": intercepts, "_seen": {"steps": 0, "rows": 0}}
+        model = {"coefs_": coefs, "intercepts_": intercepts, "seen": {"steps": 0, "rows": 0}}
         return {**units.fitted(), **model, **self._empty(layers, X)}
 
     def learn(
@@ -70,13 +75,13 @@ class Stream(NamedTuple):
         tick: Tick,
     ) -> dict[str, Any]:
         """Train on every batch that these rows close, and keep the rest waiting."""
-        scaling, changed = Scaling(**fitted["_scaling"]), {}
-        if fitted["_stream"] is None:  # the stream continues a `fit`
+        scaling, changed = Scaling(**fitted["scaling"]), {}
+        if fitted["stream"] is None:  # the stream continues a `fit`
             changed = self._empty(scaling.to_engine(fitted["coefs_"], fitted["intercepts_"]), X)
             fitted = {**fitted, **changed}
         target = self.objective.loss.rescaled(target, scaling.y_center, scaling.y_scale)
         self._check_range(X, target, scaling)
-        saved, seen = fitted["_stream"], fitted["_seen"]
+        saved, seen = fitted["stream"], fitted["seen"]
         X = _stack(saved["X"], X)
         target = np.concatenate([saved["target"], target.astype(np.float32)])
         cells = np.concatenate([saved["cells"], cells])
@@ -103,14 +108,14 @@ class Stream(NamedTuple):
         return {
             **changed,
             "n_iter_": fitted["n_iter_"] + len(lengths),
-            "_seen": {"steps": seen["steps"] + len(lengths), "rows": seen["rows"] + used},
-            "_stream": _saved(state, recent_lengths, X[used:], target[used:], cells[used:]),
+            "seen": {"steps": seen["steps"] + len(lengths), "rows": seen["rows"] + used},
+            "stream": _saved(state, recent_lengths, X[used:], target[used:], cells[used:]),
         }
 
     def _empty(self, layers: list[Layer], X: Any) -> dict[str, Any]:
         state, recent = initial_state(layers, self.settings.solver), np.zeros(stream.WINDOW, int)
         saved = _saved(state, recent, X[:0], np.zeros(0, np.float32), np.zeros(0, int))
-        return {"_stream": saved, "loss_curve_": [], "penalty_curve_": [], "n_iter_": 0}
+        return {"stream": saved, "loss_curve_": [], "penalty_curve_": [], "n_iter_": 0}
 
     def _chunks(
         self,
@@ -121,10 +126,10 @@ class Stream(NamedTuple):
         cells: np.ndarray,
         bounds: np.ndarray,
     ) -> Iterator[tuple[Batch, int]]:
-        scaling = Scaling(**fitted["_scaling"])
+        scaling = Scaling(**fitted["scaling"])
         rows = make_rows(X, scaling.center, scaling.scale, X.shape[1], revisited=False)
         starts, lengths = bounds[:-1], np.diff(bounds)
-        recent = fitted["_stream"]["recent_lengths"]
+        recent = fitted["stream"]["recent_lengths"]
         padded = stream.padded_lengths(lengths, recent, self.batch_size)
         for run in stream.equal_runs(padded):
             length = int(padded[run.start])
@@ -148,7 +153,7 @@ class Stream(NamedTuple):
 
     def _rates(self, fitted: Fitted, steps: np.ndarray, ends: np.ndarray) -> Rates:
         """Follow the schedules by the batches' place in the whole stream, not in this call."""
-        seen, variance, loss = fitted["_seen"], fitted["_variance"], self.objective.loss
+        seen, variance, loss = fitted["seen"], fitted["variance"], self.objective.loss
         rate = np.full(len(steps), self.settings.peak_rate(variance, loss), dtype=float)
         if isinstance(self.settings.learning_rate, str):
             rate *= defaults.stream_schedule(seen["steps"] + steps)

@@ -252,6 +252,11 @@ def regression_loss(name: str, power: float) -> Loss:
     return REGRESSION_LOSSES[name](float(power))
 
 
+def has_log_link(name: object) -> bool:
+    """Tell whether `name`, which need not be valid, is that of a loss with a log link."""
+    return any(name == key and make(1.5).link == "log" for key, make in REGRESSION_LOSSES.items())
+
+
 def _lifted(values: Array, raw: Array) -> Array:
     """Give a vector the leading axes of `raw`, since JAX can be told to refuse rank promotion."""
     return values.reshape((1,) * (raw.ndim - 2) + values.shape)

@@ -9,12 +9,12 @@ import pandas as pd
 from fairipm._data.checks import listed
 from fairipm._data.people import People
 from fairipm._data.strata import Strata
-from fairipm._data.terms import Terms
+from fairipm._data.terms import NothingToCompare, Terms
 from fairipm._selection.gauge import Gauge
 from fairipm._warnings import held_warnings
 from fairipm.metrics._bounds import upper_bounds
 from fairipm.metrics._comparison import Comparison
-from fairipm.metrics._ratios import Decision
+from fairipm.metrics._ratios import Decision, NobodySelected
 
 
 class Certifier:
@@ -42,31 +42,36 @@ class Certifier:
 
     def expected_slack(self, rows: np.ndarray, y_pred: np.ndarray) -> np.ndarray:
         """Foresee, from validation rows alone, how far above the unfairness the bound will lie."""
+        unknown = np.ones(len(self._gauge.people.attributes))
         ratio = self._share / (1 - self._share) * len(self.training_rows) / len(rows)
         drawn = self._is_drawn[rows] & (self._lottery[rows] < ratio)
+        if not drawn.any():
+            return unknown
         try:
             with held_warnings():
                 people = self._gauge.people.take(rows[drawn])
                 comparison = self._gauge.compare(rows[drawn], y_pred[drawn], people=people)
                 slack = self._bounds(comparison) - self._gauge.unfairness(comparison)
-        except (ValueError, IndexError):  # too few rows to compare
-            return np.ones(len(self._gauge.people.attributes))
+        except (NothingToCompare, NobodySelected):
+            return unknown
         return slack / np.sqrt(max(ratio, 1))
 
     def bound(self, y_pred: np.ndarray, strata: Strata) -> tuple[np.ndarray, np.ndarray]:
         """Return each attribute's bound and the value that it bounds, given all rows' scores."""
         gauge, rows = self._gauge, self.held_rows[self._is_drawn[self.held_rows]]
+        n_attributes, self.uncovered = len(gauge.people.attributes), []
+        unknown = np.ones(n_attributes), np.full(n_attributes, np.nan)
+        if not len(rows):
+            return unknown
         with held_warnings():
-            everyone = gauge.compare(
-                np.arange(len(y_pred)), y_pred, people=gauge.people, strata=strata
-            )
-            people = _without_cells_set_aside(everyone.terms, gauge.people).take(rows)
+            everyone = gauge.compare(gauge.counted, y_pred[gauge.counted], strata=strata)
+            people = _without_cells_set_aside(everyone.terms, everyone.people)
+            people = people.take(np.searchsorted(gauge.counted, rows))
             try:
                 comparison = gauge.compare(rows, y_pred[rows], people=people, strata=strata)
                 bounds, values = self._bounds(comparison), gauge.unfairness(comparison)
-            except (ValueError, IndexError):  # no two groups to compare, or nobody selected
-                return np.ones(len(everyone.terms)), np.full(len(everyone.terms), np.nan)
-        self.uncovered = []
+            except (NothingToCompare, NobodySelected):
+                return unknown
         for index, (whole, held) in enumerate(zip(everyone.terms, comparison.terms, strict=True)):
             if len(cells := np.argwhere(_needed(whole) & (held.size == 0))):
                 self.uncovered += [whole.cell_name(*cell) for cell in cells]

@@ -12,7 +12,7 @@ from fairipm._data.checks import check_weights
 from fairipm._data.people import People, encode_people
 from fairipm._data.problem import Metadata, count_rows
 from fairipm._data.strata import Strata
-from fairipm._grouping import check_grouping
+from fairipm._grouping import Grouping, check_grouping
 from fairipm._selection.splits import Data
 from fairipm._wrappers import declined
 from fairipm.metrics._comparison import Comparison, compare_rows
@@ -42,15 +42,25 @@ class Gauge:
         from_columns = Metadata(scorer.sensitive_columns, scorer.control_columns).given()
         ignored = dict.fromkeys([*from_columns, *declined(scorer, "score")])
         sensitive, controls, weights = scorer.metadata(data.X, data.metadata._replace(**ignored))
-        grouping = check_grouping(self.options.grouping)
-        if grouping.min_size >= 1:  # as a share, so that a fold sets the same cells aside
-            grouping = replace(grouping, min_size=min(grouping.min_size / len(data.y), 0.999))
-        self.people = encode_people(sensitive, controls, grouping, len(data.y))
         self.weights = check_weights(weights, len(data.y))
+        self.counted = np.flatnonzero(
+            np.ones(len(data.y)) if self.weights is None else self.weights
+        )
+        self.people = encode_people(
+            sensitive, controls, self.for_folds(self.options.grouping), len(data.y)
+        )
+
+    def for_folds(self, grouping: Grouping | None) -> Grouping:
+        """Turn a `min_size` in rows into a share, so that a fold sets the same cells aside."""
+        grouping = check_grouping(grouping)
+        if grouping.min_size < 1:
+            return grouping
+        return replace(grouping, min_size=min(grouping.min_size / len(self.counted), 0.999))
 
     def respond(self, model: Any, X: Any, metadata: Metadata) -> np.ndarray:
         """Return a model's scores, with 0 for a class that its training rows lacked."""
         y_pred, described = respond(model, X, self.scorer.method, metadata)
+        y_pred = self.scorer.as_measured(y_pred)
         if self._classes is None or y_pred.ndim == 1:
             return y_pred
         filled = np.zeros((len(y_pred), len(self._classes)))

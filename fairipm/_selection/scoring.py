@@ -7,7 +7,7 @@ from sklearn.base import is_classifier
 from sklearn.metrics import check_scoring, d2_tweedie_score, make_scorer
 
 from fairipm._data.problem import Metadata
-from fairipm._objective.losses import Deviance, regression_loss
+from fairipm._objective.losses import Deviance, Loss, regression_loss
 from fairipm._wrappers import for_scorer
 from fairipm.metrics._predictions import read_regression, row_losses
 from fairipm.metrics._responses import regression_loss_of
@@ -15,9 +15,7 @@ from fairipm.metrics._responses import regression_loss_of
 
 def score(scoring: Any, model: Any, X: Any, y: Any, metadata: Metadata) -> float:
     """By default the model's own score, or under a log link the share of deviance explained."""
-    if scoring is None and isinstance(
-        loss := regression_loss(*regression_loss_of(model)), Deviance
-    ):
+    if scoring is None and isinstance(loss := _loss(model), Deviance):
         scoring = make_scorer(d2_tweedie_score, power=loss.power)
     scorer = check_scoring(model, scoring)
     return float(scorer(model, X, y, **for_scorer(scorer, metadata.given())))
@@ -28,7 +26,11 @@ def score_name(scoring: Any, model: Any) -> str:
         return scoring if isinstance(scoring, str) else "score"
     if is_classifier(model):
         return "accuracy"
-    return "R²" if regression_loss_of(model)[0] == "squared_error" else "deviance explained (D²)"
+    return "deviance explained (D²)" if isinstance(_loss(model), Deviance) else "R²"
+
+
+def _loss(model: Any) -> Loss:
+    return regression_loss(*regression_loss_of(model))
 
 
 def mean_loss(model: Any, X: Any, y: np.ndarray, sample_weight: np.ndarray | None) -> float:

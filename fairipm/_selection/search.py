@@ -5,10 +5,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from sklearn.base import is_classifier
+from sklearn.base import clone, is_classifier
 
 from fairipm._data.people import encode_people
-from fairipm._grouping import check_grouping
 from fairipm._selection.candidates import Candidate, Candidates, best_of
 from fairipm._selection.certificate import Certifier
 from fairipm._selection.folds import Folds
@@ -16,7 +15,7 @@ from fairipm._selection.gauge import Gauge
 from fairipm._selection.path import PreparedPath
 from fairipm._selection.pipelines import fair_step, last_step, transformed
 from fairipm._selection.proposals import propose
-from fairipm._selection.splits import Data, make_splits
+from fairipm._selection.splits import Data, make_splits, within
 from fairipm._trainer import Tick
 from fairipm._warnings import held_warnings
 
@@ -44,11 +43,14 @@ class Search:
         self._fixed = fairness_weights
         self._rows = np.arange(len(data.y)) if certifier is None else certifier.training_rows
         training = data if certifier is None else data.take(self._rows)
+        self._grouping, estimator = fair_step(estimator).grouping, clone(estimator)
+        fair_step(estimator).grouping = grouping = gauge.for_folds(self._grouping)
         self._estimator, self._training = estimator, training
-        grouping = check_grouping(fair_step(estimator).grouping)
         people = encode_people(
             training.metadata.sensitive_features, None, grouping, len(training.y)
         )
+        if certifier is not None:
+            cv = within(cv, data, self._rows)
         splits = make_splits(cv, training, people, is_classifier(estimator))
         self._folds = Folds(estimator, scoring, training, gauge, splits, n_jobs)
         self.candidates = Candidates(gauge, budgets, [self._rows[test] for _, test in splits])
@@ -89,7 +91,7 @@ class Search:
         """Fit the candidate on all training rows, and return its scores for all rows."""
         with held_warnings() as messages:
             (fair,) = self._path.fit([candidate.fairness_weight])
-            candidate.model = self._path.whole(fair)
+            candidate.model = self._path.whole(fair.set_params(grouping=self._grouping))
             y_pred = self._gauge.respond(
                 last_step(candidate.model), self._features, self._data.metadata
             )

@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from sklearn.model_selection import KFold, StratifiedGroupKFold, StratifiedKFold, check_cv
+from sklearn.model_selection import (
+    KFold,
+    PredefinedSplit,
+    StratifiedGroupKFold,
+    StratifiedKFold,
+    check_cv,
+)
 from sklearn.utils import indexable
 
 from fairipm._data.checks import (
@@ -59,6 +65,17 @@ class Data(NamedTuple):
             return None if values is None else take_rows(values, rows)
 
         return Data(of(self.X), self.y[rows], Metadata(*map(of, self.metadata)), of(self.clusters))
+
+
+def within(cv: Any, data: Data, rows: np.ndarray) -> Any:
+    """Return a `cv` for some of the rows, if the given one names positions among all of them."""
+    if not (isinstance(cv, PredefinedSplit) or np.iterable(cv)):
+        return cv
+    positions = np.arange(len(data.y))
+    return [
+        tuple(np.flatnonzero(np.isin(rows, positions[part])) for part in split)
+        for split in check_cv(cv).split(data.X, data.y)
+    ]
 
 
 def make_splits(

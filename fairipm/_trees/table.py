@@ -175,7 +175,14 @@ def _codes(name: Hashable, column: pd.Series, known: list[Any]) -> np.ndarray:
         )
     code_of = {label: code for code, label in enumerate(known)}
     # The last entry serves code -1, which pandas gives to a missing value.
-    return np.array([code_of.get(label, np.nan) for label in labels] + [np.nan])[codes]
+    result = np.array([code_of.get(label, np.nan) for label in labels] + [np.nan])[codes]
+    if np.isnan(result[codes >= 0]).sum() > max(np.count_nonzero(codes >= 0) / 2, 20):
+        warn(
+            f"Most rows of the column {name!r} hold a category that fit never saw, such as "
+            f"{quoted((label for label in labels if label not in code_of), 3)}, so they count as "
+            f"missing. Check their spelling against those that it saw, such as {quoted(known, 3)}."
+        )
+    return result
 
 
 def _warn_if_mostly_numbers(name: Hashable, codes: np.ndarray, labels: list[Any]) -> None:

@@ -50,7 +50,8 @@ class Question:
         is_told = searched is None or isinstance(self.search, FairSearchCV)
         self._inherited = _present(measured_as(fair) if is_told else {}) | _present(scorer.params)
         params = _present(params)
-        replaced = dict.fromkeys(_CUT_OFFS if params.keys() & _CUT_OFFS else ())
+        has_labels = response_method == "predict" and is_classifier(estimator)
+        replaced = dict.fromkeys(_CUT_OFFS if has_labels or params.keys() & _CUT_OFFS else ())
         params = _present(self._inherited | replaced | params)
         self.decision = Decision(**{name: params[name] for name in _OF_DECISION if name in params})
         if scorer.metric != "ratio":
@@ -105,11 +106,16 @@ class Question:
         defaults = Options(grouping=Grouping())._asdict() | vars(Decision())
         used = defaults | describe(self._estimator) | self._inherited
         differs = {name: repr(value) != repr(used.get(name)) for name, value in now.params.items()}
+        given = self.metadata.given()
+        fitted_with = getattr(self.search, "fit_metadata_", None) or given
+        only_one = set(fitted_with) ^ set(given)
         differs |= {
             "response_method": now.response_method != before.response_method,
             "the groups": now.sensitive_columns is not before.sensitive_columns
             or self._has_new_groups(scores),
-            "the controls": now.control_columns is not before.control_columns,
+            "the controls": now.control_columns is not before.control_columns
+            or (before.control_columns is None and "control_features" in only_one),
+            "the weights": "sample_weight" in only_one,
             "the model, which wraps the search": last_step(self._estimator) is not self.search,
         }
         return [name for name, is_different in differs.items() if is_different]

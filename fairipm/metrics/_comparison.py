@@ -19,6 +19,7 @@ from fairipm._data.problem import Counted, Metadata, read_metadata
 from fairipm._data.strata import CRITERIA, Strata, make_strata, positive_class
 from fairipm._data.terms import Terms, make_terms
 from fairipm._grouping import Grouping, check_grouping
+from fairipm._objective.losses import has_log_link
 from fairipm._warnings import warn
 from fairipm.metrics import _kinds
 from fairipm.metrics._distances import Sample, make_sample
@@ -264,7 +265,7 @@ def _read(
         classify = options.target_type == "classification"
     elif declared or options.pos_label is not None:
         classify = True
-    elif options.loss in ("poisson", "gamma", "tweedie"):
+    elif has_log_link(options.loss):
         classify = False
     elif needs.labels and y_pred.ndim == 1 and _kinds.is_numeric(y_pred) and needs.direction:
         classify = few_whole_numbers(y_pred) is not None

@@ -24,7 +24,10 @@ def use_container_hints(
     truth = None if y_true is None else check_values("y_true", y_true)
     true = set() if truth is None else set(pd.unique(truth.ravel()))
     if bands is None:
-        return y_true, y_pred, columns if true and true <= set(columns) else None
+        named = true or {pos_label} - {None}
+        are_labels = len(set(columns)) == len(columns) and named <= set(columns)
+        are_labels &= bool(true) or all(isinstance(name, str | int) for name in columns)
+        return y_true, y_pred, columns if are_labels else None
     if true and true <= set(bands.categories):  # the classes of an ordinal target
         if target_type == "regression":
             return _ranks(pd.Categorical(truth, dtype=bands.dtype)), _ranks(bands), None

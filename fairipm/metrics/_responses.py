@@ -45,7 +45,8 @@ def describe(estimator: Any, classes: np.ndarray | None = None) -> dict[str, Any
     if not is_regressor(estimator):
         return {}
     loss, power = regression_loss_of(estimator)
-    return {"target_type": "regression", "loss": loss, "power": power}
+    own_loss = {} if loss == "squared_error" else {"loss": loss, "power": power}
+    return {"target_type": "regression", **own_loss}
 
 
 def regression_loss_of(estimator: Any) -> tuple[str, float]:

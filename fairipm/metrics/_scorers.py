@@ -38,9 +38,9 @@ class FairnessScorer(Scorer):
         self,
         metric: str,
         response_method: str,
-        sensitive_columns: Any,
+        sensitive_columns: ColumnKeys,
         params: dict[str, Any],
-        control_columns: Any = None,
+        control_columns: ColumnKeys = None,
     ) -> None:
         self.metric = metric
         self.response_method = response_method
@@ -112,7 +112,13 @@ class FairnessScorer(Scorer):
             self.measure.needs.direction or params.get("criterion") == "equal_opportunity"
         )
         y_pred, params = with_all_classes(y_true, y_pred, params, needs_positive)
-        return y_pred, Options(**params)
+        return self.as_measured(y_pred), Options(**params)
+
+    def as_measured(self, y_pred: Any) -> Any:
+        """Read as a number, a binary classifier's margin is that of its second class."""
+        is_number = self.params.get("target_type") == "regression"
+        is_margin = self.method == "decision_function" and np.shape(y_pred)[1:] == (2,)
+        return np.asarray(y_pred)[:, 1] if is_number and is_margin else y_pred
 
     def metadata(self, X: Any, given: Metadata) -> Metadata:
         """Add to the call's metadata what this scorer reads from columns of `X`."""

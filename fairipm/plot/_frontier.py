@@ -90,7 +90,7 @@ class FrontierDisplay:
             A `FairSearchCV` needs no other argument.
         X, y, sensitive_features, control_features, groups
             The search's training data. Only with these does a scikit-learn search get a noise
-            floor: that of its mean over folds, without weights.
+            floor: that of its mean over folds, without lambdas.
         score, unfairness : str
             Keys of a scikit-learn search's `scoring`. By default, those of `best_within_budget`.
         ax : matplotlib Axes
@@ -111,9 +111,9 @@ class FrontierDisplay:
         """Draw on `ax`, or else on a new figure."""
         if ax is None:
             _, ax = pyplot().subplots(layout="constrained")
-        weights, best = self.fairness_weights, self.best_index
-        joined = weights is not None and len(set(weights)) == len(weights)
-        order = np.arange(len(self.scores)) if weights is None else np.argsort(weights)
+        lambdas, best = self.fairness_weights, self.best_index
+        joined = lambdas is not None and len(set(lambdas)) == len(lambdas)
+        order = np.arange(len(self.scores)) if lambdas is None else np.argsort(lambdas)
         ax.plot(
             self.unfairness[order], self.scores[order], "o-" if joined else "o", label="Candidates"
         )
@@ -127,7 +127,7 @@ class FrontierDisplay:
             label = f"Budget, {self.max_unfairness:g}"
             ax.axvline(self.max_unfairness, color="tab:red", linestyle="--", label=label)
         if best is not None:
-            label = "Chosen" if weights is None else f"Chosen, λ = {weights[best]:g}"
+            label = "Chosen" if lambdas is None else f"Chosen, λ = {lambdas[best]:g}"
             point = self.unfairness[best], self.scores[best]
             ax.plot(*point, "*", color="tab:orange", ms=16, label=label)
         ax.set_xlim(left=0)
@@ -150,11 +150,11 @@ def read_frontier(
         budget = search.refit.max_unfairness if unfairness == search.refit.unfairness else None
     scores, values = frontier(results, score, unfairness)
     swept = [key for key in results if key.endswith("_fairness_weight")]
-    weights = np.ma.filled(results[swept[0]].astype(float), np.nan).tolist() if swept else None
+    lambdas = np.ma.filled(results[swept[0]].astype(float), np.nan).tolist() if swept else None
     return {
         "scores": scores,
         "unfairness": values,
-        "fairness_weights": weights,
+        "fairness_weights": lambdas,
         "max_unfairness": budget,
         "best_index": getattr(search, "best_index_", None),
         "score_name": str(score),
