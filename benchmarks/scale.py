@@ -83,7 +83,7 @@ def run(output):
     sizes = 10**5, 10**6, 10**7
     cases = [
         *((n, 50, 2, 1024, 6 * 10**7 // n) for n in sizes),
-        *((n, 10**5, 2, 4096, max(1, 3 * 10**6 // n)) for n in sizes),
+        *((n, 10**5, 2, 4096, 2 * 10**6 // n) for n in sizes[:2]),
         *((10**6, 50, n_groups, 2048, 40) for n_groups in (2, 16, 256)),
     ]
     if output.quick:

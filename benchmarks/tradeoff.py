@@ -26,7 +26,7 @@ METHODS = {
     "Post, trees": ("post", {"trees": True}),
 }
 SLOW = ("PyTorch", "EG, trees", "OxonFair")
-ADULT_ONLY = ("Network, tree bins", "EG, trees")
+ADULT_ONLY = ("Network, tree bins", "PyTorch", "EG, trees")
 # Rows of (task, measure, budget), by whether the group is a feature.
 ROWS = {
     False: [
@@ -50,6 +50,8 @@ ROWS = {
 
 def applies(method, task, aware):
     if method in ADULT_ONLY and task != "adult":
+        return False
+    if (method, task) == ("OxonFair", "drug"):  # on which it raises an error of its own
         return False
     if method.startswith(("EG", "OxonFair")):
         return not aware and task not in tasks.REGRESSION
