@@ -81,6 +81,7 @@ def run(output):
     fit("Boosting, no penalty", clone(trees).set_params(fairness_weight=0))
     if not output.quick:
         fit("Boosting, `FairSearchCV`", FairSearchCV(trees, **options))
+        rows[-1]["Seconds"] = "See [Speed](#speed)"
         output.table("four-fifths", [four_fifths()])
     output.table("search", rows, timed=True)
 
