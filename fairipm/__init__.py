@@ -14,7 +14,7 @@ from fairipm._selection.path import fairness_path
 from fairipm._tree_bins import TreeBinEncoder
 from fairipm._warnings import FairnessWarning
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "FairBoostingClassifier",
@@ -34,7 +34,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # These need JAX or an extra, so they are imported on first use.
+    # These need libraries that are slow to load, so they are imported on first use.
     if name in ("audit", "onnx", "penalty", "plot"):
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,7 @@
 """The fair boosted-tree estimators."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping
 from typing import Literal, TypeAlias
 
@@ -10,7 +12,8 @@ from fairipm._boosting_base import BoostingEstimator
 from fairipm._data.strata import positive_class
 from fairipm._grouping import Grouping
 from fairipm._tasks import Classifying, Regressing
-from fairipm._types import Auto, Criterion, KernelName, Label, RegressionLoss, Seed
+from fairipm._types import Auto, Budget, Criterion, Label, Seed
+from fairipm.metrics._scorers import MetricLike
 
 Monotonic: TypeAlias = Mapping[str, int] | Mapping[int, int] | ArrayLike | None
 Interactions: TypeAlias = (
@@ -25,22 +28,31 @@ class FairBoostingClassifier(Classifying, BoostingEstimator):
     distributions, so it is fair at every threshold. Predicting needs no sensitive attribute.
 
     `X` may be a raw table, with text, categoricals and missing values. A category that `fit` did
-    not see counts as missing. It needs LightGBM, which the extra `boosting` installs.
+    not see counts as missing.
 
     Parameters
     ----------
     fairness_weight : float, default=1.0
         λ, the weight of the penalty. 0 trains an ordinary model; `FairSearchCV` chooses it.
+    max_unfairness : float, dict or None, default=None
+        A budget, or `{attribute: budget}`, which replaces λ: one fit meets it on the training
+        rows, or warns. Wrap the model in `FairSearchCV` to meet it on new rows too.
+    metric : {"kolmogorov", "ratio", "mean"} or fairness scorer, default="kolmogorov"
+        What the budget limits. A scorer from `make_fairness_scorer` can add a cut-off.
     criterion : str, default="statistical_parity"
         What must have the same distribution in every group: the probability
         ("statistical_parity"), the probability among positives ("equal_opportunity") or within
         each class ("equalized_odds"), or the cross-entropy ("risk_parity").
     grouping : Grouping, default=None
         Which groups are compared. By default, every pair of the columns' intersections.
-    kernel : {"energy", "gaussian", "laplacian"}, default="energy"
-        The kernel that defines the distance D.
+    offset : str, int or None, default=None
+        A column of `X`, by name or position, that is added to the raw output with a coefficient of
+        1: log-odds, such as those of a model in use. It needs two classes.
+        It is not a feature. Fairness holds for the final prediction.
+    kernel : {"energy", "gaussian", "laplacian", "linear"}, default="energy"
+        The kernel that defines the distance D. "linear" matches only the groups' means.
     bandwidth : float, default=0.1
-        The kernel's width, in units of probability. The energy kernel ignores it.
+        The kernel's width, in units of probability. Only Gaussian and Laplacian kernels have one.
     smooth_groups : bool, default=True
         Steer the trees by each row's chance of being in each group, as small cross-fitted models
         estimate it from `X`. Without this, trees can reach parity on the training rows by
@@ -50,8 +62,8 @@ class FairBoostingClassifier(Classifying, BoostingEstimator):
         The factor on each tree's leaves. Steps are shortened further whenever the penalty would
         make them overshoot. "auto" grows with the data, from 0.05 to 0.12.
     max_iter : int or "auto", default="auto"
-        The number of rounds, all of which are run. λ is eased in over the first half, so the first
-        trees alone are not a fair model. "auto" grows with the data, from 100 to 300.
+        The number of rounds, with no early stopping: the first trees alone are not a fair model.
+        "auto" grows with the data, from 100 to 300.
     max_leaf_nodes : int, "auto" or None, default="auto"
         The most leaves in a tree. "auto" grows from 5 to 64, and None sets no limit.
     max_depth : int or None, default=None
@@ -74,8 +86,7 @@ class FairBoostingClassifier(Classifying, BoostingEstimator):
         The positive class for equal opportunity and `monotonic_cst`; by default, the second of two.
     n_jobs : int or None, default=None
         The number of threads; -1 means all cores. None uses the physical cores that joblib and
-        threadpoolctl allow, or one for small data. A forked process uses one if its parent had
-        loaded LightGBM.
+        threadpoolctl allow, or one for small data. A forked process uses one.
     random_state : int, RandomState or None, default=None
         Seeds the smoothing and `max_features`. The same integer gives the same model, on any
         number of threads.
@@ -85,8 +96,14 @@ class FairBoostingClassifier(Classifying, BoostingEstimator):
     Attributes
     ----------
     booster_ : lightgbm.Booster
-        A plain LightGBM model that gives the same probabilities without fairipm. In a pandas frame
-        for it, give the columns of text the dtype "category".
+        A plain LightGBM model that gives the same probabilities without fairipm, from
+        `booster_input(X)`. It leaves out any offset.
+    training_unfairness_ : float
+        Under a budget, the metric on the training rows, at the worst attribute.
+    binding_ : DataFrame
+        Under a budget, a row for each `attribute`, `stratum` and `group` that held the model back:
+        the `direction` in which it was moved, and from which cut-off to which, as shares of the
+        rows selected (`rate_low`, `rate_high`).
     classes_ : array
         The sorted labels.
     group_labels_ : array, dict of arrays or None
@@ -95,9 +112,9 @@ class FairBoostingClassifier(Classifying, BoostingEstimator):
     feature_importances_ : array of shape (n_features,)
         Each column's share of the gain of all splits.
     loss_curve_, penalty_curve_ : list of float
-        The loss and D² of the training rows after each round.
+        The loss and D² (0 under a budget) of the training rows after each round.
     n_iter_ : int
-        The number of rounds that were run.
+        The number of rounds that the model has.
     n_features_in_ : int
         The number of columns of `X`.
     feature_names_in_ : array of shape (n_features,)
@@ -107,7 +124,7 @@ class FairBoostingClassifier(Classifying, BoostingEstimator):
     --------
     FairBoostingRegressor : The same for numbers, counts and amounts.
     FairClassifier : A linear model or MLP under the same penalty.
-    FairSearchCV : Chooses `fairness_weight` to meet a budget.
+    FairSearchCV : Makes a budget hold on new rows.
 
     Examples
     --------
@@ -122,9 +139,12 @@ class FairBoostingClassifier(Classifying, BoostingEstimator):
         self,
         fairness_weight: float = 1.0,
         *,
+        max_unfairness: Budget | None = None,
+        metric: MetricLike = "kolmogorov",
         criterion: Criterion = "statistical_parity",
         grouping: Grouping | None = None,
-        kernel: KernelName = "energy",
+        offset: str | int | None = None,
+        kernel: str = "energy",
         bandwidth: float = 0.1,
         smooth_groups: bool = True,
         learning_rate: float | Auto = "auto",
@@ -142,8 +162,11 @@ class FairBoostingClassifier(Classifying, BoostingEstimator):
         verbose: bool = False,
     ) -> None:
         self.fairness_weight = fairness_weight
+        self.max_unfairness = max_unfairness
+        self.metric = metric
         self.criterion = criterion
         self.grouping = grouping
+        self.offset = offset
         self.kernel = kernel
         self.bandwidth = bandwidth
         self.smooth_groups = smooth_groups
@@ -182,12 +205,17 @@ class FairBoostingRegressor(Regressing, BoostingEstimator):
     sensitive attribute.
 
     `X` may be a raw table, with text, categoricals and missing values. A category that `fit` did
-    not see counts as missing. It needs LightGBM, which the extra `boosting` installs.
+    not see counts as missing.
 
     Parameters
     ----------
     fairness_weight : float, default=1.0
         λ, the weight of the penalty. 0 trains an ordinary model; `FairSearchCV` chooses it.
+    max_unfairness : float, dict or None, default=None
+        A budget, or `{attribute: budget}`, which replaces λ: one fit meets it on the training
+        rows, or warns. Wrap the model in `FairSearchCV` to meet it on new rows too.
+    metric : {"kolmogorov", "ratio", "mean"} or fairness scorer, default="kolmogorov"
+        What the budget limits. A scorer from `make_fairness_scorer` can add a cut-off.
     loss : {"squared_error", "poisson", "gamma", "tweedie"}, default="squared_error"
         The last three are deviances with a log link, for counts, positive amounts, and amounts
         that are often zero. Their predictions are positive, and after `fit` their weighted total
@@ -201,11 +229,15 @@ class FairBoostingRegressor(Regressing, BoostingEstimator):
         loss ("risk_parity").
     grouping : Grouping, default=None
         Which groups are compared. By default, every pair of the columns' intersections.
-    kernel : {"energy", "gaussian", "laplacian"}, default="energy"
-        The kernel that defines the distance D.
+    offset : str, int or None, default=None
+        A column of `X`, by name or position, that is added to the raw output with a coefficient of
+        1: in the target's units or, under a log link, the log of a factor.
+        It is not a feature. Fairness holds for the final prediction.
+    kernel : {"energy", "gaussian", "laplacian", "linear"}, default="energy"
+        The kernel that defines the distance D. "linear" matches only the groups' means.
     bandwidth : float, default=0.5
         The kernel's width, in units of the rescaled target, or of the prediction's log under a
-        log link. The energy kernel ignores it.
+        log link. Only Gaussian and Laplacian kernels have one.
     smooth_groups : bool, default=True
         Steer the trees by each row's chance of being in each group, as small cross-fitted models
         estimate it from `X`. Without this, trees can reach parity on the training rows by
@@ -215,8 +247,8 @@ class FairBoostingRegressor(Regressing, BoostingEstimator):
         The factor on each tree's leaves. Steps are shortened further whenever the penalty would
         make them overshoot. "auto" grows with the data, from 0.05 to 0.12.
     max_iter : int or "auto", default="auto"
-        The number of rounds, all of which are run. λ is eased in over the first half, so the first
-        trees alone are not a fair model. "auto" grows with the data, from 100 to 300.
+        The number of rounds, with no early stopping: the first trees alone are not a fair model.
+        "auto" grows with the data, from 100 to 300.
     max_leaf_nodes : int, "auto" or None, default="auto"
         The most leaves in a tree. "auto" grows from 5 to 64, and None sets no limit.
     max_depth : int or None, default=None
@@ -239,8 +271,7 @@ class FairBoostingRegressor(Regressing, BoostingEstimator):
         The number of quantile bins of y for equalized odds.
     n_jobs : int or None, default=None
         The number of threads; -1 means all cores. None uses the physical cores that joblib and
-        threadpoolctl allow, or one for small data. A forked process uses one if its parent had
-        loaded LightGBM.
+        threadpoolctl allow, or one for small data. A forked process uses one.
     random_state : int, RandomState or None, default=None
         Seeds the smoothing and `max_features`. The same integer gives the same model, on any
         number of threads.
@@ -250,17 +281,23 @@ class FairBoostingRegressor(Regressing, BoostingEstimator):
     Attributes
     ----------
     booster_ : lightgbm.Booster
-        A plain LightGBM model that gives the same predictions without fairipm. In a pandas frame
-        for it, give the columns of text the dtype "category".
+        A plain LightGBM model that gives the same predictions without fairipm, from
+        `booster_input(X)`. It leaves out any offset.
+    training_unfairness_ : float
+        Under a budget, the metric on the training rows, at the worst attribute.
+    binding_ : DataFrame
+        Under a budget, a row for each `attribute`, `stratum` and `group` that held the model back:
+        the `direction` in which it was moved, and from which cut-off to which, as shares of the
+        rows selected (`rate_low`, `rate_high`).
     group_labels_ : array, dict of arrays or None
         The sorted groups, as tuples if columns were crossed, and by attribute if there are several.
         None without groups.
     feature_importances_ : array of shape (n_features,)
         Each column's share of the gain of all splits.
     loss_curve_, penalty_curve_ : list of float
-        The loss and D² of the training rows after each round, in rescaled units.
+        The loss and D² (0 under a budget) of the training rows after each round, in rescaled units.
     n_iter_ : int
-        The number of rounds that were run.
+        The number of rounds that the model has.
     n_features_in_ : int
         The number of columns of `X`.
     feature_names_in_ : array of shape (n_features,)
@@ -270,7 +307,7 @@ class FairBoostingRegressor(Regressing, BoostingEstimator):
     --------
     FairBoostingClassifier : The same for labels.
     FairRegressor : A linear model or MLP under the same penalty.
-    FairSearchCV : Chooses `fairness_weight` to meet a budget.
+    FairSearchCV : Makes a budget hold on new rows.
 
     Examples
     --------
@@ -286,11 +323,14 @@ class FairBoostingRegressor(Regressing, BoostingEstimator):
         self,
         fairness_weight: float = 1.0,
         *,
-        loss: RegressionLoss = "squared_error",
+        max_unfairness: Budget | None = None,
+        metric: MetricLike = "kolmogorov",
+        loss: str = "squared_error",
         power: float = 1.5,
         criterion: Criterion = "statistical_parity",
         grouping: Grouping | None = None,
-        kernel: KernelName = "energy",
+        offset: str | int | None = None,
+        kernel: str = "energy",
         bandwidth: float = 0.5,
         smooth_groups: bool = True,
         learning_rate: float | Auto = "auto",
@@ -308,10 +348,13 @@ class FairBoostingRegressor(Regressing, BoostingEstimator):
         verbose: bool = False,
     ) -> None:
         self.fairness_weight = fairness_weight
+        self.max_unfairness = max_unfairness
+        self.metric = metric
         self.loss = loss
         self.power = power
         self.criterion = criterion
         self.grouping = grouping
+        self.offset = offset
         self.kernel = kernel
         self.bandwidth = bandwidth
         self.smooth_groups = smooth_groups

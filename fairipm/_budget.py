@@ -1,6 +1,6 @@
 """The rule that picks the best model within a fairness budget."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -9,13 +9,8 @@ from fairipm._data.checks import check_number
 from fairipm._warnings import warn
 
 
-def eligible(
-    scores: np.ndarray,
-    unfairness: np.ndarray,
-    max_unfairness: float,
-    standard_error: Callable[[int], float],
-) -> np.ndarray:
-    """Return the candidates within the budget or, failing that, within noise of the fairest."""
+def check_any_usable(scores: np.ndarray, unfairness: np.ndarray) -> np.ndarray:
+    """Flag the candidates that have both figures."""
     usable = ~np.isnan(scores + unfairness)
     if not usable.any():
         raise ValueError(
@@ -23,11 +18,7 @@ def eligible(
             "above say why. A fairness scorer needs sklearn.set_config(enable_metadata_routing="
             "True) with sensitive_features= passed to fit, or else sensitive_columns=."
         )
-    limit = max_unfairness
-    fairest = int(np.where(usable, unfairness, np.inf).argmin())
-    if unfairness[fairest] > limit:
-        limit = unfairness[fairest] + standard_error(fairest)
-    return np.flatnonzero(usable & (unfairness <= limit))
+    return usable
 
 
 UNINFORMATIVE_SCORE = (
@@ -36,14 +27,16 @@ UNINFORMATIVE_SCORE = (
 )
 
 
-def missed_budget(max_unfairness: object, lowest: object, chosen: object) -> str:
+def missed_budget(budget: float, lowest: float, chosen: float, of: str = "") -> str:
     return (
-        f"No candidate meets max_unfairness={max_unfairness}: the lowest unfairness is {lowest}. "
-        f"The best score within one standard error of that was chosen, at {chosen}."
+        f"No candidate meets max_unfairness={budget:.3g}{of}: the lowest unfairness is "
+        f"{lowest:.3g}. The best score within noise of that was chosen, at {chosen:.3g}."
     )
 
 
-def frontier(cv_results: dict[str, Any], score: Any, unfairness: Any) -> tuple[Any, Any]:
+def frontier(
+    cv_results: Mapping[str, Any], score: str | None, unfairness: str | None
+) -> tuple[np.ndarray, np.ndarray]:
     """Return each candidate's mean score and positive mean unfairness from `cv_results_`."""
     names = [key.removeprefix("mean_test_") for key in cv_results if key.startswith("mean_test_")]
     if score not in names or unfairness not in names:
@@ -90,25 +83,28 @@ class BudgetRule:
 
     def __call__(self, cv_results: dict[str, Any]) -> int:
         scores, unfairness = frontier(cv_results, self.score, self.unfairness)
-
-        def standard_error(index: int) -> float:
-            suffix = f"_test_{self.unfairness}"
-            n_splits = sum(key.startswith("split") and key.endswith(suffix) for key in cv_results)
-            # The stored deviation divides by the number of splits, not by one less.
-            return cv_results[f"std{suffix}"][index] / np.sqrt(max(n_splits - 1, 1))
-
-        within = eligible(scores, unfairness, self.max_unfairness, standard_error)
+        usable = check_any_usable(scores, unfairness)
+        limit, fairest = self.max_unfairness, int(np.where(usable, unfairness, np.inf).argmin())
+        if unfairness[fairest] > limit:
+            limit = unfairness[fairest] + self._standard_error(cv_results, fairest)
+        within = np.flatnonzero(usable & (unfairness <= limit))
         chosen = int(within[np.lexsort((unfairness[within], -scores[within]))[0]])
         if unfairness[chosen] > self.max_unfairness:
-            figures = (f"{value:.3g}" for value in (np.nanmin(unfairness), unfairness[chosen]))
+            missed = missed_budget(self.max_unfairness, unfairness[fairest], unfairness[chosen])
             warn(
-                f"{missed_budget(self.max_unfairness, *figures)} Small folds have a high noise "
-                "floor; FairSearchCV pools them, which lowers it."
+                f"{missed} Small folds have a high noise floor; FairSearchCV pools them, which "
+                "lowers it."
             )
         n_tied = np.count_nonzero(scores[within] == scores[chosen])
         if n_tied > 1 and np.nanmax(scores) - np.nanmin(scores) <= 1e-3 * abs(scores[chosen]):
             warn(f"{UNINFORMATIVE_SCORE} The fairest of {n_tied} tied candidates was chosen.")
         return chosen
+
+    def _standard_error(self, cv_results: Mapping[str, Any], index: int) -> float:
+        suffix = f"_test_{self.unfairness}"
+        n_splits = sum(key.startswith("split") and key.endswith(suffix) for key in cv_results)
+        # The stored deviation divides by the number of splits, not by one less.
+        return cv_results[f"std{suffix}"][index] / np.sqrt(max(n_splits - 1, 1))
 
     def __repr__(self) -> str:
         return (

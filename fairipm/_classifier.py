@@ -1,5 +1,7 @@
 """The fair network classifier."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Literal, Self
 
@@ -7,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fairipm._data.checks import check_values
-from fairipm._data.problem import Metadata
+from fairipm._data.metadata import Metadata
 from fairipm._grouping import Grouping
 from fairipm._network_base import NetworkEstimator
 from fairipm._state import unchanged_on_failure
@@ -16,7 +18,6 @@ from fairipm._types import (
     Auto,
     Columns,
     Criterion,
-    KernelName,
     Label,
     MatrixLike,
     Seed,
@@ -39,10 +40,14 @@ class FairClassifier(Classifying, NetworkEstimator):
         each class ("equalized_odds"), or the cross-entropy ("risk_parity").
     grouping : Grouping, default=None
         Which groups are compared. By default, every pair of the columns' intersections.
-    kernel : {"energy", "gaussian", "laplacian"}, default="energy"
-        The kernel that defines the distance D.
+    offset : str, int or None, default=None
+        A column of `X`, by name or position, that is added to the raw output with a coefficient of
+        1: log-odds, such as those of a model in use. It needs two classes.
+        It is not a feature. Fairness holds for the final prediction.
+    kernel : {"energy", "gaussian", "laplacian", "linear"}, default="energy"
+        The kernel that defines the distance D. "linear" matches only the groups' means.
     bandwidth : float, default=0.1
-        The kernel's width, in units of probability. The energy kernel ignores it.
+        The kernel's width, in units of probability. Only Gaussian and Laplacian kernels have one.
     hidden_layer_sizes : tuple of int, default=(32,)
         The widths of the ReLU layers. `()` is logistic regression.
     standardize : bool, default=True
@@ -50,8 +55,9 @@ class FairClassifier(Classifying, NetworkEstimator):
         Weights and predictions are always in your units.
     alpha : float or "auto", default="auto"
         The objective includes `alpha / 2` times the sum of the squared (rescaled) weights.
-    solver : {"adam", "sgd"}, default="adam"
-        Adam, or plain stochastic gradient descent.
+    solver : {"auto", "adam", "sgd"}, default="auto"
+        Adam, or plain stochastic gradient descent. "auto" is Adam, after which `fit` finishes a
+        linear model by L-BFGS on all rows, so that its coefficients do not depend on the seed.
     learning_rate : float or "auto", default="auto"
         In `fit`, the peak of a cosine schedule. In `partial_fit`, a number is held constant and
         "auto" decreases.
@@ -76,7 +82,7 @@ class FairClassifier(Classifying, NetworkEstimator):
         The sorted groups, as tuples if columns were crossed, and by attribute if there are several.
         None without groups.
     coefs_, intercepts_ : list of arrays
-        Each layer's weights, of shape (inputs, outputs), and biases.
+        Each layer's weights, of shape (inputs, outputs), and biases. An offset is no input.
     loss_curve_, penalty_curve_ : list of float
         The loss and D², in rescaled units: the mean of each epoch after `fit`, and the value on
         each of the last 100 batches after `partial_fit`.
@@ -103,12 +109,13 @@ class FairClassifier(Classifying, NetworkEstimator):
         *,
         criterion: Criterion = "statistical_parity",
         grouping: Grouping | None = None,
-        kernel: KernelName = "energy",
+        offset: str | int | None = None,
+        kernel: str = "energy",
         bandwidth: float = 0.1,
         hidden_layer_sizes: Sequence[int] = (32,),
         standardize: bool = True,
         alpha: float | Auto = "auto",
-        solver: Literal["adam", "sgd"] = "adam",
+        solver: Literal["auto", "adam", "sgd"] = "auto",
         learning_rate: float | Auto = "auto",
         batch_size: int | Auto = "auto",
         max_iter: int | Auto = "auto",
@@ -120,6 +127,7 @@ class FairClassifier(Classifying, NetworkEstimator):
         self.fairness_weight = fairness_weight
         self.criterion = criterion
         self.grouping = grouping
+        self.offset = offset
         self.kernel = kernel
         self.bandwidth = bandwidth
         self.hidden_layer_sizes = hidden_layer_sizes
@@ -175,12 +183,15 @@ class FairClassifier(Classifying, NetworkEstimator):
                     f"classes differs from the classes that are already fixed, {self.classes_}. "
                     "Leave it out, or start again with a clone."
                 )
-            self._learn_chunk(X, y, Metadata(sensitive_features, control_features), group_labels)
+            metadata = Metadata(
+                sensitive_features=sensitive_features, control_features=control_features
+            )
+            self._learn_chunk(X, y, metadata, group_labels)
         return self
 
     @property
     def coef_(self) -> np.ndarray:
-        """A linear model's weights: shape (1, n_features) if binary, else one row a class."""
+        """A linear model's weights: a row if binary, else a row a class. An offset's is 1."""
         return self._linear_layer()[0]
 
     @property

@@ -1,12 +1,13 @@
 """Who is compared with whom."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from fairipm._data.checks import check_number, check_option
+from fairipm._data.frames import as_mapping
 
 _Source = Hashable | Sequence[Hashable] | Mapping[Hashable, Hashable]
 MAX_ATTRIBUTES = 64
@@ -37,14 +38,16 @@ class Grouping:
         A number of rows or, if below 1, a share of all rows, whatever their positive weights.
         Smaller cells (a group within a stratum and a control level) are set aside: they are
         never compared, and always listed in `group_report`.
-    over_controls : {"worst", "mean"}, default="worst"
-        Metrics take the worst level of `control_features`, or the levels' mean weighted by size.
-        Training always takes the mean.
+    over_controls : {"worst", "mean", "adjusted"}, default="worst"
+        Metrics take the worst level of `control_features`, or the levels' mean weighted by size;
+        under either, the penalty takes the mean. "adjusted" pools the levels, in metrics and in
+        training, by a regression with a constant for each. That suits many small levels, but gaps
+        of opposite sign in different levels cancel.
     proxy : {"linear", "weighted"}, default="linear"
         How probabilities are read. "linear" is right when they are calibrated and say nothing about
-        the score (or the control, or a criterion's target) beyond the group, and otherwise tends
-        to overstate. "weighted" is right when they were estimated from everything that the model
-        sees, and otherwise understates.
+        the score (or the control, or a criterion's target) beyond the group. "weighted" is right
+        when they were estimated from everything that the model sees. If neither holds, the true
+        gap need not lie between the two readings.
 
     Examples
     --------
@@ -60,7 +63,7 @@ class Grouping:
     reference: Hashable | Mapping[Hashable, Hashable] = None
     missing: Literal["error", "ignore"] = "error"
     min_size: float = 0
-    over_controls: Literal["worst", "mean"] = "worst"
+    over_controls: Literal["worst", "mean", "adjusted"] = "worst"
     proxy: Literal["linear", "weighted"] = "linear"
 
     def __post_init__(self) -> None:
@@ -76,8 +79,15 @@ class Grouping:
             )
         check_option("missing", self.missing, ("error", "ignore"))
         check_number("min_size", self.min_size)
-        check_option("over_controls", self.over_controls, ("worst", "mean"))
+        check_option("over_controls", self.over_controls, ("worst", "mean", "adjusted"))
         check_option("proxy", self.proxy, ("linear", "weighted"))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # skops writes a dict's keys as text, and cannot read back those that were booleans.
+        return {"packed": _packed(vars(self))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_unpacked(state["packed"]) if "packed" in state else state)
 
     def __hash__(self) -> int:
         return hash((self.missing, self.min_size, self.over_controls, self.proxy))
@@ -98,7 +108,27 @@ def check_grouping(grouping: object) -> Grouping:
     return grouping or Grouping()
 
 
+def for_part(grouping: Grouping, n_all_rows: int | None) -> Grouping:
+    """Turn a `min_size` in rows into a share, so that some of the rows set the same cells aside."""
+    if n_all_rows is None or grouping.min_size < 1:
+        return grouping
+    return replace(grouping, min_size=min(grouping.min_size / n_all_rows, 0.999))
+
+
+def _packed(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {"keys": list(value), "values": [_packed(item) for item in value.values()]}
+
+
+def _unpacked(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return dict(zip(value["keys"], map(_unpacked, value["values"]), strict=True))
+
+
 def _copied(value: Any) -> Any:
+    value = as_mapping(value)
     if isinstance(value, Mapping):
         return {key: _copied(item) for key, item in value.items()}
     if isinstance(value, np.generic):

@@ -9,22 +9,25 @@ from sklearn.base import is_regressor
 from sklearn.utils import assert_all_finite
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fairipm._base import FairEstimator, as_attributes, attribute_name
+from fairipm._base import FairEstimator, Part, as_attributes, attribute_name
 from fairipm._data import chunks
-from fairipm._data.checks import check_alignment, check_no_times, quoted
+from fairipm._data.attributes import Attribute
+from fairipm._data.checks import check_alignment, quoted
 from fairipm._data.groups import label_array
-from fairipm._data.people import Attribute
-from fairipm._data.problem import Metadata, Problem
+from fairipm._data.metadata import Metadata
+from fairipm._data.offsets import Features
+from fairipm._data.problem import Problem
 from fairipm._data.strata import Strata
 from fairipm._data.terms import cell_codes, cell_name
 from fairipm._grouping import check_grouping
 from fairipm._network.layers import raw_output
-from fairipm._network.settings import Settings
+from fairipm._network.settings import NetworkSettings
 from fairipm._progress import progress_bar
+from fairipm._state import remember_parameters
 from fairipm._trainer import Trainer
 
 # partial_fit cannot continue a model after a change to one of these.
-_STRUCTURAL = ("criterion", "standardize", "solver", "n_strata", "pos_label", "loss", "power")
+_STRUCTURAL = ("criterion", "standardize", "n_strata", "pos_label", "loss", "power", "offset")
 _FEWEST_ROWS_TO_MEASURE = 10
 
 
@@ -38,10 +41,11 @@ class NetworkEstimator(FairEstimator):
     intercepts_: list[np.ndarray]
     _seen: dict[str, int]  # the steps and rows trained on
 
-    def _settings(self) -> Settings:
-        settings = Settings(*(getattr(self, name) for name in Settings._fields))
+    def _settings(self) -> NetworkSettings:
+        values = {name: getattr(self, name) for name in NetworkSettings._fields}
         sizes = self.hidden_layer_sizes
-        return settings._replace(hidden_layer_sizes=list(sizes) if np.iterable(sizes) else [sizes])
+        values["hidden_layer_sizes"] = list(sizes) if np.iterable(sizes) else [sizes]
+        return NetworkSettings(**values)
 
     def _check_params(self) -> None:
         super()._check_params()
@@ -49,10 +53,13 @@ class NetworkEstimator(FairEstimator):
 
     def _structure(self) -> dict[str, Any]:
         params = {name: getattr(self, name) for name in _STRUCTURAL if hasattr(self, name)}
-        return {**params, "hidden_layer_sizes": self._settings().hidden_layer_sizes}
+        settings = self._settings()
+        return params | {
+            "hidden_layer_sizes": settings.hidden_layer_sizes,
+            "solver": settings.optimiser,
+        }
 
-    def _check_X(self, X: Any, *, reset: bool) -> Any:
-        check_no_times(X)
+    def _read_X(self, X: Any, *, reset: bool) -> Features:
         options = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
         try:
             X = validate_data(self, X, reset=reset, ensure_all_finite=False, **options)
@@ -64,6 +71,7 @@ class NetworkEstimator(FairEstimator):
                     "The boosting estimators take them as they are."
                 ) from error
             raise
+        X, offset = self._split_offset(X, reset=reset)
         try:
             assert_all_finite(X, input_name="X")
         except ValueError as error:
@@ -74,14 +82,17 @@ class NetworkEstimator(FairEstimator):
         if sparse.issparse(X) and not X.has_canonical_format:
             X = X.copy()
             X.sum_duplicates()
-        return X
+        return Features(X, offset)
 
-    def _make_trainer(self, problem: Problem) -> Trainer:
+    def _make_trainer(self, problem: Problem, part: Part | None) -> Trainer:
         from fairipm._network.fit import NetworkTrainer
 
-        has_controls = any(len(terms.level_mass) > 1 for terms in problem.terms)
-        self._trained_as = {**self._structure(), "has_controls": has_controls}
-        return NetworkTrainer(problem, self._objective(), self._settings())
+        has_controls = any(len(t.level_mass) > 1 or t.adjustment is not None for t in problem.terms)
+        self._trained_as |= {**self._structure(), "has_controls": has_controls}
+        settings = self._settings()
+        if part is not None and part.is_fold:  # the finish hardly moves a score or a gap
+            settings = settings._replace(solver=settings.optimiser)
+        return NetworkTrainer(problem, self._objective(), settings)
 
     def _forward(self, X: Any) -> np.ndarray:
         return raw_output(self.coefs_, self.intercepts_, X)
@@ -96,25 +107,25 @@ class NetworkEstimator(FairEstimator):
                 "coef_ and intercept_ exist only for a linear model, hidden_layer_sizes=(). "
                 "Use coefs_ and intercepts_."
             )
-        return self.coefs_[0].T, self.intercepts_[0]
-
-    def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
-        return {"grouping": None, **state} if version < 2 else state
+        return self._with_offset_column(self.coefs_[0].T, 1.0), self.intercepts_[0]
 
     def _learn_chunk(self, X: Any, y: Any, metadata: Metadata, group_labels: Any) -> None:
         """Do the work of `partial_fit`."""
-        from fairipm._network.stream import CARRIED, Stream, StreamCells
+        from fairipm._network.stream import Progress, Stream, StreamCells
 
         self._check_params()
         check_alignment(X=X, y=y, **metadata.given())
         fresh, grouping = not self.__sklearn_is_fitted__(), check_grouping(self.grouping)
-        X = self._check_X(X, reset=fresh)
-        target = self._encode_target(self._check_y(y, X.shape[0]))
-        chunk = chunks.read_chunk(*metadata[:2], grouping, len(target))
-        if fresh:
-            self._start_stream(target, chunks.first_labels(chunk, group_labels))
-        else:
+        if not fresh:
             self._check_unchanged(group_labels)
+        self._trained_as = self._current_settings() | self._structure()
+        remember_parameters(self)
+        features = self._check_X(X, reset=fresh)
+        target = self._encode_target(self._check_y(y, features.X.shape[0]))
+        chunk = chunks.read_chunk(metadata, grouping, len(target))
+        if fresh:
+            self._check_offset(features.offset, target)
+            self._start_stream(target, chunks.first_labels(chunk, group_labels))
         self._warn_if_no_groups("partial_fit", self.fairness_weight)
 
         labels, strata = self._labels(), Strata(**self._strata)
@@ -129,14 +140,15 @@ class NetworkEstimator(FairEstimator):
         cells = StreamCells((len(strata.names), len(labels)), names, chunk.reference)
         stream = Stream(self._objective(), self._settings(), cells)
         if fresh:
-            self.__dict__.update(as_attributes(stream.start(X, target)))
+            progress = stream.start(features, target)
+        else:
+            progress = Progress(**{k: getattr(self, attribute_name(k)) for k in Progress._fields})
         codes = cell_codes(strata.of_rows(target, len(target)), chunk)
-        so_far = {name: getattr(self, attribute_name(name)) for name in CARRIED}
         with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
-            fitted = stream.learn(so_far, X, target, codes, self.fairness_weight, tick)
-        self.__dict__.update(as_attributes(fitted))
+            progress = stream.learn(progress, features, target, codes, self.fairness_weight, tick)
+        self.__dict__.update(as_attributes(progress._asdict()))
         if len(target) >= _FEWEST_ROWS_TO_MEASURE:
-            self._warn_if_collapsed(X, target)
+            self._warn_if_collapsed(features, target)
 
     def _start_stream(self, target: np.ndarray, labels: list[Any] | None) -> None:
         needs = {
@@ -150,8 +162,7 @@ class NetworkEstimator(FairEstimator):
                     f"{_FEWEST_ROWS_TO_MEASURE}, ideally hundreds, since it fixes {what}."
                 )
         self.group_labels_ = None if labels is None else label_array(labels)
-        self._strata = self._make_strata(target, None)._asdict()
-        self._trained_as = self._structure()
+        self._learn_strata(target, None)
 
     def _check_unchanged(self, group_labels: Any) -> None:
         for name, value in self._structure().items():

@@ -1,12 +1,14 @@
 """The fair network regressor."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fairipm._data.problem import Metadata
+from fairipm._data.metadata import Metadata
 from fairipm._grouping import Grouping
 from fairipm._network_base import NetworkEstimator
 from fairipm._state import unchanged_on_failure
@@ -15,9 +17,7 @@ from fairipm._types import (
     Auto,
     Columns,
     Criterion,
-    KernelName,
     MatrixLike,
-    RegressionLoss,
     Seed,
 )
 
@@ -45,11 +45,15 @@ class FairRegressor(Regressing, NetworkEstimator):
         loss ("risk_parity").
     grouping : Grouping, default=None
         Which groups are compared. By default, every pair of the columns' intersections.
-    kernel : {"energy", "gaussian", "laplacian"}, default="energy"
-        The kernel that defines the distance D.
+    offset : str, int or None, default=None
+        A column of `X`, by name or position, that is added to the raw output with a coefficient of
+        1: in the target's units or, under a log link, the log of a factor.
+        It is not a feature. Fairness holds for the final prediction.
+    kernel : {"energy", "gaussian", "laplacian", "linear"}, default="energy"
+        The kernel that defines the distance D. "linear" matches only the groups' means.
     bandwidth : float, default=0.5
         The kernel's width, in units of the rescaled target, or of the prediction's log under a
-        log link. The energy kernel ignores it.
+        log link. Only Gaussian and Laplacian kernels have one.
     hidden_layer_sizes : tuple of int, default=(32,)
         The widths of the ReLU layers. `()` is linear regression.
     standardize : bool, default=True
@@ -57,8 +61,9 @@ class FairRegressor(Regressing, NetworkEstimator):
         Weights and predictions are always in your units.
     alpha : float or "auto", default="auto"
         The objective includes `alpha / 2` times the sum of the squared (rescaled) weights.
-    solver : {"adam", "sgd"}, default="adam"
-        Adam, or plain stochastic gradient descent.
+    solver : {"auto", "adam", "sgd"}, default="auto"
+        Adam, or plain stochastic gradient descent. "auto" is Adam, after which `fit` finishes a
+        linear model by L-BFGS on all rows, so that its coefficients do not depend on the seed.
     learning_rate : float or "auto", default="auto"
         In `fit`, the peak of a cosine schedule. In `partial_fit`, a number is held constant and
         "auto" decreases.
@@ -81,7 +86,7 @@ class FairRegressor(Regressing, NetworkEstimator):
         The sorted groups, as tuples if columns were crossed, and by attribute if there are several.
         None without groups.
     coefs_, intercepts_ : list of arrays
-        Each layer's weights, of shape (inputs, outputs), and biases.
+        Each layer's weights, of shape (inputs, outputs), and biases. An offset is no input.
     loss_curve_, penalty_curve_ : list of float
         The loss and D², in rescaled units: the mean of each epoch after `fit`, and the value on
         each of the last 100 batches after `partial_fit`.
@@ -106,16 +111,17 @@ class FairRegressor(Regressing, NetworkEstimator):
         self,
         fairness_weight: float = 1.0,
         *,
-        loss: RegressionLoss = "squared_error",
+        loss: str = "squared_error",
         power: float = 1.5,
         criterion: Criterion = "statistical_parity",
         grouping: Grouping | None = None,
-        kernel: KernelName = "energy",
+        offset: str | int | None = None,
+        kernel: str = "energy",
         bandwidth: float = 0.5,
         hidden_layer_sizes: Sequence[int] = (32,),
         standardize: bool = True,
         alpha: float | Auto = "auto",
-        solver: Literal["adam", "sgd"] = "adam",
+        solver: Literal["auto", "adam", "sgd"] = "auto",
         learning_rate: float | Auto = "auto",
         batch_size: int | Auto = "auto",
         max_iter: int | Auto = "auto",
@@ -129,6 +135,7 @@ class FairRegressor(Regressing, NetworkEstimator):
         self.power = power
         self.criterion = criterion
         self.grouping = grouping
+        self.offset = offset
         self.kernel = kernel
         self.bandwidth = bandwidth
         self.hidden_layer_sizes = hidden_layer_sizes
@@ -173,12 +180,15 @@ class FairRegressor(Regressing, NetworkEstimator):
         self
         """
         with unchanged_on_failure(self):
-            self._learn_chunk(X, y, Metadata(sensitive_features, control_features), group_labels)
+            metadata = Metadata(
+                sensitive_features=sensitive_features, control_features=control_features
+            )
+            self._learn_chunk(X, y, metadata, group_labels)
         return self
 
     @property
     def coef_(self) -> np.ndarray:
-        """A linear model's weights, of shape (n_features,), before any log link."""
+        """A linear model's weights, of shape (n_features,), before any link. An offset's is 1."""
         return self._linear_layer()[0][0]
 
     @property

@@ -1,75 +1,89 @@
-"""Choose λ by cross-validation against a fairness budget."""
+"""Find by cross-validation the best model whose unfairness is within a budget."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, MetaEstimatorMixin
+from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone, is_classifier
 from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from fairipm._data.checks import check_share
-from fairipm._data.problem import Metadata
+from fairipm._data.checks import check_share, make_rng
+from fairipm._data.frames import count_rows
+from fairipm._data.metadata import Metadata, drop_weightless
 from fairipm._progress import progress_bar
-from fairipm._selection.candidates import read_budgets
 from fairipm._selection.certificate import Certifier
-from fairipm._selection.gauge import Gauge, measured_as
+from fairipm._selection.evaluator import Evaluator, OwnEvaluator
 from fairipm._selection.path import resolve_fairness_weights
-from fairipm._selection.pipelines import fair_step, fairness_weight_name, last_step, transformed
+from fairipm._selection.pipelines import fair_step, last_step, parameter_name, transformed
 from fairipm._selection.results import record
-from fairipm._selection.scoring import score
+from fairipm._selection.scoring import Scoring, score
 from fairipm._selection.search import Search
-from fairipm._selection.splits import Data
-from fairipm._state import VersionedEstimator, unchanged_on_failure
-from fairipm._types import Auto, Columns, MatrixLike
+from fairipm._selection.splits import Data, runs_forward, within
+from fairipm._state import VersionedEstimator, remember_parameters, unchanged_on_failure
+from fairipm._types import Auto, Budget, Columns, MatrixLike, Seed
 from fairipm._warnings import held_warnings, warn
-from fairipm.metrics._scorers import FairnessScorer, MetricName, as_scorer
+from fairipm._wrappers import declined
+from fairipm.metrics._responses import describe
+from fairipm.metrics._scorers import FairnessScorer, MetricLike, metric_settings, model_settings
+from fairipm.metrics._specification import Specification, resolve
 
 
 def _estimator_has(name: str) -> Callable[[Any], bool]:
-    return lambda search: hasattr(search.estimator, name)
+    return lambda search: hasattr(getattr(search, "best_estimator_", search.estimator), name)
 
 
 class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
     """Find the best model whose unfairness is within a budget.
 
+    Around a boosting estimator that has a `max_unfairness`, it tightens that training budget until
+    the real one holds on validation rows. Around any other it searches λ.
+
     Unfairness is measured under the estimator's own criterion and grouping: first on the folds'
-    validation rows, and then on the refitted model itself. The larger figure counts, and a model
-    that turns out to be over the budget gives way to the next best. Scores that differ only by
-    noise are ranked by validation loss. If nothing meets the budget, the search warns and takes the
-    best score within one standard error of the lowest unfairness.
+    validation rows, and then on the refitted model itself. The larger figure counts. Scores that
+    differ only by noise are ranked by validation loss. If a budget cannot be met, the search warns,
+    and takes the best model that meets the other budgets and comes nearest to that one.
 
     That makes the budget an estimate. With `confidence_level` it becomes a guarantee.
 
     Parameters
     ----------
     estimator : fair estimator, or a pipeline or TransformedTargetRegressor that ends in one
-    max_unfairness : float or dict
-        The budget, above 0, or `{attribute: budget}` for every attribute of the grouping.
-    metric : str or fairness scorer, default="kolmogorov"
-        A metric's name, or a scorer from `make_fairness_scorer`. A scorer's `criterion`,
-        `grouping` and columns, if it has them, decide what is measured.
+    max_unfairness : float, dict or None, default=None
+        The budget, above 0, or `{attribute: budget}` for every attribute of the grouping. By
+        default it is the estimator's.
+    metric : str, fairness scorer, function or None, default=None
+        A metric as in `make_fairness_scorer`, or a scorer from it, whose `criterion`, `grouping`
+        and columns then decide what is measured. By default it is the estimator's, or else
+        "kolmogorov".
     fairness_weights : "auto", int or list of float, default="auto"
         "auto" places the values of λ where the budget is crossed, and goes up to 10,000 as long as
-        that helps. A count gives 0 and a log grid from 0.05 to 50.
+        that helps. A count gives 0 and a log grid from 0.05 to 50. Only for a search of λ.
     scoring : str, scorer or None, default=None
         The score to maximise. By default it is accuracy, R², or under a Poisson, Gamma or Tweedie
         loss the share of deviance explained. A scorer gets the weights if it takes them, and the
         groups if it asks for them.
     cv : int, splitter or list of splits, default=5
-        A count gives shuffled folds, with a fixed seed, stratified by group and class. They keep
-        each of `groups` whole, if `fit` gets those.
+        A count gives shuffled folds, stratified by group and class. They keep each of `groups`
+        whole, if `fit` gets those.
     confidence_level : float, default=None
         Certify the budget on rows that the returned model never trained on. The chance that a
         model is certified while its true unfairness is over the budget is at most 1 minus this, at
         any sample size. It needs the Kolmogorov or ratio metric, and known groups.
     certify_size : float, default=0.25
-        The share of the rows, or of `groups`, that is held out to certify.
+        The share of the rows, or of `groups`, that is held out to certify. If `cv` only looks
+        forward, as `TimeSeriesSplit` does, these are the last rows.
     n_jobs : int or None, default=None
         The number of folds to run at once, through joblib.
+    random_state : int, RandomState or None, default=None
+        Seeds the folds and the rows held out. None is a fixed seed. Which rows are held out does
+        not depend on their order.
     verbose : bool, default=False
         Show a progress bar.
 
@@ -78,7 +92,8 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
     best_estimator_ : estimator
         The chosen model, refitted on all rows but any held out to certify.
     best_params_ : dict
-        Its `fairness_weight`, under the name that `set_params` takes.
+        Its `fairness_weight` or its training `max_unfairness`, under the name that `set_params`
+        takes. A budget of infinity is the ordinary model.
     best_index_ : int
         Its position in `cv_results_`.
     best_score_ : float
@@ -90,17 +105,22 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         The unfairness that a fair model would exceed one time in twenty on the validation rows.
     certified_ : bool
         Whether the budget is certified. It is False without `confidence_level`.
+    certificate_ : dict or None
+        With `confidence_level`, what a certificate covers: the `attributes` with their `groups`,
+        the `control_levels`, and the `bin_edges` of a numeric target.
     unfairness_bound_ : float
-        The chosen model's upper confidence bound at the worst attribute, or NaN if there is none.
+        The bound that was tested against the budget, at the worst attribute, or NaN. The model was
+        chosen by it, so what is guaranteed is the budget, and not this smaller figure.
     fit_metadata_ : list of str or None
         Which of `sensitive_features`, `control_features` and `sample_weight` were passed to `fit`.
         None for a search that was saved in format 1.
     fit_warnings_ : list of str
         The fairness warnings that `fit` issued.
     cv_results_ : dict of arrays
-        An entry for each λ under these keys:
+        An entry for each candidate under these keys:
 
-        - `fairness_weight`, `params`, and `outcome`, which says why it was or was not chosen;
+        - `fairness_weight` or `max_unfairness`, `params`, and `outcome`, which says why it was or
+          was not chosen;
         - `mean_test_score`, `std_test_score`, `split<k>_test_score` and `mean_test_loss`;
         - `validation_unfairness`, `training_unfairness` (NaN unless it was refitted), and
           `unfairness`, the larger of the two. With several attributes, each also has its
@@ -127,19 +147,21 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
 
     best_estimator_: Any
     fit_warnings_: list[str]
+    _searched_as: dict[str, Any]
 
     def __init__(
         self,
         estimator: BaseEstimator,
         *,
-        max_unfairness: float | Mapping[Hashable, float],
-        metric: MetricName | FairnessScorer = "kolmogorov",
+        max_unfairness: Budget | None = None,
+        metric: MetricLike | None = None,
         fairness_weights: Auto | int | Sequence[float] = "auto",
-        scoring: str | Callable[..., float] | None = None,
+        scoring: Scoring = None,
         cv: int | BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]] | None = 5,
         confidence_level: float | None = None,
         certify_size: float = 0.25,
         n_jobs: int | None = None,
+        random_state: Seed = None,
         verbose: bool = False,
     ) -> None:
         self.estimator = estimator
@@ -151,6 +173,7 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         self.confidence_level = confidence_level
         self.certify_size = certify_size
         self.n_jobs = n_jobs
+        self.random_state = random_state
         self.verbose = verbose
 
     def fit(
@@ -179,50 +202,113 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         -------
         self
         """
-        metadata = Metadata(sensitive_features, control_features, sample_weight)
+        metadata = Metadata(
+            sensitive_features=sensitive_features,
+            control_features=control_features,
+            sample_weight=sample_weight,
+        )
         with unchanged_on_failure(self):
             with held_warnings() as messages:
-                search, certifier = self._set_up(Data.checked(X, y, metadata, groups))
+                data = Data.checked(X, y, metadata, groups)
+                n_given = len(data.y) if sample_weight is None else count_rows(sample_weight)
+                search = self._set_up(data, within(self.cv, n_given, metadata.counted_rows()))
                 with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
                     chosen = search.run(tick)
-                name, is_sorted = (
-                    fairness_weight_name(self.estimator),
-                    isinstance(self.fairness_weights, str),
-                )
-                self.__dict__.update(record(search.candidates, chosen, certifier, name, is_sorted))
+                name = parameter_name(self.estimator, search.proposer.parameter)
+                self.__dict__.update(record(search, chosen, name))
+            specification = search.candidates.evaluator.specification
+            self._searched_as = {
+                "specification": deepcopy(vars(specification)),
+                "scoring": self.scoring,
+            }
+            remember_parameters(self)
+            vars(self)["_parameters"]["estimator"] = clone(self.estimator)
             self.fit_metadata_, self.fit_warnings_ = list(metadata.given()), messages
             warn(*messages)
         return self
 
-    def _set_up(self, data: Data) -> tuple[Search, Certifier | None]:
+    def __fair_search__(self) -> tuple[Specification, Scoring]:
+        """Return what the fit measured and maximised, whatever the parameters have become since."""
+        check_is_fitted(self, "best_estimator_")
+        return Specification(**self._searched_as["specification"]), self._searched_as["scoring"]
+
+    def _specify(self, classes: np.ndarray | None) -> Specification:
+        estimator = clone(self.estimator)  # which may have been fitted with other parameters
+        inherited = [describe(estimator, classes), *model_settings(estimator)]
+        own = metric_settings(self.metric) | {"max_unfairness": self.max_unfairness}
+        specification = resolve(*inherited, own)
+        if getattr(fair_step(estimator), "max_unfairness", None) is not None:
+            trained = resolve(*inherited, {"max_unfairness": self.max_unfairness})
+            if specification != trained or not _is_auto(self.fairness_weights):
+                raise ValueError(
+                    "The estimator has a budget, so the search takes its metric and varies that "
+                    "budget. Leave out the search's metric and fairness_weights, or set the "
+                    "estimator's max_unfairness to None to search λ."
+                )
+        if specification.max_unfairness is None:
+            raise ValueError(
+                "FairSearchCV needs a budget. Pass max_unfairness to it, or to the estimator."
+            )
+        return specification
+
+    def _set_up(self, data: Data, cv: Any) -> Search:
+        fair_step(self.estimator)
         if isinstance(self.scoring, list | tuple | set | dict):
             raise ValueError(f"scoring must be a single name or scorer; got {self.scoring!r}.")
-        is_auto = isinstance(self.fairness_weights, str) and self.fairness_weights == "auto"
+        is_auto = _is_auto(self.fairness_weights)
         fixed = None if is_auto else resolve_fairness_weights(self.fairness_weights)
         check_share("certify_size", self.certify_size)
-        defaults = measured_as(fair_step(self.estimator))
-        gauge, certifier = Gauge(as_scorer(self.metric), defaults, self.estimator, data), None
-        if gauge.people.controls is not None and data.metadata.control_features is None:
+        seed = 0 if self.random_state is None else int(make_rng(self.random_state).integers(2**31))
+
+        specification = self._specify(np.unique(data.y) if is_classifier(self.estimator) else None)
+        unwanted = (
+            declined(self.metric, "score") if isinstance(self.metric, FairnessScorer) else set()
+        )
+        kind = Evaluator if isinstance(specification.metric, str) else OwnEvaluator
+        evaluator, certifier = kind(specification, data, unwanted), None
+        if evaluator.encoded.controls is not None and data.metadata.control_features is None:
             warn(
                 "The metric compares the groups within its control_columns, but the model trains "
                 "without them, toward parity over all rows. Pass control_features= to fit as well."
             )
-        budgets = read_budgets(self.max_unfairness, gauge.people.names)
         if self.confidence_level is not None:
             check_share("confidence_level", self.confidence_level)
-            certifier = Certifier(gauge, data.clusters, self.certify_size, self.confidence_level)
-        options: dict[str, Any] = {"scoring": self.scoring, "cv": self.cv, "n_jobs": self.n_jobs}
-        search = Search(
-            self.estimator, data, gauge, budgets, certifier, fairness_weights=fixed, **options
+            certifier = Certifier(
+                evaluator,
+                data,
+                share=self.certify_size,
+                level=self.confidence_level,
+                seed=seed,
+                holds_last_rows=runs_forward(cv, data),
+            )
+        return Search(
+            self.estimator,
+            data,
+            evaluator,
+            certifier,
+            fairness_weights=fixed,
+            scoring=self.scoring,
+            cv=cv,
+            n_jobs=self.n_jobs,
+            seed=seed,
         )
-        return search, certifier
 
     def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
+        is_fitted = "best_estimator_" in state
         if version < 2:
             state = {"confidence_level": None, "certify_size": 0.25, **state}
-            if "best_estimator_" in state:
+            if is_fitted:
                 state |= {"certified_": False, "unfairness_bound_": np.nan}
                 state |= {"fit_metadata_": None, "fit_warnings_": []}
+        if version < 3:
+            state = {"random_state": None, **state}
+            if is_fitted:
+                # Those formats kept only the parameters, and not what a certificate covers.
+                model = state["best_estimator_"]
+                own = metric_settings(state["metric"]) | {"max_unfairness": state["max_unfairness"]}
+                specification = resolve(describe(model), *model_settings(model), own)
+                searched_as = {"specification": vars(specification), "scoring": state["scoring"]}
+                state |= {"certificate_": None, "_searched_as": searched_as, "_parameters": None}
         return state
 
     def predict(self, X: MatrixLike) -> np.ndarray:
@@ -249,13 +335,16 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         control_features: Columns | None = None,
     ) -> float:
         """Return the chosen model's score under `scoring`, which gets the groups if it asks."""
-        model, metadata = (
-            self._best(),
-            Metadata(sensitive_features, control_features, sample_weight),
+        model, (_, scoring) = self._best(), self.__fair_search__()
+        metadata = Metadata(
+            sensitive_features=sensitive_features,
+            control_features=control_features,
+            sample_weight=sample_weight,
         )
-        if not callable(self.scoring):  # so that no transformer need have declared its weights
+        metadata, (X, y) = drop_weightless(metadata, X=X, y=y)
+        if not callable(scoring):  # so that no transformer need have declared its weights
             model, X = last_step(model), transformed(model, X, metadata)
-        return score(self.scoring, model, X, y, metadata)
+        return score(scoring, model, X, y, metadata)
 
     @property
     def classes_(self) -> np.ndarray:
@@ -277,4 +366,8 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         return self.best_estimator_
 
     def __sklearn_tags__(self) -> Tags:
-        return get_tags(self.estimator)
+        return get_tags(getattr(self, "best_estimator_", self.estimator))
+
+
+def _is_auto(fairness_weights: object) -> bool:
+    return isinstance(fairness_weights, str) and fairness_weights == "auto"

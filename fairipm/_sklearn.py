@@ -8,8 +8,8 @@ from typing import Any
 # ScoringMonitor takes a bare scorer only if it derives from this. Any other must return a dict.
 from sklearn.metrics._scorer import _BaseScorer
 
-# Documented for developers despite its name. It takes rows of any container that we accept.
-from sklearn.utils import _safe_indexing as take_rows
+# Documented for developers despite its name. It takes rows of arrays, lists and pandas objects.
+from sklearn.utils import _safe_indexing as indexed
 
 try:
     from sklearn.callback import CallbackSupportMixin, with_callbacks
@@ -27,7 +27,7 @@ __all__ = [
     "Scorer",
     "callback_context",
     "has_callbacks",
-    "take_rows",
+    "indexed",
     "takes_sample_weight",
     "with_callbacks",
 ]

@@ -7,7 +7,7 @@ from typing import Any
 from sklearn.base import BaseEstimator
 
 # Raise this, and extend `_migrate`, whenever parameters or fitted attributes change.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _KEY = "_fairipm_format"
 
 
@@ -30,6 +30,15 @@ class VersionedEstimator(BaseEstimator):
     def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
         """Return a state that was saved in format `version` as the current format has it."""
         return state
+
+
+def remember_parameters(estimator: BaseEstimator) -> None:
+    """Keep the parameters that a fit used, for a page that must describe the fitted model."""
+    vars(estimator)["_parameters"] = estimator.get_params(deep=False)
+
+
+def fitted_parameters(estimator: BaseEstimator) -> dict[str, Any]:
+    return getattr(estimator, "_parameters", None) or estimator.get_params(deep=False)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from fairipm._base import FairEstimator
 from fairipm._data.checks import check_count, check_values, quoted
 from fairipm._data.groups import warn_of_lookalikes
-from fairipm._data.strata import Strata, make_strata, positive_class
+from fairipm._data.strata import positive_class
 from fairipm._objective.losses import CrossEntropy, Loss, has_log_link, regression_loss
 from fairipm._types import MatrixLike
 
@@ -60,10 +60,6 @@ class Classifying(ClassifierMixin, FairEstimator):
             )
         return np.array([position[label] for label in labels.tolist()], dtype=np.int32)[codes]
 
-    def _make_strata(self, target: np.ndarray, weights: np.ndarray | None) -> Strata:
-        classes = self.classes_.tolist()
-        return make_strata(self.criterion, target, None, classes=classes, pos_label=self.pos_label)
-
 
 class Regressing(RegressorMixin, FairEstimator):
     loss: str
@@ -76,12 +72,12 @@ class Regressing(RegressorMixin, FairEstimator):
         return self._loss().predict(raw)
 
     def _loss(self) -> Loss:
-        return regression_loss(self.loss, self.power)
+        return regression_loss(self._trained_as["loss"], self._trained_as["power"])
 
     def _check_params(self) -> None:
         super()._check_params()
         check_count("n_strata", self.n_strata)
-        self._loss()
+        regression_loss(self.loss, self.power)
 
     def _encode_target(self, y: np.ndarray) -> np.ndarray:
         try:
@@ -95,9 +91,6 @@ class Regressing(RegressorMixin, FairEstimator):
         target = check_values("y", numbers)
         self._loss().check_target(target)
         return target
-
-    def _make_strata(self, target: np.ndarray, weights: np.ndarray | None) -> Strata:
-        return make_strata(self.criterion, target, weights, classes=None, n_strata=self.n_strata)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

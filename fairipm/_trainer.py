@@ -8,7 +8,7 @@ Tick = Callable[[float], None]
 
 
 class Run(Protocol):
-    """Models in training, one for each λ."""
+    """Models in training, one for each λ, or each budget."""
 
     n_rounds: int  # epochs, or rounds of boosting
 
@@ -20,9 +20,9 @@ class Run(Protocol):
 
 
 class Trainer(Protocol):
-    """Holds the work that all values of λ share. It can be pickled between runs."""
+    """Holds the work that all values share. It can be pickled between runs."""
 
     # Whether a run of many values costs much less than a run for each.
     stacks: bool
 
-    def start(self, fairness_weights: Sequence[float]) -> Run: ...
+    def start(self, values: Sequence[Any], /) -> Run: ...

@@ -13,7 +13,6 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fairipm._data.checks import (
     MOST_CLASSES,
-    check_alignment,
     check_count,
     check_no_times,
     check_values,
@@ -22,6 +21,8 @@ from fairipm._data.checks import (
     quoted,
 )
 from fairipm._data.features import describe_columns
+from fairipm._data.frames import to_pandas
+from fairipm._data.metadata import Metadata, drop_weightless
 from fairipm._state import VersionedEstimator, unchanged_on_failure
 
 _X_RULES = {"dtype": (np.float64, np.float32), "ensure_all_finite": "allow-nan"}
@@ -73,16 +74,15 @@ class TreeBinEncoder(TransformerMixin, VersionedEstimator):
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Find the splits. Text, or up to 20 whole numbers, in `y` are taken as class labels."""
         check_count("max_bins", self.max_bins, low=2)
-        check_alignment(X=X, y=y, sample_weight=sample_weight)
-        check_no_times(X)
+        metadata, (counted, y) = drop_weightless(Metadata(sample_weight=sample_weight), X=X, y=y)
         with unchanged_on_failure(self):
-            # scikit-learn's checks expect its own message for a y of None.
-            data, target = validate_data(self, X, None if y is None else _check_y(y), **_X_RULES)
-            weights = check_weights(sample_weight, len(target))
             # Rows of weight zero count here alone, or fit_transform would refuse its own input.
-            self.has_missing_ = np.isnan(data).any(axis=0)
-            if weights is not None:
-                data, target, weights = data[weights > 0], target[weights > 0], weights[weights > 0]
+            all_rows = validate_data(self, _check_X(X), **_X_RULES)
+            self.has_missing_ = np.isnan(all_rows).any(axis=0)
+            # scikit-learn's checks expect its own message for a y of None.
+            given = None if y is None else _check_y(y)
+            data, target = validate_data(self, _check_X(counted), given, **_X_RULES)
+            weights = check_weights(metadata.sample_weight, len(target))
             if target.dtype.kind not in "iuf" or few_whole_numbers(target):
                 kind, target = DecisionTreeClassifier, np.unique(target, return_inverse=True)[1]
             else:  # standardised, because a tree's sums of squares lose a spread under an offset
@@ -97,8 +97,7 @@ class TreeBinEncoder(TransformerMixin, VersionedEstimator):
     def transform(self, X: ArrayLike) -> np.ndarray:
         """Return, for each column in turn, its standardised value and its indicators."""
         check_is_fitted(self)
-        check_no_times(X)
-        data = validate_data(self, X, reset=False, **_X_RULES)
+        data = validate_data(self, _check_X(X), reset=False, **_X_RULES)
         missing = np.isnan(data)
         if (unexpected := missing.any(axis=0) & ~self.has_missing_).any():
             names = getattr(self, "feature_names_in_", np.arange(self.n_features_in_))
@@ -144,6 +143,12 @@ class TreeBinEncoder(TransformerMixin, VersionedEstimator):
         if version < 2 and "thresholds_" in state:
             return {**state, "has_missing_": np.zeros(len(state["thresholds_"]), dtype=bool)}
         return state
+
+
+def _check_X(X: ArrayLike) -> Any:
+    X = to_pandas(X)
+    check_no_times(X)
+    return X
 
 
 def _check_y(y: ArrayLike) -> np.ndarray:

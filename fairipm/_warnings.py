@@ -16,10 +16,10 @@ class FairnessWarning(UserWarning):
     """A fairness result was produced, but may not mean what it appears to."""
 
 
-def warn(*messages: str) -> None:
-    """Issue each message as a `FairnessWarning` that points at the user's own line."""
+def warn(*messages: str, category: type[Warning] = FairnessWarning) -> None:
+    """Issue each message so that it points at the user's own line. Only ours can be held back."""
     held = _held.get()
-    if held is not None:
+    if held is not None and category is FairnessWarning:
         held += [message for message in dict.fromkeys(messages) if message not in held]
         return
     frame: FrameType = sys._getframe()
@@ -27,7 +27,7 @@ def warn(*messages: str) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _GO_BETWEENS:
         frame, level = frame.f_back, level + 1
     for message in messages:
-        warnings.warn(message, FairnessWarning, stacklevel=level)
+        warnings.warn(message, category, stacklevel=level)
 
 
 @contextmanager

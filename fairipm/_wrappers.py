@@ -26,9 +26,18 @@ def nested(estimator: Any) -> Iterator[Any]:
 
 
 def inner_value(estimator: Any, name: str) -> Any:
-    """Return the outermost attribute of this name that is not None."""
-    values = (getattr(step, name, None) for step in nested(estimator))
-    return next((value for value in values if value is not None), None)
+    """Return the outermost attribute of this name that is not None, as it was when fitted."""
+    for step in nested(estimator):
+        settings = step.__fair_settings__() if hasattr(step, "__fair_path__") else {}
+        if (value := settings.get(name, getattr(step, name, None))) is not None:
+            return value
+    return None
+
+
+def trained_with(estimator: Any) -> dict[str, Any]:
+    """Return the parameters that say what the fair estimator inside was trained for, if any."""
+    inner = next((step for step in nested(estimator) if hasattr(step, "__fair_path__")), None)
+    return {} if inner is None else inner.__fair_settings__()
 
 
 def is_routing_on() -> bool:

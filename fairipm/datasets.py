@@ -8,8 +8,7 @@ import numpy as np
 from sklearn.utils import check_random_state
 
 from fairipm._data.checks import check_count, check_number
-
-Seed = int | np.random.RandomState | None
+from fairipm._types import Seed
 
 __all__ = ["make_biased_labels", "make_hiring", "make_max_affine"]
 
@@ -29,7 +28,7 @@ def make_hiring(n_samples: int = 1000, *, random_state: Seed = None) -> Dataset:
     >>> X.shape
     (100, 2)
     """
-    rng = check_random_state(random_state)
+    rng = _random_state(random_state)
     X, group = _features(rng, n_samples, 1)
     return X, np.where(group == 1, X[:, 0], rng.uniform(size=n_samples)), group
 
@@ -51,7 +50,7 @@ def make_biased_labels(
     0.4
     """
     check_number("noise", noise)
-    rng = check_random_state(random_state)
+    rng = _random_state(random_state)
     X, group = _features(rng, n_samples, 2)
     truth = 2 * X[:, 0] + np.sin(2 * np.pi * X[:, 1]) + noise * rng.normal(size=n_samples)
     return X, truth + bias * (2 * group - 1), group
@@ -69,10 +68,17 @@ def make_max_affine(n_samples: int = 1000, *, random_state: Seed = None) -> Data
     >>> X.shape
     (100, 10)
     """
-    rng = check_random_state(random_state)
+    rng = _random_state(random_state)
     slopes = rng.uniform(-2, 2, size=(10, 5))
     X, group = _features(rng, n_samples, 9)
     return X, (X @ slopes).max(axis=1), group
+
+
+def _random_state(random_state: Seed) -> np.random.RandomState:
+    # RandomState's stream never changes, so an integer gives the same data with any NumPy.
+    if isinstance(random_state, np.random.Generator):
+        return np.random.RandomState(random_state.bit_generator)
+    return check_random_state(random_state)
 
 
 def _features(

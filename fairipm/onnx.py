@@ -6,12 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.model_selection import TunedThresholdClassifierCV
 
+from fairipm._boosting import FairBoostingClassifier, FairBoostingRegressor
 from fairipm._classifier import FairClassifier
-from fairipm._objective.losses import regression_loss
+from fairipm._data.groups import column_position
+from fairipm._objective.losses import has_log_link
 from fairipm._regressor import FairRegressor
 from fairipm._search import FairSearchCV
 from fairipm._tree_bins import TreeBinEncoder
+from fairipm._warnings import warn
+from fairipm._wrappers import nested
 
 if TYPE_CHECKING:
     from skl2onnx.common._container import ModelComponentContainer
@@ -25,7 +30,8 @@ def register() -> None:
 
     Afterwards `skl2onnx.to_onnx` and `skl2onnx.convert_sklearn` accept a fitted `FairClassifier`,
     `FairRegressor` or `TreeBinEncoder`, alone or in a pipeline. A fitted `FairSearchCV` is
-    converted as its `best_estimator_`. Calling this again does no harm.
+    converted as its `best_estimator_`. Calling this again does no harm. Boosted trees are refused,
+    with the way to convert their `booster_`.
 
     Raises
     ------
@@ -35,8 +41,8 @@ def register() -> None:
     Notes
     -----
     The outputs follow skl2onnx's conventions. A classifier gives labels and probabilities, and
-    takes the options `zipmap` and `output_class_labels`. Labels that are not text come back as
-    integers. A regressor gives one column.
+    takes the options `zipmap`, `output_class_labels` and `raw_scores`. Labels that are not text
+    come back as integers. A regressor gives one column.
 
     Each of our steps computes in float64, as it does in Python, and rounds its result to the type
     of its input. So the runtime must support float64, even for float32 input. ONNX's maps hold
@@ -70,6 +76,7 @@ def register() -> None:
     options = {
         "zipmap": [True, False, "columns"],
         "output_class_labels": [False, True],
+        "raw_scores": [False, True],  # by which a calibrator asks for `decision_function`
         "nocl": [False],  # skl2onnx's ZipMap asks every classifier for it
     }
 
@@ -82,6 +89,8 @@ def register() -> None:
     # The parser replaces the search, so these never run. But only a converter may take options.
     unused = lambda operator: None, lambda scope, operator, container: None
     add(FairSearchCV, *unused, options=options, parser=_parse_search)
+    for kind in FairBoostingClassifier, FairBoostingRegressor:
+        add(kind, *unused, options=options, parser=_refuse_trees)
 
 
 class _Graph:
@@ -123,11 +132,19 @@ class _Graph:
 
 def _raw_output(graph: _Graph, operator: Operator) -> str:
     model, out = operator.raw_operator, graph.read(operator.inputs)
+    offset, key = None, model.__fair_settings__()["offset"]
+    if key is not None:
+        columns = np.arange(model.n_features_in_, dtype=np.int64)
+        position = column_position(
+            list(getattr(model, "feature_names_in_", columns)), key, "offset", "X"
+        )
+        offset = graph.node("Gather", out, columns[[position]], axis=1)
+        out = graph.node("Gather", out, np.delete(columns, position), axis=1)
     for depth, (coef, intercept) in enumerate(zip(model.coefs_, model.intercepts_, strict=True)):
         if depth:  # not Relu, which a runtime may let turn NaN into 0
             out = graph.node("Where", graph.node("Less", out, 0.0), 0.0, out)
         out = graph.node("Add", graph.node("MatMul", out, coef), intercept)
-    return out
+    return out if offset is None else graph.node("Add", out, offset)
 
 
 def _convert_classifier(
@@ -135,12 +152,39 @@ def _convert_classifier(
 ) -> None:
     graph, classes = _Graph(scope, container), operator.raw_operator.classes_
     logits = _raw_output(graph, operator)
+    margins = logits
     if len(classes) == 2:  # the logistic function of z is the softmax of (0, z)
+        margins = graph.node("Mul", logits, [-1.0, 1.0])
         logits = graph.node("Mul", logits, [0.0, 1.0])
     best = graph.node("ArgMax", logits, axis=1, keepdims=0)
     labels = classes.astype(object if _is_text(classes) else np.int64)
     graph.write(graph.node("Gather", labels, best), operator.outputs[0])
-    graph.write(graph.node("Softmax", logits, axis=1), operator.outputs[1])
+    is_raw = container.get_options(operator.raw_operator, {"raw_scores": False})["raw_scores"]
+    is_raw |= _check_wrappers(scope, operator.raw_operator)
+    graph.write(margins if is_raw else graph.node("Softmax", logits, axis=1), operator.outputs[1])
+
+
+def _check_wrappers(scope: Scope, model: FairClassifier) -> bool:
+    """Object to wrappers that skl2onnx converts wrongly, and tell whether one wants logits.
+
+    Its calibrator asks only the model that it wraps directly, so not one at the end of a pipeline.
+    """
+    wants_logits = False
+    for wrapper in (each.raw_operator for each in scope.operators.values()):
+        if isinstance(wrapper, TunedThresholdClassifierCV) and model in nested(wrapper):
+            raise ValueError(
+                "skl2onnx ignores the threshold of TunedThresholdClassifierCV, so the graph's "
+                "labels would differ. Convert its estimator_, and apply best_threshold_ yourself."
+            )
+        fitted = getattr(wrapper, "calibrated_classifiers_", [])
+        if any(model in nested(each.estimator) for each in fitted):
+            wants_logits = True
+            if wrapper.method != "sigmoid":
+                warn(
+                    f"skl2onnx only approximates a calibrator with method={wrapper.method!r}, so "
+                    "the graph's probabilities and some labels will differ. Use method='sigmoid'."
+                )
+    return wants_logits
 
 
 def _convert_regressor(
@@ -148,8 +192,9 @@ def _convert_regressor(
 ) -> None:
     graph = _Graph(scope, container)
     out = _raw_output(graph, operator)
-    link = regression_loss(operator.raw_operator.loss, operator.raw_operator.power).link
-    inverse = {"identity": "Identity", "log": "Exp"}[link]
+    inverse = (
+        "Exp" if has_log_link(operator.raw_operator.__fair_settings__()["loss"]) else "Identity"
+    )
     graph.write(graph.node(inverse, out), operator.outputs[0])
 
 
@@ -209,6 +254,16 @@ def _parse_search(
     if options := scope.get_options(search):
         scope.add_options(id(search.best_estimator_), options)
     return _parse_sklearn(scope, search.best_estimator_, inputs, custom_parsers=custom_parsers)
+
+
+def _refuse_trees(
+    scope: Scope, model: object, inputs: list[Variable], custom_parsers: Any = None
+) -> list[Variable]:
+    raise ValueError(
+        f"skl2onnx cannot convert a {type(model).__name__}, but onnxmltools converts its booster: "
+        "onnxmltools.convert_lightgbm(model.booster_, initial_types=...). Feed that graph "
+        "model.booster_input(X). The manual's page on saving and serving has an example."
+    )
 
 
 def _is_text(classes: np.ndarray) -> bool:

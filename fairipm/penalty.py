@@ -8,7 +8,6 @@ from jax.typing import ArrayLike
 
 from fairipm._data.checks import check_count, check_option
 from fairipm._objective.kernels import KERNELS, pair_weights
-from fairipm._types import KernelName
 
 __all__ = ["kernel_penalty"]
 
@@ -19,7 +18,7 @@ def kernel_penalty(
     groups: ArrayLike,
     *,
     n_groups: int = 2,
-    kernel: KernelName = "energy",
+    kernel: str = "energy",
     bandwidth: ArrayLike = 1.0,
     unbiased: bool = True,
 ) -> Array:

@@ -37,6 +37,8 @@ def scores(model, X):
 
 def gram(a, b, kernel, bandwidth, xp=np):
     gap = xp.abs(a[:, None] - b[None, :])
+    if kernel == "linear":
+        return a[:, None] * b[None, :]
     if kernel == "energy":
         return xp.abs(a)[:, None] + xp.abs(b)[None, :] - gap
     return xp.exp(-gap / bandwidth if kernel == "laplacian" else -(gap**2) / (2 * bandwidth**2))

@@ -22,8 +22,9 @@ LAYERS = [
     "_types _warnings _trainer _progress _sklearn _state _wrappers",
     "_data _grouping",
     "_objective",
-    "_network _trees penalty datasets",
+    "_network penalty datasets",
     "metrics",
+    "_trees",
     "_base _tasks _network_base _boosting_base _classifier _regressor _boosting _tree_bins",
     "_budget _selection _search",
     "plot audit onnx __init__",
@@ -60,7 +61,10 @@ def test_imports(name):
         if library == "fairipm":
             assert LEVEL[rest[0]] <= LEVEL[top]
         elif library == "sklearn":
-            assert top not in ("_data", "_objective", "_network", "_trees") or "table" in name
+            assert top not in ("_data", "_objective", "_network", "_trees") or name in (
+                "_trees/table.py",
+                "_network/finish.py",
+            )
             assert name == "_sklearn.py" or not any(map(is_private, rest))
 
 

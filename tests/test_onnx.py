@@ -89,8 +89,8 @@ def test_regressor_with_a_large_offset(hidden, dtype):
 
 
 def test_a_loss_with_a_log_link():
-    model = FairRegressor(hidden_layer_sizes=(), **SMALL).fit(X, np.exp(VALUE / 4))
-    model.loss = "poisson"
+    model = FairRegressor(loss="poisson", hidden_layer_sizes=(), **SMALL).fit(X, np.exp(VALUE / 4))
+    model.loss = "squared_error"  # which changes nothing until the next fit
     expected = np.exp(X @ model.coefs_[0] + model.intercepts_[0])
     assert_close(run(model, X)[0], expected, np.float64)
 

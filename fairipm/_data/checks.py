@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fairipm._data.frames import to_pandas
 from fairipm._warnings import warn
 
 # More distinct whole numbers than this are taken for a count or a score, not for class labels.
 MOST_CLASSES = 20
+# What pandas calls the contents of a column of dates or times.
+_TIMES = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period")
 # The largest value of each size argument. They lie above real use, and turn a slip of the finger
 # into an error before it fills the memory or runs for days. docs/inputs.md lists them.
 LIMITS = {
@@ -93,7 +96,7 @@ def as_array(values: Any) -> np.ndarray:
     elif isinstance(values, np.ma.MaskedArray):
         array = np.ma.filled(values.astype(object), np.nan)
     else:
-        array = np.asarray(values)
+        array = np.asarray(to_pandas(values))
     if array.dtype.kind == "T":  # NumPy's variable-width text, which pandas does not know
         array = array.astype(object)
     if array.dtype == object and not pd.isna(array).any():
@@ -116,7 +119,7 @@ def check_values(name: str, values: Any) -> np.ndarray:
     return array[:, 0] if array.shape[1:] == (1,) else array
 
 
-def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray | None:
+def check_weights(sample_weight: Any, n_rows: int | None) -> np.ndarray | None:
     """Return the weights as floats, or None if they are absent or all equal."""
     if sample_weight is None:
         return None
@@ -126,7 +129,8 @@ def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray | None:
             "sample_weight must hold one number a row; "
             f"got shape {weights.shape} and dtype {weights.dtype}."
         )
-    check_length("sample_weight", len(weights), n_rows)
+    if n_rows is not None:
+        check_length("sample_weight", len(weights), n_rows)
     reject_rows("sample_weight", weights < 0, "negative values", "Use 0 to leave a row out.")
     if not weights.any():
         raise ValueError("sample_weight is all zero. Give some rows a weight above zero.")
@@ -139,21 +143,19 @@ def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray | None:
 
 def check_no_times(X: Any) -> None:
     """Refuse dates and durations, which would convert to counts of an arbitrary unit."""
-    if hasattr(X, "columns") and hasattr(X, "dtypes"):
-        names = [name for name, dtype in zip(X.columns, X.dtypes, strict=True) if _is_time(dtype)]
+    if isinstance(X, pd.DataFrame):
+        names = [name for name, column in X.items() if holds_times(column)]
         what = f"the non-numeric column(s) {quoted(names)}, of dates or times" if names else ""
     else:
-        what = "dates or times" if _is_time(getattr(X, "dtype", None)) else ""
+        what = "dates or times" if isinstance(X, np.ndarray) and X.dtype.kind in "mM" else ""
     if what:
         raise ValueError(
             f"X has {what}. Drop them, or encode them as numbers, such as age in days."
         )
 
 
-def _is_time(dtype: Any) -> bool:
-    if hasattr(dtype, "is_temporal"):  # polars
-        return dtype.is_temporal()
-    return getattr(dtype, "kind", "") in ("m", "M") or isinstance(dtype, pd.PeriodDtype)
+def holds_times(column: pd.Series) -> bool:
+    return column.dtype.kind in "mM" or pd.api.types.infer_dtype(column) in _TIMES
 
 
 def effective_size(weights: np.ndarray | None, n_rows: int) -> float:
@@ -213,9 +215,10 @@ def make_rng(random_state: Any) -> np.random.Generator:
     return np.random.default_rng(random_state)
 
 
-def listed(items: Sequence[Any], most: int = 6) -> str:
-    """Join the first few items for a message."""
-    rest = f" and {len(items) - most} more" if len(items) > most else ""
+def listed(items: Sequence[Any], most: int = 6, total: int | None = None) -> str:
+    """Join the first few items for a message. `total` counts them, if only some are given."""
+    total = len(items) if total is None else total
+    rest = f" and {total - most} more" if total > most else ""
     return ", ".join(map(str, items[:most])) + rest
 
 

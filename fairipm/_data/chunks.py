@@ -4,22 +4,21 @@ from typing import Any
 
 import numpy as np
 
+from fairipm._data.attributes import Attribute, read_attributes, with_references
 from fairipm._data.checks import quoted
-from fairipm._data.groups import SENSITIVE, Groups, as_table, check_not_continuous, factorize
-from fairipm._data.people import Attribute, read_attributes, with_references
+from fairipm._data.groups import SENSITIVE, Labelled, as_table, check_not_continuous, factorize
+from fairipm._data.metadata import Metadata
 from fairipm._grouping import Grouping
 
 
-def read_chunk(
-    sensitive_features: Any, control_features: Any, grouping: Grouping, n_rows: int
-) -> Attribute | None:
+def read_chunk(metadata: Metadata, grouping: Grouping, n_rows: int) -> Attribute | None:
     """Encode a chunk's groups, and refuse the comparisons that a stream cannot make unbiased."""
     sources = grouping.attributes.values() if isinstance(grouping.attributes, dict) else []
     attributes = []
-    if sensitive_features is not None:
-        attributes = read_attributes(sensitive_features, grouping, n_rows)
+    if metadata.sensitive_features is not None:
+        attributes = read_attributes(metadata.sensitive_features, grouping, n_rows)
     refused = {
-        "control_features": control_features is not None,
+        "control_features": metadata.control_features is not None,
         "min_size": grouping.min_size > 0,
         "membership probabilities": any(isinstance(source, dict) for source in sources),
         "several separate attributes": len(attributes) > 1,
@@ -43,7 +42,7 @@ def first_labels(chunk: Attribute | None, group_labels: Any) -> list[Any] | None
             "The first call to partial_fit fixes the groups, but sensitive_features holds only "
             "one group. Pass them all as group_labels=[...]."
         )
-    check_not_continuous(Groups(chunk.codes, chunk.labels), SENSITIVE)
+    check_not_continuous(Labelled(chunk.codes, chunk.labels), SENSITIVE)
     return chunk.labels
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fairipm._data.checks import check_length, listed, quoted, reject_rows
+from fairipm._data.frames import to_pandas
 from fairipm._warnings import warn
 
 MAX_GROUPS = 256
@@ -25,9 +26,10 @@ _BLANKS = re.compile(
 )
 
 
-class Groups(NamedTuple):
+class Labelled(NamedTuple):
     codes: np.ndarray  # a row's position in `labels`, or -1 if its label is missing
     labels: list[Any]  # sorted; tuples when there are several columns
+    columns: tuple[str, ...] = ()  # the names of those of the columns that have one
 
 
 class Role(NamedTuple):
@@ -53,16 +55,15 @@ CONTROL = Role(
 
 def as_table(values: Any, name: str, n_rows: int | None = None) -> pd.DataFrame:
     """Return one or several columns as a data frame, each with its own type."""
+    values = to_pandas(values)
     if isinstance(values, pd.MultiIndex):
         table = values.to_frame(index=False, allow_duplicates=True)
     elif isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
         table = pd.Series(values).to_frame()
     elif isinstance(values, pd.DataFrame):
         table = values
-    elif isinstance(values, Mapping) or hasattr(values, "columns"):
-        # A polars frame goes column by column, since converting it whole would mix their types.
-        keys = values if isinstance(values, Mapping) else values.columns
-        table = pd.DataFrame({key: _one_column(values[key], key, name, n_rows) for key in keys})
+    elif isinstance(values, Mapping):
+        table = pd.DataFrame({key: _one_column(values[key], key, name, n_rows) for key in values})
     else:
         is_list = isinstance(values, list | tuple)
         array = np.array(values, dtype=object) if is_list else np.asanyarray(values)
@@ -71,9 +72,8 @@ def as_table(values: Any, name: str, n_rows: int | None = None) -> pd.DataFrame:
                 f"{name} must hold the values themselves, one or several a row, not a column's "
                 f"name or a scalar; got {values!r}."
             )
-        title = getattr(values, "name", None)  # of a polars series
         array = array.astype(object) if array.dtype.kind == "T" else array
-        table = pd.DataFrame(array, columns=[title] if title else None)
+        table = pd.DataFrame(array)
     if table.empty:
         raise ValueError(f"{name} is empty; it must hold one value or several a row.")
     if n_rows is not None:
@@ -116,11 +116,12 @@ def column_position(names: Sequence[Hashable], key: Hashable, wanted_by: str, of
     raise ValueError(f"{wanted_by} holds {key!r}, but {of} has {has}.")
 
 
-def factorize(table: pd.DataFrame, role: Role, allow_missing: bool = False) -> Groups:
+def factorize(table: pd.DataFrame, role: Role, allow_missing: bool = False) -> Labelled:
     """Encode the intersections of the columns, for any rows however few."""
     first, *others = (_factorize_column(c, role, allow_missing) for _, c in table.items())
+    names = named_columns(table)
     if not others:
-        return first
+        return first._replace(columns=names)
     codes, labels = first.codes, [(label,) for label in first.labels]
     for other in others:
         width, known = len(other.labels), (codes >= 0) & (other.codes >= 0)
@@ -129,10 +130,14 @@ def factorize(table: pd.DataFrame, role: Role, allow_missing: bool = False) -> G
         if len(present) > role.most:
             raise _too_many(role, len(present), len(codes))
         labels = [(*labels[code // width], other.labels[code % width]) for code in present]
-    return Groups(codes, labels)
+    return Labelled(codes, labels, names)
 
 
-def check_not_continuous(groups: Groups, role: Role) -> None:
+def named_columns(table: pd.DataFrame) -> tuple[str, ...]:
+    return tuple(str(name) for name in table.columns if isinstance(name, str) and name)
+
+
+def check_not_continuous(groups: Labelled, role: Role) -> None:
     """Refuse a whole sample in which about every row has a label of its own."""
     n_rows = np.count_nonzero(groups.codes >= 0)
     if len(groups.labels) > max(10, n_rows / 2):
@@ -187,7 +192,7 @@ def _visible(text: str) -> str:
     return unicodedata.normalize("NFKC", "".join(shown))
 
 
-def _factorize_column(column: pd.Series, role: Role, allow_missing: bool) -> Groups:
+def _factorize_column(column: pd.Series, role: Role, allow_missing: bool) -> Labelled:
     codes, uniques = pd.factorize(column)
     if len(uniques) > role.most:
         raise _too_many(role, len(uniques), len(column))
@@ -211,7 +216,7 @@ def _factorize_column(column: pd.Series, role: Role, allow_missing: bool) -> Gro
         new_codes = np.full(len(missing), -1)
         new_codes[order] = np.arange(len(order))
         codes = new_codes[codes]
-    return Groups(codes, labels)
+    return Labelled(codes, labels)
 
 
 def _is_missing(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """A criterion's partition of the rows by their target, for training and metrics alike."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -9,6 +10,7 @@ from fairipm._data.checks import quoted
 from fairipm._types import Criterion
 from fairipm._warnings import warn
 
+ALL_ROWS = "all rows"
 CRITERIA = get_args(Criterion)
 CONDITIONAL_CRITERIA = ("equal_opportunity", "equalized_odds")
 # Pairs of labels, in sorted order, of which everyone takes the second as positive.
@@ -32,11 +34,27 @@ class Strata(NamedTuple):
     edges: np.ndarray
     of_bin: np.ndarray
     names: list[str]
+    is_binned: bool = False  # the target is a number, and the edges are some rows' own values
+
+    @property
+    def short_names(self) -> list[str]:
+        """The names for messages and pages, with no more digits than tell the edges apart."""
+        if not self.is_binned:
+            return self.names
+        for digits in range(4, 18):
+            rounded = [float(f"{edge:.{digits}g}") for edge in self.edges]
+            errors = np.abs(rounded - self.edges)
+            if errors.max(initial=0) <= np.diff(self.edges).min(initial=np.inf) / 20:
+                break
+        return _bin_names([f"{edge:,.15g}" for edge in rounded])
 
     def of_rows(self, target: np.ndarray | None, n_rows: int) -> np.ndarray:
         if target is None or not len(self.edges):
             return np.zeros(n_rows, dtype=int)
         return self.of_bin[np.searchsorted(self.edges, target)]
+
+
+NO_STRATA = Strata(np.zeros(0), np.zeros(1, dtype=int), [ALL_ROWS])
 
 
 def make_strata(
@@ -50,14 +68,14 @@ def make_strata(
 ) -> Strata:
     """Build the rule for a criterion. `classes` is None for regression."""
     if criterion not in CONDITIONAL_CRITERIA or target is None:
-        return Strata(np.zeros(0), np.zeros(1, dtype=int), ["all rows"])
+        return NO_STRATA
     if classes is None:
         if criterion == "equal_opportunity":
             raise ValueError(
                 "criterion='equal_opportunity' needs a positive class, which regression does not "
                 "have. Use criterion='equalized_odds', which compares groups in bins of y."
             )
-        return _quantile_strata(target, weights, n_strata)
+        return binned_strata(quantile_edges(target, weights, n_strata))
     positions = np.arange(len(classes))
     names = [f"y = {label!r}" for label in classes]
     if criterion == "equalized_odds":
@@ -97,11 +115,13 @@ def quantile_edges(values: np.ndarray, weights: np.ndarray | None, n_bins: int) 
     return np.unique(np.minimum(edges, below_top.max()))
 
 
-def _quantile_strata(target: np.ndarray, weights: np.ndarray | None, n_strata: int) -> Strata:
-    edges = quantile_edges(target, weights, n_strata)
-    bounds = [f"{edge:.10g}" for edge in edges]
-    names = [
-        (f"{low} < y" if low else "y") + (f" ≤ {high}" if high else "")
-        for low, high in zip(["", *bounds], [*bounds, ""], strict=True)
-    ]
-    return Strata(edges, np.arange(len(names)), names if bounds else ["all rows"])
+def binned_strata(edges: np.ndarray) -> Strata:
+    names = _bin_names([f"{edge:.10g}" for edge in edges])
+    return Strata(edges, np.arange(len(names)), names, is_binned=True)
+
+
+def _bin_names(edges: list[str]) -> list[str]:
+    if not edges:
+        return [ALL_ROWS]
+    inner = [f"{low} < y ≤ {high}" for low, high in pairwise(edges)]
+    return [f"y ≤ {edges[0]}", *inner, f"{edges[-1]} < y"]

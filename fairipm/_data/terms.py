@@ -8,26 +8,21 @@ become 32,640 arrays.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from fairipm._data import proxies
-from fairipm._data.checks import listed
+from fairipm._data.adjustment import Adjustment, regress
+from fairipm._data.attributes import Attribute, EncodedGroups
+from fairipm._data.cell_checks import check_cells
 from fairipm._data.groups import label_text
-from fairipm._data.people import Attribute, People
-from fairipm._data.strata import Strata
-from fairipm._warnings import warn
-
-SMALL_CELL = 10
+from fairipm._data.strata import ALL_ROWS, Strata
 
 
-class NothingToCompare(ValueError):
-    """No stratum holds two groups, as can happen in a small part of the rows."""
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Terms:
     """The terms of one attribute. Tables have the shape (strata, groups).
 
@@ -37,9 +32,12 @@ class Terms:
     attribute: Attribute
     weights: np.ndarray | None  # each row's sample weight
     stratum: np.ndarray  # each row's, or -1 if the criterion ignores the row
-    # (rows, groups), in place of 0/1 indicators if the groups are estimated. It can be negative.
+    # (rows, groups), in place of 0/1 indicators if groups are estimated or adjusted. It is signed.
     membership: np.ndarray | None
+    adjustment: Adjustment | None = None
+    unadjusted: "Terms | None" = None  # the same cells with their own rows, if these are adjusted
     stratum_names: list[str]
+    short_names: list[str]  # of the strata, for messages and pages
     level: np.ndarray  # each stratum's control level
     level_mass: np.ndarray  # each control level's total weight
     min_size: float  # in rows
@@ -134,7 +132,7 @@ class Terms:
         if len(self.size) == 1 and self.size[self.compared].sum() == len(self.stratum):
             return iter([(0, np.arange(len(self.stratum)))])
         stratum = np.where(self.attribute.codes < 0, -1, self.stratum)
-        if self.membership is None:
+        if self.attribute.probabilities is None:
             stratum = np.where(np.append(self.compared, False)[self.cells], stratum, -1)
         return (each for each in self.split_by_stratum(stratum) if self.compared[each[0]].any())
 
@@ -160,7 +158,16 @@ class Terms:
         )
 
     def cell_name(self, stratum: int | np.integer, group: int | np.integer) -> str:
-        return cell_name(self.stratum_names[stratum], self.attribute.labels[group])
+        return cell_name(self.short_names[stratum], self.attribute.labels[group])
+
+    def chance_of(self, group: int | np.integer) -> np.ndarray:
+        """Return each row's chance of being in a group, which is 0 or 1 if its group is known."""
+        if self.attribute.probabilities is not None:
+            return self.attribute.probabilities[:, group]
+        return (self.attribute.codes == group).astype(float)
+
+    def indicators(self) -> np.ndarray:
+        return np.column_stack([self.chance_of(group) for group in range(self.n_groups)])
 
 
 def cell_codes(stratum: np.ndarray, attribute: Attribute) -> np.ndarray:
@@ -172,107 +179,67 @@ def cell_codes(stratum: np.ndarray, attribute: Attribute) -> np.ndarray:
 
 
 def cell_name(stratum: str, group: object) -> str:
-    return f"group {group!r}" + ("" if stratum == "all rows" else f" where {stratum}")
+    return f"group {group!r}" + ("" if stratum == ALL_ROWS else f" where {stratum}")
 
 
 def make_terms(
-    people: People, strata: Strata, target: np.ndarray | None, weights: np.ndarray | None
+    encoded: EncodedGroups, strata: Strata, target: np.ndarray | None, weights: np.ndarray | None
 ) -> list[Terms]:
     """Return each attribute's terms. Raise if one has none, and warn of cells that mislead."""
-    n_rows = len(people.attributes[0].codes)
-    stratum, names = strata.of_rows(target, n_rows), strata.names
+    n_rows, controls = len(encoded.attributes[0].codes), encoded.controls
+    stratum, names, short_names = strata.of_rows(target, n_rows), strata.names, strata.short_names
     level, level_mass = np.zeros(len(names), dtype=int), np.ones(1)
-    if people.controls is not None:
-        codes, labels = people.controls
-        stratum = np.where(stratum < 0, -1, codes * len(names) + stratum)
-        level = np.repeat(np.arange(len(labels)), len(names))
-        level_mass = np.bincount(codes, weights, len(labels)).astype(float)
-        names = [_within(label_text(label), name) for label in labels for name in names]
-    min_size = people.grouping.min_size
+    if controls is not None and encoded.over_controls != "adjusted":
+        stratum = np.where(stratum < 0, -1, controls.codes * len(names) + stratum)
+        level = np.repeat(np.arange(len(controls.labels)), len(names))
+        level_mass = np.bincount(controls.codes, weights, len(controls.labels)).astype(float)
+        names, short_names = _within(controls.labels, names), _within(controls.labels, short_names)
+    min_size = encoded.grouping.min_size
     min_size = min_size * n_rows * (1 - 1e-12) if min_size < 1 else min_size
 
     result = []
-    for attribute in people.attributes:
+    for attribute in encoded.attributes:
         membership = None
         if (probabilities := attribute.probabilities) is not None and probabilities.any():
-            membership = proxies.memberships(probabilities, weights, people.grouping.proxy)
-        terms = Terms(attribute, weights, stratum, membership, names, level, level_mass, min_size)
-        _check_cells(terms, people)
+            membership = proxies.memberships(probabilities, weights, encoded.grouping.proxy)
+        terms = Terms(
+            attribute=attribute,
+            weights=weights,
+            stratum=stratum,
+            membership=membership,
+            stratum_names=names,
+            short_names=short_names,
+            level=level,
+            level_mass=level_mass,
+            min_size=min_size,
+        )
+        if controls is not None and encoded.over_controls == "adjusted":
+            terms = _adjusted(terms, controls.codes, encoded.grouping.proxy)
+        check_cells(terms, encoded)
         result.append(terms)
     return result
 
 
-def _within(level: str, name: str) -> str:
-    return f"control = {level}" + ("" if name == "all rows" else f", {name}")
+def _within(levels: list[Any], names: list[str]) -> list[str]:
+    endings = ["" if name == ALL_ROWS else f", {name}" for name in names]
+    return [f"control = {label_text(level)}{ending}" for level in levels for ending in endings]
 
 
-def _check_cells(terms: Terms, people: People) -> None:
-    of = f" of {terms.attribute.name!r}" if len(people.attributes) > 1 else ""
-    active = terms.compared.any(axis=1)
-    if not active.any():
-        causes = ["choose another criterion"]
-        causes += ["lower min_size"] * bool((terms.set_aside & (terms.size > 0)).any())
-        causes += ["choose another reference"] * (terms.attribute.reference is not None)
-        causes += ["use coarser control_features"] * (people.controls is not None)
-        raise NothingToCompare(
-            f"sensitive_features has only one group{of}, or none, with rows of positive weight "
-            f"among {listed(terms.stratum_names)}, so there is nothing to compare. Pass rows from "
-            f"at least two groups there, or {', or '.join(causes)}."
-        )
-
-    def named(cells: np.ndarray) -> list[str]:
-        return [terms.cell_name(*cell) for cell in np.argwhere(cells)]
-
-    if weak := named(terms.weak):
-        warn(
-            f"The probabilities of {terms.attribute.name!r} say almost nothing about who is in "
-            f"{listed(weak)}: they explain under {proxies.WEAK:.0%} of the variance of membership. "
-            "The true gap could be anything, whatever is measured. Use a better proxy, or merge "
-            "that group with another."
-        )
-    if unreadable := named(terms.unreadable):
-        warn(
-            f"The linear reading cannot estimate {listed(unreadable)}{of}: the rows there are too "
-            "few, or the probabilities depend on the stratum. Such a cell is left out, and its "
-            "true gap could be anything. Use coarser strata, or Grouping(proxy='weighted')."
-        )
-    reference = terms.attribute.reference
-    # A stratum with no rows at all is a class that did not occur, not a gap between groups.
-    occurs = terms.size.sum(axis=1) > 0
-    if people.controls is not None:
-        lone = (np.bincount(terms.level, occurs) > 0) & (np.bincount(terms.level, active) == 0)
-        occurs &= ~lone[terms.level]
-        if lone.any():
-            labels = [label_text(people.controls.labels[k]) for k in np.flatnonzero(lone)]
-            pair = "two groups" if reference is None else "group"
-            against = "" if reference is None else " with the reference"
-            warn(
-                f"{len(labels)} of the {len(lone)} control levels, with "
-                f"{lone[people.controls.codes].sum()} rows, hold no {pair}{of} to compare{against}"
-                f": {listed(labels)}. They are left out, so the result says nothing about them."
-            )
-    if empty := named((terms.size == 0) & ~terms.set_aside & occurs[:, None]):
-        warn(f"No rows for {listed(empty)}{of}. Such an empty cell is left out of the comparison.")
-    if reference is not None:
-        orphaned = ~terms.usable[:, reference] & terms.usable.any(axis=1) & occurs
-        if names := [terms.stratum_names[k] for k in np.flatnonzero(orphaned)]:
-            warn(
-                f"The reference{of} is absent or set aside where {listed(names)}, so none is "
-                "compared there."
-            )
-    small = terms.usable & ~terms.weak & occurs[:, None]
-    small &= terms.effective_size < SMALL_CELL * (1 - 1e-9)
-    if small.any():
-        sizes = map(_size_text, terms.size[small], terms.effective_size[small])
-        names = [f"{name} ({size})" for name, size in zip(named(small), sizes, strict=True)]
-        warn(
-            f"Very few rows for {listed(names)}{of}. Such a small cell is used, but is mostly "
-            "noise and can dominate the result; merge small groups, cap extreme weights, or set "
-            "small cells aside with Grouping(min_size=...)."
-        )
-
-
-def _size_text(size: float, effective: float) -> str:
-    if round(size) == round(effective):
-        return f"{size:.0f} rows"
-    return f"{size:.0f} rows, whose weights give an effective size of {effective:.1f}"
+def _adjusted(terms: Terms, level: np.ndarray, proxy: str) -> Terms:
+    usable, indicators = (terms.size > 0) & ~terms.set_aside, terms.indicators()
+    is_estimated = terms.attribute.probabilities is not None
+    if is_estimated:
+        is_used = (terms.stratum >= 0) & (terms.attribute.codes >= 0)
+    else:
+        is_used = np.append(usable, False)[terms.cells]
+    adjustment = regress(
+        indicators,
+        terms.stratum,
+        level,
+        is_used * (1.0 if terms.weights is None else terms.weights),
+        usable=usable,
+        reference=terms.attribute.reference,
+        as_shares=is_estimated and proxy == "weighted",
+    )
+    membership = adjustment.memberships(indicators)
+    return replace(terms, membership=membership, adjustment=adjustment, unadjusted=terms)

@@ -26,6 +26,9 @@ class Scaling(NamedTuple):
     y_center: float = 0.0
     y_scale: float = 1.0
 
+    def rescaled_offset(self, offset: np.ndarray | None) -> np.ndarray | None:
+        return None if offset is None else (offset / self.y_scale).astype(np.float32)
+
     def to_user(self, layers: list[Layer], model: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Return one model's `coefs_` and `intercepts_`."""
         coefs = [layer.weight[model].T.astype(float, order="C") for layer in layers]

@@ -11,7 +11,7 @@ from fairipm._network.layers import Scaling
 from fairipm._objective.losses import Loss
 
 
-class Settings(NamedTuple):
+class NetworkSettings(NamedTuple):
     """The estimator's parameters of the same names."""
 
     hidden_layer_sizes: list[int]
@@ -24,6 +24,11 @@ class Settings(NamedTuple):
     unbiased: bool
     random_state: Any
 
+    @property
+    def optimiser(self) -> str:
+        """What takes the stochastic steps."""
+        return "adam" if self.solver == "auto" else self.solver
+
     def check(self) -> None:
         for size in self.hidden_layer_sizes:
             check_count("hidden_layer_sizes", size)
@@ -31,7 +36,7 @@ class Settings(NamedTuple):
             raise ValueError("hidden_layer_sizes must have at most 100 layers.")
         check_option("standardize", self.standardize, (True, False))
         check_number("alpha", self.alpha, also="auto")
-        check_option("solver", self.solver, ("adam", "sgd"))
+        check_option("solver", self.solver, ("auto", "adam", "sgd"))
         check_number("learning_rate", self.learning_rate, strict=True, also="auto")
         check_count("batch_size", self.batch_size, also="auto")
         check_count("max_iter", self.max_iter, also="auto")
@@ -41,7 +46,7 @@ class Settings(NamedTuple):
         if not isinstance(self.learning_rate, str):
             return self.learning_rate
         linear = not self.hidden_layer_sizes
-        return defaults.learning_rate(self.solver, variance, loss.bounded, linear)
+        return defaults.learning_rate(self.optimiser, variance, loss.bounded, linear)
 
     def l2_weight(self, n_rows: np.ndarray | float, variance: float, loss: Loss) -> Any:
         if not isinstance(self.alpha, str):

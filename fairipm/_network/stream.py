@@ -1,6 +1,6 @@
 """Train one network on a stream, one chunk of rows a call."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ from scipy import sparse
 
 from fairipm._data.checks import listed, make_rng
 from fairipm._data.features import extremes
+from fairipm._data.offsets import Features
 from fairipm._network import defaults
 from fairipm._network.engine import stream
 from fairipm._network.engine.chunks import make_chunk
@@ -15,7 +16,7 @@ from fairipm._network.engine.loop import State, diverged, initial_state, steps_p
 from fairipm._network.engine.objective import Batch, Rates, Spec
 from fairipm._network.engine.rows import make_rows
 from fairipm._network.layers import Layer, Scaling, initial_layers
-from fairipm._network.settings import Settings, measure_units
+from fairipm._network.settings import NetworkSettings, measure_units
 from fairipm._objective import Objective
 from fairipm._trainer import Tick
 from fairipm._warnings import warn
@@ -27,12 +28,42 @@ WAITING_ROWS_WARNING = 5_000
 WAITING_ROWS_CAP = 50_000
 CURVE_LENGTH = 100
 
-Fitted = Mapping[str, Any]
-# The fitted values that a stream goes on from.
-CARRIED = (
-    *("coefs_", "intercepts_", "loss_curve_", "penalty_curve_", "n_iter_"),
-    *("scaling", "variance", "seen", "stream"),
-)
+
+class Progress(NamedTuple):
+    """The fitted attributes that a stream goes on from, in plain containers."""
+
+    coefs_: list[np.ndarray]
+    intercepts_: list[np.ndarray]
+    loss_curve_: list[float]
+    penalty_curve_: list[float]
+    n_iter_: int
+    scaling: dict[str, Any]
+    variance: float
+    seen: dict[str, int]  # the steps and rows trained on
+    stream: dict[str, Any] | None  # the optimiser's state and the waiting rows; None after `fit`
+
+
+class Waiting(NamedTuple):
+    """Rows in the model's units, whose batch has not yet closed."""
+
+    X: Any
+    target: np.ndarray
+    cells: np.ndarray
+    offset: np.ndarray | None
+
+    def after(self, start: int) -> "Waiting":
+        X, target, cells = (part[start:].copy() for part in (self.X, self.target, self.cells))
+        return Waiting(
+            X, target, cells, None if self.offset is None else self.offset[start:].copy()
+        )
+
+    def then(self, more: "Waiting") -> "Waiting":
+        if not len(self.target):
+            return more
+        X, target, cells = map(_stack, self[:3], more[:3])
+        return Waiting(
+            X, target, cells, None if self.offset is None else _stack(self.offset, more.offset)
+        )
 
 
 class StreamCells(NamedTuple):
@@ -44,10 +75,10 @@ class StreamCells(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """Its methods take the fitted values so far, and return those that change."""
+    """Its methods take the progress so far, and return the next."""
 
     objective: Objective
-    settings: Settings
+    settings: NetworkSettings
     cells: StreamCells
 
     @property
@@ -55,81 +86,92 @@ class Stream(NamedTuple):
         size = self.settings.batch_size
         return AUTO_BATCH_SIZE if isinstance(size, str) else int(size)
 
-    def start(self, X: Any, target: np.ndarray) -> dict[str, Any]:
+    def start(self, features: Features, target: np.ndarray) -> Progress:
         """Return an untrained model, in the units of the first chunk."""
         loss, settings = self.objective.loss, self.settings
-        units = measure_units(X, target, None, loss, settings.standardize)
-        sizes = [X.shape[1], *settings.hidden_layer_sizes, loss.n_outputs]
-        layers = initial_layers(make_rng(settings.random_state), sizes, units.varies, 0.0)
+        units = measure_units(features.X, target, None, loss, settings.standardize)
+        offset = units.scaling.rescaled_offset(features.offset)
+        # A classifier's offset is a score already, but a regressor's centre has the target's mean.
+        is_centred = offset is not None and settings.standardize and not loss.bounded
+        bias = -float(offset.mean()) if offset is not None and is_centred else 0.0
+        sizes = [features.X.shape[1], *settings.hidden_layer_sizes, loss.n_outputs]
+        layers = initial_layers(make_rng(settings.random_state), sizes, units.varies, bias)
         coefs, intercepts = units.scaling.to_user(layers, 0)
-        model = {"coefs_": coefs, "intercepts_": intercepts, "seen": {"steps": 0, "rows": 0}}
-        return {**units.fitted(), **model, **self._empty(layers, X)}
+        return Progress(
+            coefs_=coefs,
+            intercepts_=intercepts,
+            seen={"steps": 0, "rows": 0},
+            **units.fitted(),
+            **self._empty(layers, features.X),
+        )
 
     def learn(
         self,
-        fitted: Fitted,
-        X: Any,
+        progress: Progress,
+        features: Features,
         target: np.ndarray,
         cells: np.ndarray,
         fairness_weight: float,
         tick: Tick,
-    ) -> dict[str, Any]:
+    ) -> Progress:
         """Train on every batch that these rows close, and keep the rest waiting."""
-        scaling, changed = Scaling(**fitted["scaling"]), {}
-        if fitted["stream"] is None:  # the stream continues a `fit`
-            changed = self._empty(scaling.to_engine(fitted["coefs_"], fitted["intercepts_"]), X)
-            fitted = {**fitted, **changed}
+        scaling = Scaling(**progress.scaling)
+        if progress.stream is None:  # the stream continues a `fit`
+            layers = scaling.to_engine(progress.coefs_, progress.intercepts_)
+            progress = progress._replace(**self._empty(layers, features.X))
         target = self.objective.loss.rescaled(target, scaling.y_center, scaling.y_scale)
-        self._check_range(X, target, scaling)
-        saved, seen = fitted["stream"], fitted["seen"]
-        X = _stack(saved["X"], X)
-        target = np.concatenate([saved["target"], target.astype(np.float32)])
-        cells = np.concatenate([saved["cells"], cells])
-        bounds = np.append(0, stream.batch_ends(cells, len(self.cells.names), self.batch_size))
-        self._check_waiting(cells, bounds, len(saved["cells"]), fitted["n_iter_"])
+        self._check_range(features.X, target, scaling)
+        saved, seen = progress.stream or {}, progress.seen
+        offset = scaling.rescaled_offset(features.offset)
+        waited = Waiting(saved["X"], saved["target"], saved["cells"], saved.get("offset"))
+        rows = waited.then(Waiting(features.X, target.astype(np.float32), cells, offset))
+        bounds = np.append(0, stream.batch_ends(rows.cells, len(self.cells.names), self.batch_size))
+        self._check_waiting(rows.cells, bounds, len(waited.cells), progress.n_iter_)
 
         lengths, used = np.diff(bounds), int(bounds[-1])
         state = State([Layer(*layer) for layer in saved["layers"]], saved["moments"])
         if used:
             state, history = train(
                 state,
-                self._chunks(fitted, state, X[:used], target, cells, bounds),
+                self._chunks(progress, state, rows, bounds, saved["recent_lengths"]),
                 [fairness_weight],
                 self.objective.bandwidth,
-                Spec.of(self.objective, self.settings.unbiased, self.settings.solver),
+                Spec.of(self.objective, self.settings.unbiased, self.settings.optimiser),
                 lambda n_steps: tick(n_steps / len(lengths)),
             )
             self._check_weights(state.layers)
-            curves = history[-CURVE_LENGTH:, :, 0].T.tolist()
-            for name, values in zip(("loss_curve_", "penalty_curve_"), curves, strict=True):
-                changed[name] = (fitted[name] + values)[-CURVE_LENGTH:]
-            changed["coefs_"], changed["intercepts_"] = scaling.to_user(state.layers, 0)
+            losses, penalties = history[-CURVE_LENGTH:, :, 0].T.tolist()
+            coefs, intercepts = scaling.to_user(state.layers, 0)
+            progress = progress._replace(
+                coefs_=coefs,
+                intercepts_=intercepts,
+                loss_curve_=(progress.loss_curve_ + losses)[-CURVE_LENGTH:],
+                penalty_curve_=(progress.penalty_curve_ + penalties)[-CURVE_LENGTH:],
+            )
         recent_lengths = np.append(saved["recent_lengths"], lengths)[-stream.WINDOW :].copy()
-        return {
-            **changed,
-            "n_iter_": fitted["n_iter_"] + len(lengths),
-            "seen": {"steps": seen["steps"] + len(lengths), "rows": seen["rows"] + used},
-            "stream": _saved(state, recent_lengths, X[used:], target[used:], cells[used:]),
-        }
+        return progress._replace(
+            n_iter_=progress.n_iter_ + len(lengths),
+            seen={"steps": seen["steps"] + len(lengths), "rows": seen["rows"] + used},
+            stream=_saved(state, recent_lengths, rows.after(used)),
+        )
 
     def _empty(self, layers: list[Layer], X: Any) -> dict[str, Any]:
-        state, recent = initial_state(layers, self.settings.solver), np.zeros(stream.WINDOW, int)
-        saved = _saved(state, recent, X[:0], np.zeros(0, np.float32), np.zeros(0, int))
+        state, recent = initial_state(layers, self.settings.optimiser), np.zeros(stream.WINDOW, int)
+        nobody = Waiting(X[:0].copy(), np.zeros(0, np.float32), np.zeros(0, int), None)
+        saved = _saved(state, recent, nobody)
         return {"stream": saved, "loss_curve_": [], "penalty_curve_": [], "n_iter_": 0}
 
     def _chunks(
         self,
-        fitted: Fitted,
+        progress: Progress,
         state: State,
-        X: Any,
-        target: np.ndarray,
-        cells: np.ndarray,
+        waiting: Waiting,
         bounds: np.ndarray,
+        recent: np.ndarray,
     ) -> Iterator[tuple[Batch, int]]:
-        scaling = Scaling(**fitted["scaling"])
+        scaling, X = Scaling(**progress.scaling), waiting.X[: bounds[-1]]
         rows = make_rows(X, scaling.center, scaling.scale, X.shape[1], revisited=False)
         starts, lengths = bounds[:-1], np.diff(bounds)
-        recent = fitted["stream"]["recent_lengths"]
         padded = stream.padded_lengths(lengths, recent, self.batch_size)
         for run in stream.equal_runs(padded):
             length = int(padded[run.start])
@@ -139,7 +181,7 @@ class Stream(NamedTuple):
             for first in run[::capacity]:
                 steps = np.arange(first, min(first + capacity, run.stop))
                 draw = stream.lay_out(
-                    cells,
+                    waiting.cells,
                     starts[steps],
                     lengths[steps],
                     length,
@@ -148,12 +190,12 @@ class Stream(NamedTuple):
                     unbiased=bool(self.settings.unbiased),
                     reference=self.cells.reference,
                 )
-                rates = self._rates(fitted, steps, bounds[steps + 1])
-                yield make_chunk(draw, rows, target, rates, capacity)
+                rates = self._rates(progress, steps, bounds[steps + 1])
+                yield make_chunk(draw, rows, waiting.target, waiting.offset, rates, capacity)
 
-    def _rates(self, fitted: Fitted, steps: np.ndarray, ends: np.ndarray) -> Rates:
+    def _rates(self, progress: Progress, steps: np.ndarray, ends: np.ndarray) -> Rates:
         """Follow the schedules by the batches' place in the whole stream, not in this call."""
-        seen, variance, loss = fitted["seen"], fitted["variance"], self.objective.loss
+        seen, variance, loss = progress.seen, progress.variance, self.objective.loss
         rate = np.full(len(steps), self.settings.peak_rate(variance, loss), dtype=float)
         if isinstance(self.settings.learning_rate, str):
             rate *= defaults.stream_schedule(seen["steps"] + steps)
@@ -208,23 +250,16 @@ class Stream(NamedTuple):
         warn(f"{problem}, and training pauses until they arrive. {remedy}")
 
 
-def _saved(
-    state: State, recent_lengths: np.ndarray, X: Any, target: np.ndarray, cells: np.ndarray
-) -> dict[str, Any]:
-    """Return the optimiser's state and copies of the waiting rows, in plain containers."""
+def _saved(state: State, recent_lengths: np.ndarray, waiting: Waiting) -> dict[str, Any]:
     return {
         "layers": [list(layer) for layer in state.layers],
         "moments": state.moments,
         "recent_lengths": recent_lengths,
-        "X": X.copy(),
-        "target": target.copy(),
-        "cells": cells.copy(),
+        **waiting._asdict(),
     }
 
 
-def _stack(waiting: Any, X: Any) -> Any:
-    if not waiting.shape[0]:
-        return X
-    if sparse.issparse(X) or sparse.issparse(waiting):
-        return sparse.vstack([sparse.csr_array(waiting), sparse.csr_array(X)], format="csr")
-    return np.concatenate([waiting, X])
+def _stack(first: Any, second: Any) -> Any:
+    if sparse.issparse(first) or sparse.issparse(second):
+        return sparse.vstack([sparse.csr_array(first), sparse.csr_array(second)], format="csr")
+    return np.concatenate([first, second])

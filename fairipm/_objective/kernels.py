@@ -7,13 +7,18 @@ from fairipm._objective.ops import Array
 
 
 class Kernel(NamedTuple):
-    """Both functions take `(gap, bandwidth, xp)`, where `xp` is `numpy` or `jax.numpy`."""
+    """Both functions take `(gap, bandwidth, xp)`, where `xp` is NumPy, JAX's or PyTorch."""
 
     value: Callable[[Array, Array, Any], Array]
     # The derivative, which is odd, at abs(gap). Autodiff of `value` is several times slower.
     slope: Callable[[Array, Array, Any], Array]
     # Whether the value is -abs(gap), which needs no bandwidth and allows shortcuts.
     is_distance: bool = False
+    has_bandwidth: bool = True
+
+    def steepness(self, bandwidth: float) -> float:
+        """Return about the size of the slope."""
+        return 1 / bandwidth if self.has_bandwidth else 1.0
 
 
 def _abs(gap: Array, xp: Any) -> Array:
@@ -27,13 +32,22 @@ def _gaussian(gap: Array, width: Array, xp: Any) -> Array:
 
 KERNELS = {
     # Its other terms, |s| + |s'|, drop out, because each row's pair weights sum to zero.
-    "energy": Kernel(lambda gap, width, xp: -_abs(gap, xp), lambda gap, width, xp: -1.0, True),
+    "energy": Kernel(
+        lambda gap, width, xp: -_abs(gap, xp),
+        lambda gap, width, xp: -1.0,
+        is_distance=True,
+        has_bandwidth=False,
+    ),
     "gaussian": Kernel(
         _gaussian, lambda gap, width, xp: -gap / width**2 * _gaussian(gap, width, xp)
     ),
     "laplacian": Kernel(
         lambda gap, width, xp: xp.exp(-_abs(gap, xp) / width),
         lambda gap, width, xp: -xp.exp(-gap / width) / width,
+    ),
+    # It differs from `s * s'` only by terms that drop out likewise. D is the gap between the means.
+    "linear": Kernel(
+        lambda gap, width, xp: -0.5 * gap**2, lambda gap, width, xp: -gap, has_bandwidth=False
     ),
 }
 

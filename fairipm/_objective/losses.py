@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-from scipy import special
+from scipy import optimize, special
 
 from fairipm._data.checks import check_number, check_option, reject_rows
 from fairipm._data.features import describe_columns
@@ -50,6 +50,25 @@ class Loss(ABC):
     def best_constant(self, target: np.ndarray, weights: Weights) -> np.ndarray:
         """Return the raw output of the best constant model, of shape (outputs,)."""
 
+    def best_intercept(
+        self, target: np.ndarray, weights: Weights, offset: np.ndarray | None
+    ) -> np.ndarray:
+        """Return the best constant to add to an offset."""
+        constant = self.best_constant(target, weights)
+        if offset is None:
+            return constant
+
+        def slope(value: float) -> float:
+            first = self.derivatives(value + offset[None], target)[0][0]
+            return float(np.average(first, weights=weights))
+
+        low, high = constant.item() - offset.max() - 1, constant.item() - offset.min() + 1
+        return np.array([optimize.brentq(slope, low, high)])
+
+    def expand(self, raw: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return what `evaluate` and `derivatives` do, perhaps sooner and less precisely."""
+        return *self.evaluate(raw, target), *self.derivatives(raw, target)
+
     def pull_back(self, scores: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         """Turn a function's slopes in the scores into its slopes in the raw output."""
         return slopes
@@ -80,9 +99,12 @@ class Loss(ABC):
         spread = target.std()
         return float(self.predict(raw).std() / spread) if spread else 1.0
 
-    def constant_loss(self, target: np.ndarray, weights: Weights) -> float:
-        """Return the mean loss of the best constant model."""
-        raw = self.best_constant(target, weights)[:, None]
+    def constant_loss(
+        self, target: np.ndarray, weights: Weights, offset: np.ndarray | None = None
+    ) -> float:
+        """Return the mean loss of the best model that is constant, apart from the offset."""
+        raw = self.best_intercept(target, weights, offset)[:, None]
+        raw = raw if offset is None else raw + offset
         return float(np.average(self.evaluate(raw, target)[1], weights=weights))
 
 
@@ -213,6 +235,14 @@ class CrossEntropy(Loss):
             return proba - target, proba * (1 - proba)
         proba = special.softmax(raw, axis=0)
         return proba - (np.arange(self.n_classes)[:, None] == target), proba * (1 - proba)
+
+    def expand(self, raw: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, ...]:
+        if self.n_classes > 2:
+            return super().expand(raw, target)
+        proba = NUMPY.sigmoid(raw)
+        errors = proba - target
+        of_truth = np.maximum(1 - np.abs(errors[0]), np.finfo(raw.dtype).eps)
+        return proba, -np.log(of_truth), errors, proba * (1 - proba)
 
     def best_constant(self, target: np.ndarray, weights: Weights) -> np.ndarray:
         mass = np.bincount(target.astype(int), weights)

@@ -4,79 +4,110 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
+from fairipm._data.attributes import EncodedGroups
+from fairipm._data.cell_checks import NothingToCompare
 from fairipm._data.checks import listed
-from fairipm._data.people import People
-from fairipm._data.strata import Strata
-from fairipm._data.terms import NothingToCompare, Terms
-from fairipm._selection.gauge import Gauge
+from fairipm._data.terms import Terms
+from fairipm._selection import holdout
+from fairipm._selection.coverage import covered
+from fairipm._selection.evaluator import Evaluator
+from fairipm._selection.splits import Data
 from fairipm._warnings import held_warnings
 from fairipm.metrics._bounds import upper_bounds
-from fairipm.metrics._comparison import Comparison
-from fairipm.metrics._ratios import Decision, NobodySelected
+from fairipm.metrics._comparison import Comparison, strata_of
+from fairipm.metrics._decision import NobodySelected
+from fairipm.metrics._measures import unfairness_by_attribute
+from fairipm.metrics._registry import METRICS, measure_of, metric_of
 
 
 class Certifier:
     """Splits the rows, and bounds a model's unfairness on the part that is held out."""
 
     def __init__(
-        self, gauge: Gauge, clusters: np.ndarray | None, share: float, level: float
+        self,
+        evaluator: Evaluator,
+        data: Data,
+        *,
+        share: float,
+        level: float,
+        seed: int,
+        holds_last_rows: bool,
     ) -> None:
-        _check_provable(gauge)
-        self._gauge, self._share, self._level = gauge, share, level
-        is_ratio = gauge.scorer.metric == "ratio"
-        self._decision = Decision(**gauge.scorer.own_params) if is_ratio else None
-        n_rows, rng = len(gauge.people.attributes[0].codes), np.random.default_rng(0)
-        clusters = np.arange(n_rows) if clusters is None else pd.factorize(clusters)[0]
-        n_clusters = clusters.max() + 1
-        is_held = (rng.permutation(n_clusters) < round(share * n_clusters))[clusters]
-        if is_held.all() or not is_held.any():
-            raise ValueError(
-                f"certify_size={share} of {n_clusters} rows or groups leaves one part empty."
-            )
+        _check_provable(evaluator)
+        self._evaluator, self._share, self._level = evaluator, share, level
+        self._holds_last_rows = holds_last_rows
+        ranks, rng = holdout.lottery(data, seed)
+        order = np.arange(len(ranks)) if holds_last_rows else np.argsort(ranks)
+        clusters = holdout.numbered_clusters(
+            data, order, at_random=None if holds_last_rows else rng
+        )
+        is_held = holdout.held_out(clusters, share)
         self.held_rows, self.training_rows = np.flatnonzero(is_held), np.flatnonzero(~is_held)
-        self._is_drawn = _independent_rows(clusters, gauge.weights, rng)
-        self._lottery = rng.random(n_rows)
+        weights = None if evaluator.weights is None else evaluator.weights[order]
+        self._is_drawn = np.empty(len(order), dtype=bool)
+        self._is_drawn[order] = holdout.independent_rows(clusters[order], weights, rng)
+        self._lottery = rng.random(len(ranks))[ranks]
         self.uncovered: list[str] = []  # the cells that the last bound could not cover
+        self._everyone: Comparison | None = None
+
+        specification, rows = evaluator.specification, self.training_rows
+        if specification.target_type == "regression":  # bins of y, which no held-out row may move
+            weights = None if evaluator.weights is None else evaluator.weights[rows]
+            strata = strata_of(specification, data.y[rows].astype(float), weights, None)
+            if strata.is_binned:
+                evaluator.specification = replace(specification, bin_edges=strata.edges.tolist())
 
     def expected_slack(self, rows: np.ndarray, y_pred: np.ndarray) -> np.ndarray:
         """Foresee, from validation rows alone, how far above the unfairness the bound will lie."""
-        unknown = np.ones(len(self._gauge.people.attributes))
         ratio = self._share / (1 - self._share) * len(self.training_rows) / len(rows)
         drawn = self._is_drawn[rows] & (self._lottery[rows] < ratio)
-        if not drawn.any():
-            return unknown
-        try:
-            with held_warnings():
-                people = self._gauge.people.take(rows[drawn])
-                comparison = self._gauge.compare(rows[drawn], y_pred[drawn], people=people)
-                slack = self._bounds(comparison) - self._gauge.unfairness(comparison)
-        except (NothingToCompare, NobodySelected):
-            return unknown
-        return slack / np.sqrt(max(ratio, 1))
+        found = self._bounded(rows[drawn], y_pred[drawn], self._evaluator.encoded)
+        if found is None:
+            return np.ones(len(self._evaluator.names))
+        _, bounds, values = found
+        return (bounds - values) / np.sqrt(max(ratio, 1))
 
-    def bound(self, y_pred: np.ndarray, strata: Strata) -> tuple[np.ndarray, np.ndarray]:
+    def bound(self, y_pred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each attribute's bound and the value that it bounds, given all rows' scores."""
-        gauge, rows = self._gauge, self.held_rows[self._is_drawn[self.held_rows]]
-        n_attributes, self.uncovered = len(gauge.people.attributes), []
-        unknown = np.ones(n_attributes), np.full(n_attributes, np.nan)
-        if not len(rows):
-            return unknown
-        with held_warnings():
-            everyone = gauge.compare(gauge.counted, y_pred[gauge.counted], strata=strata)
-            people = _without_cells_set_aside(everyone.terms, everyone.people)
-            people = people.take(np.searchsorted(gauge.counted, rows))
-            try:
-                comparison = gauge.compare(rows, y_pred[rows], people=people, strata=strata)
-                bounds, values = self._bounds(comparison), gauge.unfairness(comparison)
-            except (NothingToCompare, NobodySelected):
-                return unknown
+        if self._everyone is None:  # for its cells, which are the same for any scores
+            with held_warnings():
+                self._everyone = self._evaluator.compare(np.arange(len(y_pred)), y_pred)
+        everyone, rows = self._everyone, self.held_rows[self._is_drawn[self.held_rows]]
+        self.uncovered = []
+        found = self._bounded(rows, y_pred[rows], _without_cells_set_aside(everyone))
+        if found is None:
+            return np.ones(len(everyone.terms)), np.full(len(everyone.terms), np.nan)
+        comparison, bounds, values = found
         for index, (whole, held) in enumerate(zip(everyone.terms, comparison.terms, strict=True)):
             if len(cells := np.argwhere(_needed(whole) & (held.size == 0))):
                 self.uncovered += [whole.cell_name(*cell) for cell in cells]
                 bounds[index] = 1
         return bounds, values
+
+    def _bounded(
+        self, rows: np.ndarray, y_pred: np.ndarray, encoded: EncodedGroups
+    ) -> tuple[Comparison, np.ndarray, np.ndarray] | None:
+        if not len(rows):
+            return None
+        specification = self._evaluator.specification
+        decision = specification.decision if specification.metric == "ratio" else None
+        try:
+            with held_warnings():
+                comparison = self._evaluator.compare(rows, y_pred, encoded.take(rows))
+                values = unfairness_by_attribute(comparison, measure_of(specification))
+                return comparison, upper_bounds(comparison, decision, self._level), values
+        except (NothingToCompare, NobodySelected):
+            return None
+
+    def terms(self) -> dict[str, Any]:
+        """Return what a certificate from these rows covers, in plain containers."""
+        assert self._everyone is not None
+        return covered(self._everyone) | {
+            "confidence_level": self._level,
+            "certify_size": self._share,
+            "held_out": "last rows" if self._holds_last_rows else "random rows",
+        }
 
     def refusal(self, bounds: np.ndarray, values: np.ndarray, budgets: np.ndarray) -> str:
         """Say why the first candidate failed, and what it would take."""
@@ -104,48 +135,35 @@ class Certifier:
             f"{n_rows:,}, to certify {model}. Or raise max_unfairness or certify_size."
         )
 
-    def _bounds(self, comparison: Comparison) -> np.ndarray:
-        return upper_bounds(comparison, self._decision, self._level)
 
-
-def _check_provable(gauge: Gauge) -> None:
-    people, metric = gauge.people, gauge.scorer.metric
+def _check_provable(evaluator: Evaluator) -> None:
+    encoded, specification = evaluator.encoded, evaluator.specification
+    provable = " and ".join(repr(name) for name, each in METRICS.items() if each.can_certify)
     refused = {
-        f"the metric {metric!r}: only 'kolmogorov' and 'ratio' have a bound": metric
-        not in ("kolmogorov", "ratio"),
+        f"the metric {specification.metric!r}: only {provable} have a bound": not metric_of(
+            specification, "confidence_level"
+        ).can_certify,
         "estimated groups, whose reading rests on an assumption": any(
-            attribute.probabilities is not None for attribute in people.attributes
+            attribute.probabilities is not None for attribute in encoded.attributes
         ),
-        "over_controls='mean': only the worst level has a bound": people.controls is not None
-        and people.grouping.over_controls == "mean",
+        f"over_controls={encoded.over_controls!r}: only the worst level has a bound": (
+            encoded.over_controls not in (None, "worst")
+        ),
     }
     for what, is_used in refused.items():
         if is_used:
             raise ValueError(f"confidence_level cannot certify {what}. Set confidence_level=None.")
 
 
-def _independent_rows(clusters: np.ndarray, weights: np.ndarray | None, rng: Any) -> np.ndarray:
-    """Flag rows that are independent, unweighted draws from the weighted population.
-
-    This is rejection sampling: each cluster gives at most one row, with a chance of that row's
-    weight over the heaviest cluster's.
-    """
-    weights = np.ones(len(clusters)) if weights is None else weights
-    totals = np.bincount(clusters, weights)
-    mark = (rng.random(len(totals)) * totals.max())[clusters]
-    ends = pd.Series(weights).groupby(clusters).cumsum().to_numpy()
-    return (ends - weights <= mark) & (mark < ends)
-
-
-def _without_cells_set_aside(all_terms: list[Terms], people: People) -> People:
+def _without_cells_set_aside(everyone: Comparison) -> EncodedGroups:
     """Let all the rows, and not the few held out, decide which cells are too small."""
-    attributes = []
-    for terms in all_terms:
+    attributes, encoded = [], everyone.encoded
+    for terms in everyone.terms:
         is_aside = np.append(terms.set_aside, False)[terms.cells]
         attributes.append(
             terms.attribute._replace(codes=np.where(is_aside, -1, terms.attribute.codes))
         )
-    return People(attributes, people.controls, replace(people.grouping, min_size=0))
+    return EncodedGroups(attributes, encoded.controls, replace(encoded.grouping, min_size=0))
 
 
 def _needed(terms: Terms) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Train many values of λ on the same rows."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
@@ -8,8 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, clone
 
-from fairipm._data.checks import check_alignment, check_count, check_number
-from fairipm._data.problem import Metadata
+from fairipm._base import Part
+from fairipm._data.checks import check_count, check_number
+from fairipm._data.metadata import Metadata, drop_weightless
 from fairipm._selection.pipelines import fair_step, fit_outer_steps, with_fair_step
 from fairipm._types import Columns, MatrixLike
 
@@ -59,23 +62,31 @@ def fairness_path(
     [0, 3]
     """
     values = resolve_fairness_weights(fairness_weights)
-    path = PreparedPath(
-        estimator, X, y, Metadata(sensitive_features, control_features, sample_weight)
+    if getattr(fair_step(estimator), "max_unfairness", None) is not None:
+        raise ValueError(
+            "fairness_path varies λ, which the estimator's max_unfairness replaces. Set that to "
+            "None, or fit the estimator once for each budget."
+        )
+    metadata = Metadata(
+        sensitive_features=sensitive_features,
+        control_features=control_features,
+        sample_weight=sample_weight,
     )
+    path = PreparedPath(estimator, X, y, metadata)
     return [path.independent(model) for model in path.fit(values)]
 
 
 class PreparedPath:
     """A clone of an estimator with its transformers fitted, and its fair step ready to train."""
 
-    def __init__(self, estimator: Any, X: Any, y: Any, metadata: Metadata) -> None:
-        fair_step(estimator)
-        if metadata.sensitive_features is None:
-            raise ValueError("sensitive_features is None. Pass each row's group.")
-        check_alignment(X=X, y=y, **metadata.given())
+    def __init__(
+        self, estimator: BaseEstimator, X: Any, y: Any, metadata: Metadata, part: Part | None = None
+    ) -> None:
+        metadata.require_groups()
+        metadata, (X, y) = drop_weightless(metadata, X=X, y=y)
         self.template = clone(estimator)
         arguments = fit_outer_steps(self.template, X, y, metadata)
-        self.fit, self.stacks = fair_step(self.template).__fair_path__(*arguments)
+        self.fit, self.stacks = fair_step(self.template).__fair_path__(*arguments, part)
 
     def whole(self, model: Any) -> Any:
         """Return the whole estimator around a fitted fair step. The transformers are shared."""

@@ -11,7 +11,7 @@ from sklearn.compose import TransformedTargetRegressor
 from sklearn.dummy import DummyRegressor
 from sklearn.pipeline import Pipeline
 
-from fairipm._data.problem import Metadata
+from fairipm._data.metadata import Metadata
 from fairipm._wrappers import declined, nested, requested
 
 
@@ -34,11 +34,11 @@ def fair_step(estimator: Any) -> Any:
     return step
 
 
-def fairness_weight_name(estimator: Any) -> str:
-    """Return the name under which `set_params` takes λ."""
+def parameter_name(estimator: Any, name: str) -> str:
+    """Return the name under which `set_params` takes a parameter of the fair step."""
     steps = _outer_steps(estimator)
     names = [step.steps[-1][0] if isinstance(step, Pipeline) else "regressor" for step in steps]
-    return "__".join([*names, "fairness_weight"])
+    return "__".join([*names, name])
 
 
 def fit_outer_steps(template: Any, X: Any, y: Any, metadata: Metadata) -> tuple[Any, Any, Metadata]:
@@ -51,7 +51,7 @@ def fit_outer_steps(template: Any, X: Any, y: Any, metadata: Metadata) -> tuple[
             step.set_params(regressor=DummyRegressor()).fit(X, y)
             step.regressor = step.regressor_ = inner
             y = np.ravel(step.transformer_.transform(np.asarray(y, dtype=float).reshape(-1, 1)))
-    return X, y, metadata._replace(**dict.fromkeys(declined(fair_step(template), "fit")))
+    return X, y, metadata.without(declined(fair_step(template), "fit"))
 
 
 def _fit_transformers(pipeline: Pipeline, X: Any, y: Any, metadata: Metadata) -> Any:
@@ -93,7 +93,12 @@ def last_step(estimator: Any) -> Any:
 def transformed(estimator: Any, X: Any, metadata: Metadata) -> Any:
     """Apply the transformers of a pipeline, however nested."""
     for pipeline in takewhile(lambda step: isinstance(step, Pipeline), nested(estimator)):
-        for _, step in pipeline.steps[:-1]:
-            if step is not None and step != "passthrough":
-                X = step.transform(X, **requested(step, "transform", metadata.given()))
+        X = transformed_once(pipeline, X, metadata)
+    return X
+
+
+def transformed_once(pipeline: Pipeline, X: Any, metadata: Metadata) -> Any:
+    for _, step in pipeline.steps[:-1]:
+        if step is not None and step != "passthrough" and not hasattr(step, "fit_resample"):
+            X = step.transform(X, **requested(step, "transform", metadata.given()))
     return X

@@ -1,8 +1,8 @@
-"""All calls to LightGBM, which is optional and so is imported on first use."""
+"""All calls to LightGBM, which is imported on first use."""
 
+import multiprocessing
 import os
 import re
-import sys
 from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -27,12 +27,17 @@ _ALWAYS: Params = {
 }
 # With fewer values than this, threads spend longer waiting for each other than they save.
 _WORTH_THREADS = 50_000
-_forked = False
+# A forked child would wait for ever for the OpenMP threads of its parent, whichever library started
+# them. This covers a worker that imports fairipm after the fork, and the hook covers all others.
+_forked = (
+    multiprocessing.parent_process() is not None
+    and multiprocessing.get_start_method(allow_none=True) == "fork"
+)
 
 
 def _note_fork() -> None:
     global _forked
-    _forked = "lightgbm" in sys.modules
+    _forked = True
 
 
 if hasattr(os, "register_at_fork"):
@@ -45,7 +50,7 @@ def _lightgbm() -> Any:
     except (ImportError, OSError) as error:  # an OSError means that OpenMP is missing
         raise ImportError(
             f"The boosting estimators need LightGBM, which could not be loaded ({error}). Install "
-            "it with `pip install lightgbm`, or as the extra fairipm[boosting]. It also needs "
+            "it with `pip install lightgbm`. It also needs "
             "OpenMP: `brew install libomp` on macOS, or `apt-get install libgomp1` on Debian."
         ) from error
     return lightgbm
@@ -59,7 +64,7 @@ def _openmp() -> ThreadpoolController:
 
 def count_threads(n_jobs: int | None, X: Any) -> int:
     """Return the number of threads with which to work on `X`."""
-    if _forked:  # OpenMP would wait for ever for threads that only the parent process has
+    if _forked:
         return 1
     if n_jobs is not None:
         cores = joblib.cpu_count()
@@ -73,7 +78,7 @@ def count_threads(n_jobs: int | None, X: Any) -> int:
 def make_dataset(X: Any, categorical: Sequence[int], params: Params, **fields: Any) -> "Dataset":
     """Bin the features. `fields` are those of a Dataset, such as `label`."""
     options = {"categorical_feature": list(categorical), "params": _ALWAYS | params}
-    return _lightgbm().Dataset(_matrix(X), **options, **fields).construct()
+    return _lightgbm().Dataset(as_matrix(X), **options, **fields).construct()
 
 
 def train(dataset: "Dataset", params: Params, n_rounds: int) -> "Booster":
@@ -104,23 +109,45 @@ class Grower:
             return []
 
         self._booster.eval_train(keep)
-        outputs[0] += start[:, None]
+        outputs[0] += start
         return outputs[0]
 
     def text(self) -> str:
         return self._booster.model_to_string()
 
+    def header(self) -> str:
+        """Return the text of a model with these columns and parameters, and at most one round."""
+        return self._booster.model_to_string(num_iteration=1)
+
 
 def raw_output(booster: "Booster", X: Any, n_threads: int) -> np.ndarray:
     """Return the sum of the trees, of shape (outputs, rows)."""
-    raw = booster.predict(_matrix(X), raw_score=True, num_threads=n_threads)
+    raw = booster.predict(as_matrix(X), raw_score=True, num_threads=n_threads)
     return np.atleast_2d(np.asarray(raw).T)
+
+
+def shap_values(booster: "Booster", X: Any, n_threads: int) -> np.ndarray:
+    """Return each column's contribution, of shape (rows, outputs, columns)."""
+    dense = X.toarray() if sparse.issparse(X) else X
+    values = np.asarray(booster.predict(dense, pred_contrib=True, num_threads=n_threads))
+    return values.reshape(len(dense), -1, dense.shape[1] + 1)[:, :, :-1]  # without the base value
+
+
+def count_leaves(booster: "Booster") -> int:
+    return int(booster.feature_importance("split").sum()) + booster.num_trees()
 
 
 def from_text(text: str) -> "Booster":
     # Given the trees' sizes, LightGBM trusts them and parses in parallel. Editing a tree makes
     # them wrong, and threads would hang a forked process.
-    return _lightgbm().Booster(model_str=re.sub(r"(?m)^tree_sizes=.*\n", "", text, count=1))
+    booster = _lightgbm().Booster(model_str=re.sub(r"(?m)^tree_sizes=.*\n", "", text, count=1))
+    # LightGBM 4.6 leaves this out, and SHAP would then take a classifier for a regressor.
+    booster.params["objective"] = objective_of(text)
+    return booster
+
+
+def objective_of(text: str) -> str:
+    return text.split("\nobjective=", 1)[1].split(maxsplit=1)[0]
 
 
 def to_text(booster: "Booster") -> str:
@@ -129,5 +156,5 @@ def to_text(booster: "Booster") -> str:
     return booster.model_to_string()
 
 
-def _matrix(X: Any) -> Any:
+def as_matrix(X: Any) -> Any:
     return sparse.csr_matrix(X) if sparse.issparse(X) else X

@@ -6,8 +6,10 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from fairipm._data.checks import quoted
+from fairipm._data.frames import as_mapping
 from fairipm._data.groups import column_position
 
 
@@ -15,9 +17,36 @@ class Constraints(NamedTuple):
     monotonic: np.ndarray  # -1, 0 or 1 for each column, as it acts on the raw output
     interactions: list[list[int]]  # the sets of columns that may share a branch; empty for any
 
+    def without(self, column: int | None) -> "Constraints":
+        """Return the constraints on the other columns, once the offset's is taken out."""
+        if column is None:
+            return self
+        if self.monotonic[column] < 0:
+            raise ValueError(
+                "monotonic_cst asks the raw output to fall with the offset, whose coefficient is "
+                "1. Leave that column free, or negate it."
+            )
+        sets = ([k - (k > column) for k in each if k != column] for each in self.interactions)
+        return Constraints(np.delete(self.monotonic, column), [each for each in sets if each])
+
+    def as_params(self, sources: list[int]) -> dict[str, Any]:
+        """Return LightGBM's parameters for columns that come from these of the user's."""
+        params: dict[str, Any] = {}
+        if self.monotonic.any():
+            params["monotone_constraints"] = self.monotonic[sources].tolist()
+        if self.interactions:
+            params["interaction_constraints"] = [
+                np.flatnonzero(np.isin(sources, each)).tolist() for each in self.interactions
+            ]
+        return params
+
 
 def read_monotonic(constraint: Any, names: Sequence[Hashable]) -> np.ndarray:
     signs: list[Any] = [0] * len(names)
+    is_unlabelled = isinstance(constraint, pd.Series) and isinstance(
+        constraint.index, pd.RangeIndex
+    )
+    constraint = list(constraint) if is_unlabelled else as_mapping(constraint)
     if isinstance(constraint, Mapping):
         for key, sign in constraint.items():
             signs[column_position(names, key, "monotonic_cst", "X")] = sign

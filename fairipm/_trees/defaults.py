@@ -34,6 +34,9 @@ def _dispersion(loss: Loss, target: np.ndarray, weights: np.ndarray | None) -> f
     """
     if loss.link != "log":
         return 1.0
+    # A few huge claims are not noise in the other rows, and must not hold those rows back.
+    positive = np.sort(target[target > 0])
+    target = np.minimum(target, positive[max(int(0.99 * len(positive)) - 2, len(positive) // 2)])
     constant = np.full((1, len(target)), loss.best_constant(target, weights).item())
     first, second = (part[0] / loss.multiple for part in loss.derivatives(constant, target))
     return max(float(np.average(first**2, 0, weights) / np.average(second, 0, weights)), 1.0)

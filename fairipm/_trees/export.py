@@ -3,37 +3,73 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-_LEAF = "{}\nnum_leaves=1\nnum_cat=0\nleaf_value=0\nshrinkage=1\n\n"
+from fairipm._trees.table import Schema
+
+# The bits of a split's `decision_type`.
+_IS_CATEGORICAL, _NAN_GOES_LEFT, _KNOWS_NAN = 1, 2, 8
+_LEAF = "num_leaves=1\nnum_cat=0\nleaf_value=0\nshrinkage=1"
+
+Tree = dict[str, str]
+
+
+class Encoding(NamedTuple):
+    """A number for each level of a column, which the trees saw in place of the levels."""
+
+    column: int
+    values: np.ndarray  # the last is for a level that is missing or new
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    """What the finished model must know of its columns."""
+
+    names: list[str]
+    schema: Schema
+    encodings: dict[int, Encoding]  # by the position at which the trees saw them
+
+
+def trees_of(text: str) -> list[str]:
+    body = text[: text.index("\nend of trees\n")]
+    return [tree.split("\n", 1)[1].strip() for tree in body.split("\nTree=")[1:]]
 
 
 def standalone(
     text: str,
+    trees: list[str],
+    columns: Columns,
+    *,
     objective: str,
     scale: float,
     intercepts: np.ndarray,
-    categories: Sequence[list[Any]],
 ) -> str:
     """Return a model whose raw output is `scale * trees + intercepts`, with the objective's link.
 
-    `categories` lists the labels of each column of categories, in the order of their codes.
+    `text` is any model that was grown on these columns, and lends its header and parameters.
     """
-    body, footer = text.split("\nend of trees\n", 1)
-    header, *trees = body.split("\nTree=")
     # The first round has one tree for each output. A callback can ask for a model before it.
-    trees = trees or [_LEAF.format(index) for index in range(len(intercepts))]
-    shifts = [*intercepts.tolist(), *[0.0] * (len(trees) - len(intercepts))]
-    trees = [_rescaled(tree, scale, shift) for tree, shift in zip(trees, shifts, strict=True)]
-    header = header.replace("\nfeature_names=", f"\nobjective={objective}\nfeature_names=", 1)
-    footer = re.sub(r"(?m)^\[objective: .*", f"[objective: {objective.split()[0]}]", footer)
+    trees = trees or [_LEAF] * len(intercepts)
+    parts = [_header(re.split("\nTree=|\nend of trees\n", text, maxsplit=1)[0], columns, objective)]
+    for index, lines in enumerate(trees):
+        tree = _parsed(lines)
+        _rescale(tree, scale, float(intercepts[index]) if index < len(intercepts) else 0.0)
+        if tree["num_leaves"] != "1":
+            _reroute(tree, columns)
+        parts.append(f"Tree={index}\n" + "".join(f"{k}={v}\n" for k, v in tree.items()) + "\n")
+    parameters = text[text.rindex("\nparameters:\n") : text.rindex("pandas_categorical:")]
+    parameters = re.sub(r"(?m)^\[objective: .*", f"[objective: {objective.split()[0]}]", parameters)
     # Whoever serves the model should not inherit the threads that trained it.
-    footer = re.sub(r"(?m)^\[num_threads: .*", "[num_threads: 0]", footer)
-    footer = footer[: footer.rindex("pandas_categorical:")]
-    body = "\nTree=".join([header, *trees])
-    return f"{body}\nend of trees\n{footer}pandas_categorical:{json.dumps(list(categories))}\n"
+    parameters = re.sub(r"(?m)^\[num_threads: .*", "[num_threads: 0]", parameters)
+    if columns.encodings:  # these speak of the columns that the trees saw
+        parameters = re.sub(r"(?m)^\[(\w+_constraints|categorical_feature): .*\n", "", parameters)
+    categories = [labels for labels in columns.schema.categories if labels is not None]
+    return "\n".join(
+        [*parts, "end of trees", f"{parameters}pandas_categorical:{json.dumps(categories)}\n"]
+    )
 
 
 def feature_names(names: Sequence[str]) -> list[str]:
@@ -47,10 +83,85 @@ def feature_names(names: Sequence[str]) -> list[str]:
     return list(result)
 
 
-def _rescaled(tree: str, scale: float, shift: float) -> str:
-    def line(match: re.Match[str]) -> str:
-        return match[1] + " ".join(repr(float(v) * scale + shift) for v in match[2].split())
+def reading_nan_as_zero(text: str) -> list[int]:
+    """Return the columns at whose splits a finished model takes NaN for 0."""
+    found: set[int] = set()
+    for tree in map(_parsed, trees_of(text)):
+        if tree["num_leaves"] != "1":
+            is_unaware = _integers(tree, "decision_type") & (_KNOWS_NAN | _IS_CATEGORICAL) == 0
+            found.update(_integers(tree, "split_feature")[is_unaware].tolist())
+    return sorted(found)
 
-    if scale == 1 and shift == 0:
-        return tree
-    return re.sub(r"(?m)^(leaf_value=|internal_value=)(.*)", line, tree)
+
+def _header(text: str, columns: Columns, objective: str) -> str:
+    title, lines = text.strip().split("\n", 1)
+    header, n_columns = _parsed(lines), len(columns.names)
+    ranges = header["feature_infos"].split()[:n_columns]
+    for column, values in columns.encodings.values():
+        ranges[column] = ":".join(map(str, range(-1, len(values) - 1)))
+    header |= {
+        "objective": objective,
+        "max_feature_idx": str(n_columns - 1),
+        "feature_names": " ".join(columns.names),
+        "feature_infos": " ".join(ranges),
+    }
+    if signs := header.get("monotone_constraints"):
+        header["monotone_constraints"] = " ".join(signs.split()[:n_columns])
+    return title + "\n" + "".join(f"{name}={value}\n" for name, value in header.items())
+
+
+def _parsed(lines: str) -> Tree:
+    return dict(line.split("=", 1) for line in lines.split("\n"))
+
+
+def _integers(tree: Tree, name: str) -> np.ndarray:
+    return np.array(tree.get(name, "").split(), dtype=np.int64)
+
+
+def _rescale(tree: Tree, scale: float, shift: float) -> None:
+    if scale != 1 or shift != 0:
+        for name in {"leaf_value", "internal_value"} & tree.keys():
+            tree[name] = " ".join(repr(float(v) * scale + shift) for v in tree[name].split())
+
+
+def _reroute(tree: Tree, columns: Columns) -> None:
+    """Split on the levels in place of their encodings, and give NaN a way in complete columns.
+
+    LightGBM would read that NaN as 0. As in scikit-learn, it goes to the child with more rows.
+    """
+    feature, kind = _integers(tree, "split_feature"), _integers(tree, "decision_type")
+    left, right = _integers(tree, "left_child"), _integers(tree, "right_child")
+    # A child is a split's position, or ~position for a leaf.
+    counts = np.append(_integers(tree, "internal_count"), _integers(tree, "leaf_count")[::-1])
+    is_left_larger = counts[left] >= counts[right]
+    thresholds, complete = tree["threshold"].split(), set(columns.schema.complete)
+    bounds, words = _integers(tree, "cat_boundaries"), _integers(tree, "cat_threshold")
+
+    sets: list[np.ndarray] = []
+    for split, column in enumerate(feature.tolist()):
+        if column in columns.encodings:
+            feature[split], values = columns.encodings[column]
+            goes_left = values <= float(thresholds[split])
+        elif kind[split] & _IS_CATEGORICAL:
+            index = int(thresholds[split])
+            own = words[bounds[index] : bounds[index + 1]].astype("<u4").view(np.uint8)
+            n_levels = len(columns.schema.categories[column] or [])
+            goes_left = np.unpackbits(own, count=n_levels + 1, bitorder="little").astype(bool)
+            goes_left[-1] = column in complete and is_left_larger[split]
+        else:
+            if column in complete:
+                kind[split] = _KNOWS_NAN | (_NAN_GOES_LEFT if is_left_larger[split] else 0)
+            continue
+        if goes_left[-1]:  # LightGBM sends a missing level to the right, so the sides change places
+            left[split], right[split], goes_left = right[split], left[split], ~goes_left
+        kind[split], thresholds[split] = _IS_CATEGORICAL | _KNOWS_NAN, str(len(sets))
+        padded = np.append(goes_left, np.zeros(-len(goes_left) % 32, dtype=bool))
+        sets.append(np.packbits(padded, bitorder="little").view("<u4"))
+
+    arrays = {"split_feature": feature, "decision_type": kind, "left_child": left}
+    arrays["right_child"] = right
+    if sets:
+        arrays["cat_boundaries"] = np.cumsum([0, *map(len, sets)])
+        arrays["cat_threshold"] = np.concatenate(sets)
+    tree |= {name: " ".join(map(str, values.tolist())) for name, values in arrays.items()}
+    tree |= {"threshold": " ".join(thresholds), "num_cat": str(len(sets))}

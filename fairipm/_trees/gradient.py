@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fairipm._objective import Objective
-from fairipm._trees.penalty import Penalty
+from fairipm._objective.penalty import Penalty
 
 
 class Point(NamedTuple):
@@ -37,7 +37,7 @@ class Gradient(NamedTuple):
     def at(self, raw: np.ndarray) -> Point:
         loss = self.objective.loss
         with np.errstate(over="ignore", invalid="ignore"):
-            scores, row_losses = loss.evaluate(raw, self.target)
+            scores, row_losses, first, second = loss.expand(raw, self.target)
             mean_loss = float(
                 (row_losses if self.weights is None else row_losses * self.weights).mean()
             )
@@ -46,17 +46,18 @@ class Gradient(NamedTuple):
                 "Training diverged: the loss has grown without bound. Lower learning_rate or "
                 "fairness_weight."
             )
-        first, second = loss.derivatives(raw, self.target)
         penalty = 0.0
         slopes: np.ndarray | float = 0.0
         if self.penalty is not None:
+            scale = len(self.target) / loss.multiple
             if self.objective.penalise_loss:
-                penalty, in_losses = self.penalty(row_losses[None])
+                penalty, in_losses = self.penalty(row_losses[None], scale)
                 slopes = in_losses * first
             else:
-                penalty, in_scores = self.penalty(scores)
+                penalty, in_scores = self.penalty(scores, scale)
                 slopes = loss.pull_back(scores, in_scores)
-            slopes *= len(self.target) / loss.multiple
-        factor = (1.0 if self.weights is None else self.weights) / loss.multiple
-        first, second = ((part * factor).astype(raw.dtype, copy=False) for part in (first, second))
+        if self.weights is not None or loss.multiple != 1:
+            factor = (1.0 if self.weights is None else self.weights) / loss.multiple
+            first, second = first * factor, second * factor
+        first, second = first.astype(raw.dtype, copy=False), second.astype(raw.dtype, copy=False)
         return Point(raw, mean_loss, penalty, first, slopes, second)

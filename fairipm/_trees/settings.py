@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from fairipm._data.checks import LIMITS, check_count, check_number, check_option
 
 
-class Settings(NamedTuple):
+class TreeSettings(NamedTuple):
     """The estimator's parameters of the same names."""
 
     smooth_groups: bool
@@ -54,6 +54,8 @@ class Settings(NamedTuple):
             "num_leaves": int(min(n_leaves or LIMITS["max_leaf_nodes"], possible)),
             "max_depth": int(depth) if self.max_depth else -1,
             "min_data_in_leaf": int(min(self.min_samples_leaf, n_rows)),
+            # Otherwise a split of categories needs 100 rows a side, whatever the line above says.
+            "min_data_per_group": int(min(self.min_samples_leaf, n_rows)),
             "lambda_l2": float(l2),
             "feature_fraction_bynode": float(self.max_features),
             # The default of 32 makes a column of hundreds of categories cost many more splits.

@@ -27,6 +27,7 @@ _PARAMS = {
     "max_delta_step": 3.0,
     "bin_construct_sample_cnt": 20_000,
     "max_cat_threshold": 128,
+    "min_data_per_group": 20,
 }
 
 
@@ -43,21 +44,26 @@ class Smoother:
     ) -> None:
         self._problem, self._categorical = problem, list(categorical)
         self._params: dict[str, Any] = _PARAMS | {"num_threads": n_threads, "seed": seed}
-        self._rng = np.random.default_rng(seed)
-        self._context = []
-        if (stratum := problem.terms[0].stratum).max() > stratum[stratum >= 0].min():
-            self._context.append(stratum)
+        self._context, stratum = [], problem.terms[0].stratum
+        adjustment = problem.terms[0].adjustment
+        self._block = np.maximum(stratum, 0) if adjustment is None else adjustment.block
+        if np.ptp(self._block[stratum >= 0]):
+            self._context.append(self._block)
             self._categorical.append(problem.X.shape[1])
+        if problem.offset is not None:  # the score depends on it, although no tree sees it
+            self._context.append(problem.offset)
         if with_target:
             self._context.append(problem.target)
         sizes = [terms.n_groups for terms in problem.terms if terms.n_groups <= MOST_GROUPS]
         n_models = sum(1 if size == 2 else size for size in sizes)
         self._most_rows = max(min(_ROWS, 2 * len(stratum)) // max(n_models, 1), _FEWEST_ROWS)
 
-    def memberships(self, terms: Terms) -> np.ndarray | None:
+    def memberships(self, attribute: int) -> np.ndarray | None:
         """Return the expected memberships, of shape (groups, rows), or None for too many groups."""
+        terms = self._problem.terms[attribute]
         if terms.n_groups > MOST_GROUPS:
             return None
+        self._rng = np.random.default_rng([self._params["seed"], attribute])
         expected = np.empty((terms.n_groups, len(terms.stratum)), np.float32)
         if terms.n_groups == 2:
             expected[1] = self._chance(terms, 1)
@@ -66,7 +72,8 @@ class Smoother:
             for group in range(terms.n_groups):
                 expected[group] = self._chance(terms, group)
             expected /= np.maximum(expected.sum(axis=0), 1e-30)
-        if (probabilities := terms.attribute.probabilities) is None:
+        probabilities = terms.attribute.probabilities
+        if probabilities is None or terms.adjustment is not None:
             return expected
         # Under either reading, the memberships are a linear function of the probabilities.
         moments = probabilities.T @ probabilities, probabilities.T @ terms.membership
@@ -74,14 +81,13 @@ class Smoother:
 
     def _chance(self, terms: Terms, group: int) -> np.ndarray:
         """Return each row's cross-fitted probability of being in one group."""
-        codes, probabilities = terms.attribute.codes, terms.attribute.probabilities
-        label = codes == group if probabilities is None else probabilities[:, group]
-        counted = terms.stratum >= 0
-        rows, weights = self._sample(counted & (codes >= 0), codes == group)
+        codes, label, counted = terms.attribute.codes, terms.chance_of(group), terms.stratum >= 0
+        known = counted & (codes >= 0)
+        rows, weights = self._sample(known, codes == group)
         # Trees would need many leaves to learn the make-up of hundreds of strata.
-        overall = (terms.size[:, group].sum() + 0.5) / (terms.size.sum() + 1)
-        prior = (terms.size[:, group] + 20 * overall) / (terms.size.sum(axis=1) + 20)
-        logits = special.logit(prior)[terms.stratum]
+        members, sizes = np.bincount(self._block, label * known), np.bincount(self._block, known)
+        overall = (members.sum() + 0.5) / (sizes.sum() + 1)
+        logits = special.logit((members + 20 * overall) / (sizes + 20))[self._block]
 
         n_folds = int(np.clip(self._most_rows // (2 * len(rows)), 2, 5))
         size = np.interp(len(rows), [30_000, _ROWS], [1, 2])

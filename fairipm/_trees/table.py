@@ -1,9 +1,10 @@
 """Read a raw table as numbers: a category becomes its code, and anything missing becomes NaN."""
 
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,27 +12,28 @@ from scipy import sparse
 from sklearn.utils import assert_all_finite, check_array
 
 from fairipm._data.checks import check_no_times, quoted
+from fairipm._data.features import row_slices
 from fairipm._data.groups import plain, sorted_order
 from fairipm._warnings import warn
 
 # What pandas calls the contents of a column of objects.
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
-_TIMES = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period")
 _NUMBER_AS_TEXT = re.compile(r"\s*[-+(]?[$€£]?\s*[-+]?\.?\d[\d,. ]*([eE][-+]?\d+)?\s*[%)$€£]?\s*")
 
 
-class Schema(NamedTuple):
-    """What `fit` learns of the columns, in plain containers."""
+@dataclass(frozen=True, kw_only=True)
+class Schema:
+    """What `fit` learns of the columns, in plain containers. All but the first list positions."""
 
     categories: list[list[Any] | None]  # a column's labels in the order of their codes, or None
-    unordered: list[int]  # the columns whose codes are split as sets, and not as numbers
+    unordered: list[int] = field(default_factory=list)  # split as sets, and not as numbers
+    complete: list[int] = field(default_factory=list)  # no value was missing
+    empty: list[int] = field(default_factory=list)  # every value was, so the type is unknown
+    reads_nan_as_zero: list[int] = field(default_factory=list)  # only in a model of format 2
 
 
 def as_features(X: Any) -> Any:
     """Return a pandas frame or, if the container can hold only numbers, an array or CSR matrix."""
-    check_no_times(X)
-    if hasattr(X, "get_columns"):  # polars
-        X = pd.DataFrame({column.name: _from_polars(column) for column in X.get_columns()})
     if isinstance(X, pd.DataFrame) and not X.empty:
         return X
     if isinstance(X, list | tuple):
@@ -42,7 +44,9 @@ def as_features(X: Any) -> Any:
     elif not sparse.issparse(X):
         X = np.asarray(X)
     if X.dtype.kind in "OSTU":
-        return pd.DataFrame(check_array(X.astype(object), dtype=None, ensure_all_finite=False))
+        table = pd.DataFrame(check_array(X.astype(object), dtype=None, ensure_all_finite=False))
+        check_no_times(table)
+        return table
     X = check_array(X, "csr", dtype=(np.float64, np.float32), ensure_all_finite=False)
     if sparse.issparse(X) and not X.has_canonical_format:
         X = X.copy()
@@ -50,70 +54,99 @@ def as_features(X: Any) -> Any:
     return X
 
 
-def learn_schema(table: Any, monotonic: np.ndarray) -> Schema:
-    """Find the categories. They are sorted, so that every container gives the same model."""
-    schema = Schema([None] * table.shape[1], [])
-    if not isinstance(table, pd.DataFrame):
-        return schema
-    for position, (name, column) in enumerate(_columns(table)):
-        is_declared = isinstance(column.dtype, pd.CategoricalDtype)
-        if not is_declared and _holds_numbers(name, column):
-            continue
-        if monotonic[position]:
-            if not (is_declared and column.cat.ordered):
-                raise ValueError(
-                    f"monotonic_cst constrains the column {name!r}, whose categories have no "
-                    "order. Make it an ordered categorical, or numbers, or drop the constraint."
-                )
-            schema.categories[position] = [plain(label) for label in column.cat.categories]
-            continue
+def learn(table: Any, monotonic: np.ndarray, names: list[Hashable]) -> tuple[Any, Schema]:
+    """Return the table as numbers, and what is needed to read other tables in the same way."""
+    categories: list[list[Any] | None] = [None] * table.shape[1]
+    if isinstance(table, pd.DataFrame):
+        columns = zip(table.items(), monotonic, strict=True)
+        categories = [_categories(name, column, sign != 0) for (name, column), sign in columns]
+    unordered = [
+        k for k, labels in enumerate(categories) if labels is not None and not monotonic[k]
+    ]
+    schema = Schema(categories=categories, unordered=unordered)
+    X = encode(table, schema, names)
+    n_missing = _count_missing(X)
+    complete, empty = np.flatnonzero(n_missing == 0), np.flatnonzero(n_missing == X.shape[0])
+    return X, replace(schema, complete=complete.tolist(), empty=empty.tolist())
+
+
+def _categories(name: Hashable, column: pd.Series, is_constrained: bool) -> list[Any] | None:
+    """Unordered ones are sorted, so that every container gives the same model."""
+    is_declared = isinstance(column.dtype, pd.CategoricalDtype)
+    if not is_declared and _holds_numbers(name, column):
+        return None
+    if is_constrained and not (is_declared and column.cat.ordered):
+        raise ValueError(
+            f"monotonic_cst constrains the column {name!r}, whose categories have no order. Make "
+            "it an ordered categorical, or numbers, or drop the constraint."
+        )
+    if is_constrained:
+        labels = column.cat.categories.tolist()
+    else:
         codes, labels = _factorize(name, column)
         if not is_declared:
             _warn_if_mostly_numbers(name, codes, labels)
-        labels = list(dict.fromkeys(labels))
-        schema.categories[position] = [labels[index] for index in sorted_order(labels)]
-        schema.unordered.append(position)
-    return schema
+    if changed := [label for label in labels if isinstance(label, tuple) or plain(label) != label]:
+        warn(
+            f"The column {name!r} of X holds labels such as {changed[0]!r}, which a LightGBM model "
+            "cannot store, so booster_ would read them as missing. Give it model.booster_input(X), "
+            "for SHAP too, or convert the labels to text. The estimator itself reads them rightly."
+        )
+    labels = list(dict.fromkeys(map(plain, labels)))
+    return labels if is_constrained else [labels[index] for index in sorted_order(labels)]
 
 
-def encode(table: Any, schema: Schema) -> Any:
+def encode(table: Any, schema: Schema, names: list[Hashable]) -> Any:
     """Return an array or CSR matrix, which shares the table's memory if that holds only floats."""
-    is_frame = isinstance(table, pd.DataFrame)
-    names = list(table.columns if is_frame else range(table.shape[1]))
     has_categories = any(labels is not None for labels in schema.categories)
-    if has_categories and not is_frame:
+    if has_categories and not isinstance(table, pd.DataFrame):
         table = pd.DataFrame(table.toarray() if sparse.issparse(table) else table)
     if not isinstance(table, pd.DataFrame):
         X = table
     elif not has_categories and set(table.dtypes) in ({np.dtype("f4")}, {np.dtype("f8")}):
         X = table.to_numpy()
     else:
-        X = np.empty(table.shape, order="F")
-        for position, (name, column) in enumerate(_columns(table)):
+        X = np.full(table.shape, np.nan, order="F")
+        for position, (name, (_, column)) in enumerate(zip(names, table.items(), strict=True)):
             labels = schema.categories[position]
-            X[:, position] = (
-                _numbers(name, column) if labels is None else _codes(name, column, labels)
-            )
+            if position in schema.empty:
+                continue
+            if labels is None:
+                X[:, position] = _numbers(name, column)
+            else:
+                X[:, position] = _codes(name, column, labels)
     _check_no_infinity(X, names)
+    _warn_of_new_gaps(table, X, schema, names)
     return X
 
 
-def _from_polars(column: Any) -> Any:
-    kind = str(column.dtype.base_type())
-    if kind == "Enum":
-        return pd.Categorical(column.to_numpy(), column.dtype.categories.to_list(), ordered=True)
-    if column.dtype.is_nested():
-        return pd.Series(column.to_list(), dtype=object)
-    return pd.Categorical(column.to_numpy()) if kind == "Categorical" else column.to_numpy()
+def _count_missing(X: Any) -> np.ndarray:
+    if sparse.issparse(X):
+        return np.bincount(X.indices[np.isnan(X.data)], minlength=X.shape[1])
+    return np.sum([np.isnan(X[rows]).sum(axis=0) for rows in row_slices(*X.shape)], axis=0)
 
 
-def _columns(table: pd.DataFrame) -> Iterator[tuple[Hashable, pd.Series]]:
-    for name, column in table.items():
-        if isinstance(column.dtype, pd.ArrowDtype) and hasattr(
-            column.dtype.pyarrow_dtype, "ordered"
-        ):
-            column = column.array.__arrow_array__().to_pandas()  # a dictionary, as a categorical
-        yield name, column
+def _warn_of_new_gaps(table: Any, X: Any, schema: Schema, names: list[Hashable]) -> None:
+    if not schema.complete and not schema.reads_nan_as_zero:
+        return
+    n_missing = _count_missing(X)
+    for position in np.flatnonzero(n_missing).tolist():
+        count = n_missing[position]
+        if position in schema.unordered:  # where a new category is expected now and then
+            count = table.iloc[:, position].isna().sum()
+        is_ranked = schema.categories[position] is not None and position not in schema.unordered
+        what = "a missing value or a new level" if is_ranked else "a missing value"
+        problem = f"The column {names[position]!r} of X has {what} in {count} row(s), but had none"
+        if position in schema.reads_nan_as_zero:
+            warn(
+                f"{problem} in fit. This model, from an earlier release, reads that as 0, or as "
+                "the first level. Fill it in, or fit the model again."
+            )
+        elif count and position in schema.complete:
+            warn(
+                f"{problem} in fit, so the model has learned nothing about such rows, and treats "
+                "them as it does most others. Fill it in, or fit on rows that include some."
+            )
 
 
 def _holds_numbers(name: Hashable, column: pd.Series) -> bool:
@@ -123,20 +156,11 @@ def _holds_numbers(name: Hashable, column: pd.Series) -> bool:
     if contents.startswith("mixed"):  # which can be numbers with two spellings of "missing"
         column = column.dropna()
         contents = pd.api.types.infer_dtype(column)
-    _check_no_dates(name, contents)
     if contents == "complex":
         raise ValueError(f"Complex data not supported: X has it in the column {name!r}.")
     if contents.startswith("mixed") and all(isinstance(value, Real) for value in column):
         return True
     return contents in _NUMBERS or not (pd.notna(column.iloc[0]) or column.notna().any())
-
-
-def _check_no_dates(name: Hashable, contents: str) -> None:
-    if contents in _TIMES:
-        raise ValueError(
-            f"X has the non-numeric column {name!r}, of dates or times. Drop it, or encode it as "
-            "numbers, such as age in days."
-        )
 
 
 def _factorize(name: Hashable, column: pd.Series) -> tuple[np.ndarray, list[Any]]:
@@ -147,14 +171,14 @@ def _factorize(name: Hashable, column: pd.Series) -> tuple[np.ndarray, list[Any]
             f"Each value in the X argument must be a string or a number, but the column {name!r} "
             f"holds others ({error}). Drop it, or split it into several columns."
         ) from None
-    return codes, [plain(label) for label in labels.tolist()]
+    return codes, labels.tolist()
 
 
 def _numbers(name: Hashable, column: pd.Series) -> np.ndarray:
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = column.astype(object)
     if not _holds_numbers(name, column):
-        labels = [label for label in _factorize(name, column)[1] if isinstance(label, str)]
+        labels = [x for x in map(plain, _factorize(name, column)[1]) if isinstance(x, str)]
         raise ValueError(
             f"The column {name!r} of X held numbers in fit, but now holds text, such as "
             f"{quoted(labels, 3)}. Convert it, e.g. with pandas.to_numeric."
@@ -165,8 +189,8 @@ def _numbers(name: Hashable, column: pd.Series) -> np.ndarray:
 
 
 def _codes(name: Hashable, column: pd.Series, known: list[Any]) -> np.ndarray:
-    _check_no_dates(name, pd.api.types.infer_dtype(column))
     codes, labels = _factorize(name, column)
+    labels = list(map(plain, labels))
     was, now = ({"text" if isinstance(v, str) else "numbers" for v in x} for x in (known, labels))
     if was and now and was.isdisjoint(now):
         raise ValueError(

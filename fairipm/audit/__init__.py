@@ -1,4 +1,4 @@
-"""A model's fairness as one page that can be filed. Drawing it needs the `plot` extra."""
+"""A model's fairness as one page that can be filed."""
 
 from fairipm.audit._report import AuditReport
 

@@ -6,33 +6,39 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from fairipm._data.cell_checks import SMALL_CELL
 from fairipm._data.strata import quantile_edges
-from fairipm._data.terms import SMALL_CELL
-from fairipm.audit._cells import clearest_strata, of_attribute
-from fairipm.metrics._comparison import Comparison, Panel
-from fairipm.metrics._ratios import Cuts
+from fairipm.audit._highlights import clearest_strata, of_attribute
+from fairipm.metrics._cells import overall_cells
+from fairipm.metrics._comparison import Comparison
+from fairipm.metrics._decision import Cuts
+from fairipm.metrics._panel import Panel
 
 MOST_CURVES = 20  # in each panel
 _MOST_PANELS = 6  # for each attribute
 _GRID_STEPS = 40
+_FEWEST_IN_BAND = 30  # rows of a group behind a point of its calibration curve
+
+
+class Line(NamedTuple):
+    x: np.ndarray
+    y: np.ndarray
 
 
 class Curves(NamedTuple):
-    """One attribute in one stratum. Each mapping goes from a group to its heights."""
+    """One attribute in one stratum. Each mapping goes from a group to its line."""
 
     attribute: Hashable
-    stratum: str
-    grid: np.ndarray
-    cdfs: dict[Hashable, np.ndarray]
-    selected: np.ndarray  # the share of all rows that each cut-off selects
-    ratios: dict[Hashable, np.ndarray]
+    place: str
+    cdfs: dict[Hashable, Line]
+    ratios: dict[Hashable, Line]  # against the share of all rows that each cut-off selects
 
 
 def make_curves(comparison: Comparison, groups: pd.DataFrame, favorable: str) -> list[Curves]:
     columns, result = comparison.values.T, []
     grids = [_round_grid(values) for values in columns]
     cut_offs = [_cut_offs(values, comparison.weights, favorable) for values in columns]
-    for index, name in enumerate(comparison.people.names):
+    for index, name in enumerate(comparison.encoded.names):
         cells = of_attribute(groups, name)
         panels = {
             panel.terms.stratum_names[panel.stratum] + comparison.column_names[panel.column]: panel
@@ -44,10 +50,53 @@ def make_curves(comparison: Comparison, groups: pd.DataFrame, favorable: str) ->
             panel = panels[stratum]
             drawn = _drawn(panel, cells[cells["stratum"] == stratum])
             grid, (cuts, selected) = grids[panel.column], cut_offs[panel.column]
-            cdfs = {panel.label(k): panel.samples[k].at(grid) for k in drawn}
+            cdfs = {panel.label(k): Line(grid, panel.samples[k].at(grid)) for k in drawn}
             ratios = _ratios(panel, cuts, favorable) if comparison.quantity == "Score" else {}
-            heights = {panel.label(k): ratios[k] for k in drawn if k in ratios}
-            result.append(Curves(name, stratum, grid, cdfs, selected, heights))
+            lines = {panel.label(k): Line(selected, ratios[k]) for k in drawn if k in ratios}
+            result.append(
+                Curves(
+                    name, comparison.place(panel.terms, panel.stratum, panel.column), cdfs, lines
+                )
+            )
+    return result
+
+
+def lowest_ratio_curves(comparison: Comparison, favorable: str) -> dict[Hashable, Line]:
+    """Return each attribute's lowest ratio at each cut-off, over its groups and strata."""
+    if comparison.quantity != "Score" or len(comparison.column_names) > 1:
+        return {}
+    cuts, selected = _cut_offs(comparison.values[:, 0], comparison.weights, favorable)
+    lines = {}
+    for index, name in enumerate(comparison.encoded.names):
+        panels = [
+            p for p in comparison.panels if p.attribute == index and len(_large_enough(p)) > 1
+        ]
+        if ratios := [
+            line for panel in panels for line in _ratios(panel, cuts, favorable).values()
+        ]:
+            lines[name] = Line(selected, np.fmin.reduce(ratios))
+    return lines
+
+
+def calibration_curves(comparison: Comparison) -> dict[Hashable, dict[Hashable, Line]]:
+    """Return each group's mean outcome against its mean score, in the deciles of all scores."""
+    predictions = comparison.predictions
+    scores, truth = (
+        predictions.scores_of(predictions.positive),
+        predictions.truth_of(predictions.positive),
+    )
+    bands = np.searchsorted(quantile_edges(scores, comparison.weights, 10), scores)
+    result: dict[Hashable, dict[Hashable, Line]] = {}
+    for terms, whole in overall_cells(comparison):
+        cell = whole.among(comparison.known)
+        band, shares = bands[cell.rows], cell.shares
+        mass, squares = np.bincount(band, shares), np.bincount(band, shares**2)
+        is_drawn = (mass > 0) & (mass**2 >= _FEWEST_IN_BAND * squares)
+        if is_drawn.any() and len(result.setdefault(terms.attribute.name, {})) < MOST_CURVES:
+            sums = (np.bincount(band, shares * each[cell.rows]) for each in (scores, truth))
+            result[terms.attribute.name][cell.label] = Line(
+                *(s[is_drawn] / mass[is_drawn] for s in sums)
+            )
     return result
 
 
@@ -56,15 +105,15 @@ def _large_enough(panel: Panel) -> list[int]:
 
 
 def _drawn(panel: Panel, cells: pd.DataFrame) -> list[int]:
-    """Return the positions of the baseline and of the groups furthest from it."""
-    distance = cells["gap"].abs().mask(cells["is_gap_baseline"], np.inf)
+    """Return the positions of the reference and of the groups furthest from it."""
+    distance = cells["gap"].abs().mask(cells["is_reference"], np.inf)
     of_group = dict(zip(cells["group"], distance, strict=True))
     furthest_first = sorted(_large_enough(panel), key=lambda k: -of_group[panel.label(k)])
     return sorted(furthest_first[:MOST_CURVES])
 
 
 def _ratios(panel: Panel, cuts: np.ndarray, favorable: str) -> dict[int, np.ndarray]:
-    """A small group is no baseline here, since its rows would show in every other's curve."""
+    """A small group is no reference here, since its rows would show in every other's curve."""
     large = _large_enough(panel)
     if not len(cuts) or panel.reference not in (None, *large):
         return {}

@@ -1,39 +1,45 @@
 """The public class: it gathers the numbers, and hands them to the page."""
 
+from __future__ import annotations
+
+import math
 import os
-from collections.abc import Hashable, Mapping
-from numbers import Integral
 from pathlib import Path
 from typing import Self
 
-import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
-from fairipm._data.problem import Metadata
+from fairipm._data.metadata import Metadata
 from fairipm._grouping import Grouping
 from fairipm._types import (
+    Budget,
     Columns,
     Criterion,
     Favorable,
     Label,
     MatrixLike,
     ResponseMethod,
-    RowLoss,
     Seed,
     SelectionRate,
     TargetType,
 )
 from fairipm._warnings import held_warnings, warn
-from fairipm.audit._budget import budget_table
-from fairipm.audit._numbers import Resampling, measure
-from fairipm.audit._page import Contents, document, fragment
-from fairipm.audit._questions import Question
+from fairipm._wrappers import trained_with
+from fairipm.audit import _models
+from fairipm.audit._changes import Changes
+from fairipm.audit._contributions import contributions_of, read_contributions
+from fairipm.audit._evidence import Compared, Rows
+from fairipm.audit._findings import find
+from fairipm.audit._page import Contents, render
 from fairipm.audit._searches import read_search
-from fairipm.audit._settings import installed_versions, keywords_text, setting_text
-from fairipm.metrics._comparison import Options
-from fairipm.metrics._group_report import compare_for_table
-from fairipm.metrics._ratios import Decision
+from fairipm.audit._settings import audit_settings, installed_versions
+from fairipm.metrics._group_report import FOR_PAGES
+from fairipm.metrics._registry import metric_of
+from fairipm.metrics._resampling import Resampling
+from fairipm.metrics._responses import warn_of_absent_groups
+from fairipm.metrics._scorers import MetricLike, metric_settings
+from fairipm.metrics._specification import Specification, resolve
 
 
 class AuditReport:
@@ -54,8 +60,21 @@ class AuditReport:
     distances : DataFrame
         The table of `unfairness_report`, with all of its columns.
     budget : DataFrame or None
-        For each `attribute` with a `budget`: the `metric`, its `value` on the audited rows, and its
-        interval `ci_low`, `ci_high`.
+        For each `attribute` with a `budget`: the `metric`, its `value` on the audited rows, its
+        interval `ci_low`, `ci_high`, and the `verdict`. That is "holds" if the interval lies within
+        the budget, "fails" if it lies beyond it, and otherwise "undecided".
+    comparison : DataFrame or None
+        With a baseline, a row for each `measure` of accuracy, and for the metric at each
+        `attribute`: the `baseline`, the `model`, and the `change`, `change_low`, `change_high`.
+    swaps : DataFrame or None
+        With a baseline, a row for each `attribute` and `group`: the rows that `gained` and `lost`
+        the favourable outcome, the `mean_change` of the score, and the columns of `comparison` for
+        the group's own accuracy.
+    drivers : DataFrame or None
+        For each `attribute`, `group` and `feature`: its `contribution`, from `low` to `high`, to
+        the gap in mean raw score to the `reference`; and the `baseline`'s, if it can be had.
+    periods : DataFrame or None
+        With `period`, for each `period` and `attribute`: `n`, and the columns of `budget`.
     alternatives : DataFrame or None
         A row for each candidate of the search, with its `outcome`.
     warnings : list of str
@@ -79,11 +98,18 @@ class AuditReport:
     """
 
     def __init__(self, contents: Contents) -> None:
-        self._contents, self.title = contents, contents.title
-        self.groups, self.distances = contents.findings.groups, contents.findings.distances
-        self.budget, self.warnings = contents.budget, contents.warnings
+        findings, self._contents, self.title = contents.findings, contents, contents.title
+        self.groups = findings.groups.drop(columns=[*FOR_PAGES, "is_ratio_reference"])
+        self.distances = findings.distances.drop(columns="place")
+        budget = findings.summary.dropna(subset="budget").reset_index(drop=True)
+        self.budget = budget if len(budget) else None
+        replacement = findings.replacement
+        self.comparison = None if replacement is None else replacement.comparison
+        self.swaps = None if replacement is None else replacement.swaps
+        self.drivers, self.periods = findings.drivers, findings.periods
         self.alternatives = None if contents.search is None else contents.search.alternatives
-        self.settings, self.versions = contents.settings, contents.versions
+        self.warnings, self.settings = contents.warnings, contents.settings
+        self.versions = contents.versions
 
     @classmethod
     def from_predictions(
@@ -100,11 +126,16 @@ class AuditReport:
         labels: ArrayLike | None = None,
         target_type: TargetType = "auto",
         n_strata: int = 4,
-        loss: RowLoss = "auto",
+        loss: str = "auto",
         power: float = 1.5,
         threshold: float | None = None,
         selection_rate: SelectionRate = None,
         favorable: Favorable = "high",
+        metric: MetricLike | None = None,
+        max_unfairness: Budget | None = None,
+        baseline: ArrayLike | None = None,
+        contributions: ArrayLike | None = None,
+        period: ArrayLike | None = None,
         n_resamples: int = 200,
         confidence_level: float = 0.95,
         random_state: Seed = None,
@@ -112,10 +143,21 @@ class AuditReport:
     ) -> Self:
         """Audit any model's decisions or scores.
 
-        The other arguments are those of `group_report`.
+        The other arguments are those of `group_report`. `y_true` may be missing for some rows.
 
         Parameters
         ----------
+        metric : str or fairness scorer, default="kolmogorov"
+            What the summary measures. A scorer also gives its cut-off, criterion and grouping.
+        max_unfairness : float or dict, default=None
+            The budget to check.
+        baseline : array of shape (n_samples,) or (n_samples, n_classes), default=None
+            The scores or decisions of the model in use, on the same rows. They may be on another
+            scale, but then cannot share a `threshold`.
+        contributions : array or data frame of shape (n_samples, n_features), default=None
+            Parts that add up to each row's raw score, such as SHAP values.
+        period : array of shape (n_samples,), default=None
+            Each row's month or other period, as dates, periods or labels.
         random_state : int, RandomState or None, default=None
             Seeds the resampling. The same int gives the same page, byte for byte.
         title : str, default="Fairness audit"
@@ -125,19 +167,66 @@ class AuditReport:
         -------
         report : AuditReport
         """
-        metadata = Metadata(sensitive_features, control_features, sample_weight)
-        options = Options(
-            criterion, grouping, pos_label, labels, target_type, n_strata, loss, power
+        resampling = _resampling(n_resamples, confidence_level, random_state)
+        given = Specification(
+            criterion=criterion,
+            grouping=grouping,
+            pos_label=pos_label,
+            labels=labels,
+            target_type=target_type,
+            n_strata=n_strata,
+            loss=loss,
+            power=power,
+            threshold=threshold,
+            selection_rate=selection_rate,
+            favorable=favorable,
+            max_unfairness=max_unfairness,
         )
-        resampling = Resampling(n_resamples, confidence_level, random_state)
-        resampling.check()
-        decision = Decision(threshold, selection_rate, favorable)
+        specification = resolve(metric_settings(metric), given.changed())
+        metric_of(specification, "An audit's interval")
+        if specification.control_columns is not None and control_features is None:
+            raise ValueError(
+                "The metric reads control_columns of X. Pass them as control_features."
+            )
+        metadata = Metadata(
+            sensitive_features=sensitive_features,
+            control_features=control_features,
+            sample_weight=sample_weight,
+        )
         with held_warnings() as messages:
-            comparison = compare_for_table(y_true, y_pred, metadata, options, decision)
-            findings = measure(comparison, None, metadata, options, decision, resampling)
+            others = {"baseline": baseline, "contributions": contributions, "period": period}
+            rows = Rows.checked(y_true, metadata, specification.criterion, y_pred=y_pred, **others)
+            model = Compared.of(rows.others["y_pred"], None, rows, specification)
+            findings = find(
+                model,
+                rows,
+                resampling,
+                is_budget_inherited=False,
+                changes=None
+                if baseline is None
+                else Changes(model, rows.others["baseline"], None, rows),
+                contributions=None
+                if contributions is None
+                else read_contributions(rows.others["contributions"]),
+            )
         warn(*messages)
-        settings = _settings(options, decision, resampling)
-        return cls(Contents(str(title), findings, messages, settings, installed_versions()))
+        settings = audit_settings(
+            specification,
+            n_resamples=n_resamples,
+            confidence_level=confidence_level,
+            random_state=random_state,
+        )
+        return cls(
+            Contents(
+                title=str(title),
+                findings=findings,
+                search=None,
+                offset=None,
+                warnings=messages,
+                settings=settings,
+                versions=installed_versions(),
+            )
+        )
 
     @classmethod
     def from_estimator(
@@ -150,7 +239,11 @@ class AuditReport:
         control_features: Columns | None = None,
         sample_weight: ArrayLike | None = None,
         response_method: ResponseMethod | None = None,
-        max_unfairness: float | Mapping[Hashable, float] | None = None,
+        metric: MetricLike | None = None,
+        max_unfairness: Budget | None = None,
+        baseline: BaseEstimator | None = None,
+        contributions: ArrayLike | None = None,
+        period: ArrayLike | None = None,
         n_resamples: int = 200,
         confidence_level: float = 0.95,
         random_state: Seed = None,
@@ -160,8 +253,8 @@ class AuditReport:
         """Audit a fitted model, pipeline or search, preferably on rows that it never saw.
 
         What you leave out comes from the model. A fair estimator gives its `criterion`, `grouping`
-        and `n_strata`. A search with a budget gives that, and its fairness scorer's arguments and
-        columns. If a classifier is left with no cut-off, its `predict` gives the selection rates.
+        and `n_strata`. An estimator or search with a budget gives that, and its metric's arguments
+        and columns. If a classifier is left with no cut-off, its `predict` gives the rates.
 
         Parameters
         ----------
@@ -170,7 +263,8 @@ class AuditReport:
             alternative that was tried.
         X : array, data frame or sparse matrix of shape (n_samples, n_features)
         y : array of shape (n_samples,), default=None
-            The true outcomes. Every criterion but statistical parity needs them.
+            The true outcomes. Every criterion but statistical parity needs them. Some may be
+            missing.
         sensitive_features : array or data frame, default=None
             Each row's group. Required, unless the search's scorer has `sensitive_columns`.
         control_features : array or data frame, default=None
@@ -179,8 +273,12 @@ class AuditReport:
         sample_weight : array of shape (n_samples,), default=None
         response_method : {"auto", "predict_proba", "decision_function", "predict"}, default=None
             By default the search's, or else "auto": probabilities, if the model has them.
-        max_unfairness : float or dict, default=None
-            The budget to check, by default the search's. Without a search it is a Kolmogorov gap.
+        metric, max_unfairness, period
+            As in `from_predictions`. Another metric than the model's does not inherit its budget.
+        baseline : fitted estimator, default=None
+            The model in use. It gets those columns of `X` that it was fitted on.
+        contributions : array or data frame of shape (n_samples, n_features), default=None
+            By default they come from the model, if it is linear or our boosted trees.
         n_resamples : int, default=200
         confidence_level : float, default=0.95
         random_state : int, RandomState or None, default=None
@@ -205,29 +303,71 @@ class AuditReport:
         >>> report.budget["value"].round(2).tolist()
         [0.11]
         """
-        resampling = Resampling(n_resamples, confidence_level, random_state)
-        resampling.check()
-        given, budget = Metadata(sensitive_features, control_features, sample_weight), None
+        resampling = _resampling(n_resamples, confidence_level, random_state)
+        given = Metadata(
+            sensitive_features=sensitive_features,
+            control_features=control_features,
+            sample_weight=sample_weight,
+        )
+        arguments = metric_settings(metric) | {"max_unfairness": max_unfairness}
+        if response_method is not None:
+            arguments["response_method"] = response_method
+        specification = _models.specify(estimator, given, arguments, params)
+        metric_of(specification, "An audit's interval")
         with held_warnings() as messages:
-            question = Question(estimator, X, y, given, response_method, params)
-            scorer, search, decision = question.scorer, question.search, question.decision
-            scores, options = question.scores()
-            budgets = question.budgets(max_unfairness, scores.people.names)
-            decided = question.decisions(scores)
-            findings = measure(scores, decided, question.metadata, options, decision, resampling)
-            if budgets:
-                budget = budget_table(question.for_budget(), scorer, budgets, resampling)
+            metadata = _models.with_searched_columns(estimator, X, given, specification)
+            others = {"contributions": contributions, "period": period}
+            rows = Rows.checked(y, metadata, specification.criterion, X=X, **others)
+            X, metadata = rows.others["X"], rows.metadata
+            model = Compared.of(
+                *_models.outputs(estimator, X, metadata, specification), rows, specification
+            )
+            warn_of_absent_groups(estimator, model.table)
+            if contributions is None:
+                parts = contributions_of(estimator, X, metadata, model.table, resampling.seed)
+            else:
+                parts = read_contributions(rows.others["contributions"])
+            changes = old_parts = None
+            if baseline is not None:
+                old_X = _models.columns_for(baseline, X)
+                changes = Changes(
+                    model, *_models.baseline_outputs(baseline, old_X, metadata, specification), rows
+                )
+                if changes.is_same_scale and _models.has_same_link(estimator, baseline):
+                    old_parts = contributions_of(
+                        baseline, old_X, metadata, model.table, resampling.seed
+                    )
+            findings = find(
+                model,
+                rows,
+                resampling,
+                is_budget_inherited=max_unfairness is None,
+                changes=changes,
+                contributions=parts,
+                baseline_contributions=old_parts,
+            )
+            search = read_search(estimator, model, metadata)
         warn(*messages)
-        settings = {"model": setting_text(estimator)}
-        if search is not None:
-            settings["chosen"] = keywords_text(search.best_params_)
-        if budgets:
-            settings["metric"] = f"{scorer.metric}({keywords_text(scorer.own_params)})"
-        settings["response_method"] = repr(scorer.response_method)
-        settings |= _settings(options, decision, resampling)
-        record = None if search is None else read_search(search, question.changed(scores))
-        versions = installed_versions()
-        return cls(Contents(str(title), findings, messages, settings, versions, budget, record))
+        settings = _models.model_settings_text(estimator, baseline)
+        settings["response_method"] = repr(specification.response_method)
+        settings |= audit_settings(
+            specification,
+            n_resamples=n_resamples,
+            confidence_level=confidence_level,
+            random_state=random_state,
+        )
+        offset = trained_with(estimator).get("offset")
+        return cls(
+            Contents(
+                title=str(title),
+                findings=findings,
+                search=search,
+                offset=f"x{offset}" if isinstance(offset, int) else offset,
+                warnings=messages,
+                settings=settings,
+                versions=installed_versions(),
+            )
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the page as one UTF-8 file.
@@ -236,20 +376,23 @@ class AuditReport:
         ----------
         path : str or Path
         """
-        Path(path).write_bytes(document(self._contents).encode("utf-8", "backslashreplace"))
+        page = render(self._contents, "document.html")
+        Path(path).write_bytes(page.encode("utf-8", "backslashreplace"))
 
     def _repr_html_(self) -> str:
-        return fragment(self._contents)
+        return render(self._contents, "page.html")
 
     def __repr__(self) -> str:
         return f"<AuditReport {self.title!r}, of {self._contents.findings.scope.n_rows:,} rows>"
 
 
-def _settings(options: Options, decision: Decision, resampling: Resampling) -> dict[str, str]:
-    settings = options._asdict() | vars(decision) | resampling._asdict()
-    if options.labels is not None:
-        settings["labels"] = pd.Index(options.labels).tolist()
-    shown = {name: setting_text(value) for name, value in settings.items() if value is not None}
-    if not isinstance(resampling.random_state, Integral):
-        shown["random_state"] = "no fixed seed, so the ranges can differ a little between runs"
-    return shown
+def _resampling(n_resamples: int, confidence_level: float, random_state: Seed) -> Resampling:
+    resampling = Resampling.of(n_resamples, confidence_level, random_state)
+    # With fewer, no p-value is small enough, and the page would put any gap down to chance.
+    fewest = math.ceil(1 / (1 - confidence_level) - 1e-6)
+    if n_resamples < fewest:
+        raise ValueError(
+            f"confidence_level={confidence_level} needs n_resamples of at least {fewest}; "
+            f"got {n_resamples}."
+        )
+    return resampling

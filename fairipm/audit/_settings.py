@@ -5,14 +5,18 @@ from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from inspect import Parameter, isclass, isroutine, signature
-from numbers import Number
+from numbers import Integral, Number
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fairipm._budget import BudgetRule
 from fairipm._grouping import Grouping
+from fairipm._state import fitted_parameters
+from fairipm.metrics._registry import own_params
 from fairipm.metrics._scorers import FairnessScorer
+from fairipm.metrics._specification import OF_DECISION, SHARED, Specification
 
 _LIBRARIES = "fairipm", "numpy", "scipy", "pandas", "scikit-learn", "matplotlib", "jax", "lightgbm"
 _MOST_ITEMS = 12
@@ -39,6 +43,19 @@ def setting_text(value: Any) -> str:
     return f"[{items}]" if isinstance(value, list) else f"({items})"
 
 
+def audit_settings(specification: Specification, **resampling: object) -> dict[str, str]:
+    settings = {name: getattr(specification, name) for name in (*SHARED, *OF_DECISION)} | resampling
+    if specification.labels is not None:
+        settings["labels"] = pd.Index(specification.labels).tolist()
+    shown = {name: setting_text(value) for name, value in settings.items() if value is not None}
+    if specification.max_unfairness is not None or specification.metric != "kolmogorov":
+        own = {k: value for k, value in own_params(specification).items() if value is not None}
+        shown = {"metric": f"{specification.metric}({keywords_text(own)})", **shown}
+    if not isinstance(resampling["random_state"], Integral):
+        shown["random_state"] = "no fixed seed, so the intervals can differ a little between runs"
+    return shown
+
+
 def keywords_text(keywords: Mapping[str, object]) -> str:
     return ", ".join(f"{name}={setting_text(value)}" for name, value in keywords.items())
 
@@ -47,7 +64,7 @@ def _changed_parameters(model: Any) -> dict[str, object]:
     """Return the parameters of an estimator or a splitter that are not at their defaults."""
     defaults = {name: each.default for name, each in signature(type(model)).parameters.items()}
     if hasattr(model, "get_params"):
-        values = model.get_params(deep=False)
+        values = fitted_parameters(model)
     else:
         values = {name: getattr(model, name) for name in defaults if hasattr(model, name)}
     return {

@@ -12,8 +12,10 @@ from scipy import integrate, optimize, stats
 from scipy.special import ndtr
 
 from fairipm.metrics._binomial import upper_limit
-from fairipm.metrics._comparison import Comparison, Panel
-from fairipm.metrics._ratios import Cuts, Decision, cuts_at_rates, shortfall
+from fairipm.metrics._comparison import Comparison
+from fairipm.metrics._decision import Cuts, Decision, cuts_at_rates
+from fairipm.metrics._panel import Panel
+from fairipm.metrics._ratios import shortfall
 
 # The share of the risk that is spent on finding where a selection rate cuts the population.
 _RISK_FOR_CUTS = 0.2

@@ -1,148 +1,43 @@
 """From a metric's arguments to the samples that it compares."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from fairipm._data.attributes import EncodedGroups
 from fairipm._data.checks import (
-    check_alignment,
-    check_count,
     check_length,
-    check_option,
     check_values,
-    few_whole_numbers,
+    check_weights,
+    listed,
 )
-from fairipm._data.people import People
-from fairipm._data.problem import Counted, Metadata, read_metadata
-from fairipm._data.strata import CRITERIA, Strata, make_strata, positive_class
+from fairipm._data.metadata import Metadata, drop_weightless
+from fairipm._data.strata import (
+    ALL_ROWS,
+    Strata,
+    binned_strata,
+    make_strata,
+    positive_class,
+)
 from fairipm._data.terms import Terms, make_terms
-from fairipm._grouping import Grouping, check_grouping
-from fairipm._objective.losses import has_log_link
 from fairipm._warnings import warn
-from fairipm.metrics import _kinds
-from fairipm.metrics._distances import Sample, make_sample
+from fairipm.metrics._panel import Panel, take
 from fairipm.metrics._predictions import (
-    LOSSES,
     Predictions,
     read_classification,
     read_regression,
     row_losses,
 )
+from fairipm.metrics._specification import Specification
+from fairipm.metrics._target_type import Needs, is_classification, use_container_hints
 
 
-class Options(NamedTuple):
-    """The arguments that all metrics share, apart from the data."""
-
-    criterion: str = "statistical_parity"
-    grouping: Grouping | None = None
-    pos_label: Any = None
-    labels: Any = None
-    target_type: str = "auto"
-    n_strata: int = 4
-    loss: str = "auto"
-    power: float = 1.5
-
-    def check(self) -> None:
-        check_option("criterion", self.criterion, CRITERIA)
-        check_grouping(self.grouping)
-        check_option("target_type", self.target_type, ("auto", "classification", "regression"))
-        check_count("n_strata", self.n_strata)
-        check_option("loss", self.loss, LOSSES)
-
-
-class Needs(NamedTuple):
-    """What a metric asks of the predictions, which decides when a guess about them matters."""
-
-    units: bool = False  # its value depends on how far apart the scores are
-    direction: bool = False  # it must know which class the scores speak for, and takes only that
-    labels: bool = False  # it has no cut-off, so whole numbers must be decisions
-
-
-@dataclass(frozen=True)
-class Panel:
-    """One quantity in one stratum, whose distribution must not depend on one attribute."""
-
-    terms: Terms
-    attribute: int
-    stratum: int
-    column: int
-    rows: np.ndarray
-    values: np.ndarray
-    title: str
-
-    @cached_property
-    def weights(self) -> np.ndarray | None:
-        return None if self.terms.weights is None else _take(self.terms.weights, self.rows)
-
-    @cached_property
-    def groups(self) -> np.ndarray:
-        """The groups that are compared. `pairs` and `samples` go by position in this."""
-        return np.flatnonzero(self.terms.compared[self.stratum])
-
-    @cached_property
-    def pairs(self) -> tuple[np.ndarray, np.ndarray]:
-        first, second = self.terms.pairs(self.stratum)
-        return np.searchsorted(self.groups, first), np.searchsorted(self.groups, second)
-
-    @property
-    def reference(self) -> int | None:
-        """The position of the grouping's reference, if it has one."""
-        return None if self.terms.attribute.reference is None else int(self.pairs[1][0])
-
-    @cached_property
-    def members(self) -> np.ndarray:
-        """Each row's position in `groups`. Not for estimated groups."""
-        compared = self.terms.compared[self.stratum]
-        codes = _take(self.terms.attribute.codes, self.rows)
-        return (codes if compared.all() else (np.cumsum(compared) - 1)[codes]).astype(np.uint8)
-
-    @cached_property
-    def shares(self) -> np.ndarray:
-        """Each row's share of its group or, if groups are estimated, of each: (groups, rows)."""
-        mass = self.terms.mass[self.stratum, self.groups]
-        weights = 1.0 if self.weights is None else self.weights
-        if self.terms.membership is None:
-            return weights / mass[self.members]
-        return weights * self.terms.membership[self.rows][:, self.groups].T / mass[:, None]
-
-    @cached_property
-    def samples(self) -> list[Sample]:
-        if self.terms.membership is not None:
-            order = np.argsort(self.values)
-            return [make_sample(self.values[order], share[order]) for share in self.shares]
-        stops = np.cumsum(self.terms.size[self.stratum, self.groups].astype(int))
-        samples = []
-        for index in np.split(np.argsort(self.members, kind="stable"), stops[:-1]):
-            if self.weights is None:
-                values = self.values.take(index)
-                values.sort()
-                samples.append(make_sample(values, None))
-            else:
-                index = index[np.argsort(self.values[index])]
-                samples.append(make_sample(self.values[index], self.weights[index]))
-        return samples
-
-    @cached_property
-    def noise(self) -> np.ndarray:
-        """Each pair's `√(1/n_a + 1/n_b)`, with effective sizes, and allowing for shared rows."""
-        first, second = self.pairs
-        if self.terms.membership is None:
-            variance = 1 / self.terms.effective_size[self.stratum, self.groups]
-            return np.sqrt(variance[first] + variance[second])
-        gram = self.shares @ self.shares.T
-        variance = gram[first, first] + gram[second, second] - 2 * gram[first, second]
-        return np.sqrt(np.maximum(variance, 1e-24))
-
-    def label(self, position: int | np.integer) -> Any:
-        return self.terms.attribute.labels[self.groups[position]]
-
-
-class Comparison(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
     panels: list[Panel]
     terms: list[Terms]
-    people: People
+    encoded: EncodedGroups
     predictions: Predictions
     strata: Strata
     values: np.ndarray  # what is compared, for all rows: (rows, columns)
@@ -150,6 +45,7 @@ class Comparison(NamedTuple):
     weights: np.ndarray | None
     quantity: str
     dtype: np.dtype  # of `y_pred` as it came
+    known: np.ndarray | None = None  # flags the rows that have a target, if some have a stand-in
 
     def by_attribute(self, by_panel: np.ndarray) -> np.ndarray:
         """Reduce the first axis from panels to attributes: the worst, or the mean over levels."""
@@ -158,7 +54,7 @@ class Comparison(NamedTuple):
         results = []
         for index, terms in enumerate(self.terms):
             values, own = by_panel[attribute == index], level[attribute == index]
-            if self.people.grouping.over_controls == "worst":
+            if self.encoded.over_controls != "mean":
                 results.append(values.max(axis=0))
             else:
                 levels, starts = np.unique(own, return_index=True)
@@ -166,125 +62,182 @@ class Comparison(NamedTuple):
                 results.append(np.average(worst, axis=0, weights=terms.level_mass[levels]))
         return np.array(results)
 
+    def of_attribute(self, index: int) -> "Comparison":
+        return replace(
+            self,
+            panels=[replace(p, attribute=0) for p in self.panels if p.attribute == index],
+            terms=[self.terms[index]],
+            encoded=self.encoded._replace(attributes=[self.encoded.attributes[index]]),
+        )
+
+    def of_rows(self, rows: np.ndarray) -> "Comparison":
+        """Compare some of the rows, in the same strata."""
+        encoded, predictions = self.encoded.take(rows), self.predictions.take(rows)
+        weights = None if self.weights is None else self.weights[rows]
+        terms, values = (
+            make_terms(encoded, self.strata, predictions.target, weights),
+            self.values[rows],
+        )
+        return replace(
+            self,
+            panels=_panels(terms, values, self.column_names),
+            terms=terms,
+            encoded=encoded,
+            predictions=predictions,
+            values=values,
+            weights=weights,
+            known=None if self.known is None else self.known[rows],
+        )
+
+    def place(self, terms: Terms, stratum: int, column: int) -> str:
+        """Name a stratum and a class as a page should, or return "" if that is all the rows."""
+        parts = [] if terms.short_names[stratum] == ALL_ROWS else [terms.short_names[stratum]]
+        if len(self.column_names) > 1:
+            parts.append(f"class = {(self.predictions.classes or [])[column]!r}")
+        return ", ".join(parts)
+
 
 def compare(
-    y_true: Any, y_pred: Any, metadata: Metadata, options: Options, needs: Needs
+    y_true: Any, y_pred: Any, metadata: Metadata, specification: Specification, needs: Needs
 ) -> Comparison:
     """Validate a metric's arguments, and split the rows into panels."""
-    options.check()
-    check_alignment(y_true=y_true, y_pred=y_pred, **metadata.given())
-    y_true, y_pred, labels = _kinds.use_container_hints(
-        y_true, y_pred, options.labels, options.pos_label, options.target_type
-    )
+    metadata, (y_true, y_pred) = drop_weightless(metadata, y_true=y_true, y_pred=y_pred)
+    y_true, y_pred, labels = use_container_hints(y_true, y_pred, specification)
     y_pred = check_values("y_pred", y_pred)
     if y_true is not None:
         y_true = check_values("y_true", y_true)
         check_length("y_true", len(y_true), len(y_pred))
-    elif options.criterion != "statistical_parity":
-        raise ValueError(f"criterion={options.criterion!r} needs y_true, but it is None.")
-    if metadata.sensitive_features is None:
-        raise ValueError("sensitive_features is None. Pass each row's group.")
-    counted = read_metadata(metadata, options.grouping, len(y_pred))
-    return compare_rows(y_true, y_pred, counted, options._replace(labels=labels), needs)
+    elif specification.criterion != "statistical_parity":
+        raise ValueError(f"criterion={specification.criterion!r} needs y_true, but it is None.")
+    weights = check_weights(metadata.sample_weight, len(y_pred))
+    encoded = metadata.encoded(specification.grouping, len(y_pred))
+    specification = replace(specification, labels=labels)
+    return compare_rows(y_true, y_pred, encoded, weights, specification, needs)
 
 
 def compare_rows(
     y_true: np.ndarray | None,
     y_pred: np.ndarray,
-    counted: Counted,
-    options: Options,
+    encoded: EncodedGroups,
+    weights: np.ndarray | None,
+    specification: Specification,
     needs: Needs,
-    strata: Strata | None = None,
 ) -> Comparison:
-    """Split checked rows into panels, under their own strata unless others are given."""
-    _, people, weights = counted
-    assert people is not None
-    predictions = _read(counted.of(y_true), counted.of(y_pred), options, needs)
-    values, target, classes, positive, hard = predictions
-    quantity, names = "Decision" if hard else "Score", [""]
-    if options.criterion == "risk_parity":
-        values, quantity = row_losses(predictions, options.loss, options.power)[:, None], "Loss"
-    elif values.shape[1] > 1 and needs.direction:
-        values = values[:, [positive]]
-    elif classes and values.shape[1] > 1:
-        names = [f", class {label!r}" for label in classes]
+    """Split checked rows, of positive weight, into panels."""
+    predictions = _read(y_true, y_pred, specification, needs)
+    values, quantity, names = _quantity(predictions, specification, needs)
     if (values == values[0]).all() and quantity != "Loss":
         warn(
             f"Every row gets the same {quantity.lower()}, so the groups cannot differ. An "
             "unfairness of 0 then says nothing about the model; check its scores and its cut-off."
         )
-    strata = strata or make_strata(
-        options.criterion,
+    strata = strata_of(specification, predictions.target, weights, predictions.classes)
+    all_terms = make_terms(encoded, strata, predictions.target, weights)
+    return Comparison(
+        panels=_panels(all_terms, values, names),
+        terms=all_terms,
+        encoded=encoded,
+        predictions=predictions,
+        strata=strata,
+        values=values,
+        column_names=names,
+        weights=weights,
+        quantity=quantity,
+        dtype=y_pred.dtype,
+    )
+
+
+def _panels(all_terms: list[Terms], values: np.ndarray, names: list[str]) -> list[Panel]:
+    panels = []
+    for index, terms in enumerate(all_terms):
+        prefix = f"{terms.attribute.name}: " if len(all_terms) > 1 else ""
+        own = [
+            Panel(
+                terms=terms,
+                attribute=index,
+                stratum=stratum,
+                column=column,
+                rows=rows,
+                values=take(values[:, column], rows),
+                title=prefix + terms.stratum_names[stratum] + name,
+            )
+            for stratum, rows in terms.rows_by_stratum()
+            for column, name in enumerate(names)
+        ]
+        _warn_of_impossible_rates(own)
+        panels += own
+    return panels
+
+
+def strata_of(
+    specification: Specification,
+    target: np.ndarray | None,
+    weights: np.ndarray | None,
+    classes: list[Any] | None,
+) -> Strata:
+    if specification.bin_edges is not None and classes is None:
+        return binned_strata(np.array(specification.bin_edges))
+    return make_strata(
+        specification.criterion,
         target,
         weights,
         classes=classes,
-        pos_label=options.pos_label,
-        n_strata=options.n_strata,
-    )
-    all_terms, panels = make_terms(people, strata, target, weights), []
-    for index, terms in enumerate(all_terms):
-        prefix = f"{terms.attribute.name}: " if len(all_terms) > 1 else ""
-        for stratum, rows in terms.rows_by_stratum():
-            for column, name in enumerate(names):
-                title = prefix + terms.stratum_names[stratum] + name
-                panels.append(
-                    Panel(
-                        terms, index, stratum, column, rows, _take(values[:, column], rows), title
-                    )
-                )
-    return Comparison(
-        panels,
-        all_terms,
-        people,
-        predictions,
-        strata,
-        values,
-        names,
-        weights,
-        quantity,
-        y_pred.dtype,
+        pos_label=specification.pos_label,
+        n_strata=specification.n_strata,
     )
 
 
-def _take(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Index by increasing positions, with no copy if they are all of them."""
-    return values if len(rows) == len(values) else values[rows]
+def _quantity(
+    predictions: Predictions, specification: Specification, needs: Needs
+) -> tuple[np.ndarray, str, list[str]]:
+    """Return the values that are compared, what they are, and the names of their columns."""
+    if specification.criterion == "risk_parity":
+        losses = row_losses(predictions, specification.loss, specification.power)
+        return losses[:, None], "Loss", [""]
+    scores, quantity = predictions.scores, "Decision" if predictions.hard else "Score"
+    if scores.shape[1] == 1:
+        return scores, quantity, [""]
+    if needs.direction:
+        return scores[:, [predictions.positive]], quantity, [""]
+    return scores, quantity, [f", class {label!r}" for label in predictions.classes or []]
+
+
+def _warn_of_impossible_rates(panels: list[Panel]) -> None:
+    cells = {
+        panel.terms.cell_name(panel.stratum, group): None
+        for panel in panels
+        for group in panel.groups[panel.impossible]
+    }
+    if cells:
+        warn(
+            f"The linear reading of {panels[0].terms.attribute.name!r} gives {listed(list(cells))} "
+            "a rate below 0 or above 1, so its assumption fails on these rows, or they are too "
+            "few. The true gap could be anything, whatever is measured. Check it on rows whose "
+            "group is known, or use Grouping(proxy='weighted') if its assumption holds."
+        )
 
 
 def _read(
-    y_true: np.ndarray | None, y_pred: np.ndarray, options: Options, needs: Needs
+    y_true: np.ndarray | None, y_pred: np.ndarray, specification: Specification, needs: Needs
 ) -> Predictions:
     if y_pred.ndim > 2 or (y_true is not None and y_true.ndim > 1):
         raise ValueError(
             "y_true must have one column, and y_pred one column or one a class. "
             "Measure several outputs one at a time."
         )
-    by_loss = options.criterion == "risk_parity"
-    declared = options.target_type == "classification" or options.labels is not None
-    if options.target_type != "auto":
-        classify = options.target_type == "classification"
-    elif declared or options.pos_label is not None:
-        classify = True
-    elif has_log_link(options.loss):
-        classify = False
-    elif needs.labels and y_pred.ndim == 1 and _kinds.is_numeric(y_pred) and needs.direction:
-        classify = few_whole_numbers(y_pred) is not None
-    elif needs.labels and y_pred.ndim == 1 and _kinds.is_numeric(y_pred) and y_true is None:
-        # A table can do without decisions, so it reads deciles as the distances do.
-        predicted = few_whole_numbers(y_pred)
-        classify = predicted is not None and len(predicted) <= 2
-        classify = classify or _kinds.looks_like_classification(None, y_pred, needs.units)
-    else:
-        # Equal opportunity exists only for classes, so two amounts can only be two classes.
-        in_units = (needs.units or by_loss) and options.criterion != "equal_opportunity"
-        classify = _kinds.looks_like_classification(y_true, y_pred, in_units)
-    if not classify:
+    if not is_classification(y_true, y_pred, specification, needs):
         return read_regression(y_true, y_pred)
-    declared |= needs.labels and needs.direction and options.pos_label is not None
-    predictions = read_classification(y_true, y_pred, options.labels, options.pos_label, declared)
-    # One column of scores speaks for the positive class, whichever that is. Its loss, and the
-    # choice of a column, depend on which.
+    labels, pos_label = specification.labels, specification.pos_label
+    declared = specification.target_type == "classification" or labels is not None
+    declared |= needs.labels and needs.direction and pos_label is not None
+    predictions = read_classification(y_true, y_pred, labels, pos_label, declared)
+    # One column of scores speaks for the positive class, whichever that is. Its loss depends on
+    # which, and so does the choice among several columns.
     is_one_column = y_pred.ndim == 1 and not predictions.hard
-    if (by_loss and is_one_column) or (needs.direction and not (by_loss or is_one_column)):
-        positive_class(predictions.classes or [], options.pos_label)
+    if specification.criterion == "risk_parity":
+        class_matters = is_one_column
+    else:
+        class_matters = needs.direction and not is_one_column
+    if class_matters:
+        positive_class(predictions.classes or [], pos_label)
     return predictions

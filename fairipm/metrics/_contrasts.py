@@ -1,26 +1,18 @@
-"""Each group against the reference: its signed gap and its impact ratio, with intervals."""
+"""Each group against the reference: its gaps and its impact ratio, with intervals."""
 
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import optimize
 from scipy.special import ndtr
 
 from fairipm.metrics._binomial import lower_limit, upper_limit, weighted_upper_limit
-from fairipm.metrics._comparison import Panel
+from fairipm.metrics._decision import Cuts
 from fairipm.metrics._distances import cdf_gap
-from fairipm.metrics._measures import lp_norm
-from fairipm.metrics._ratios import Cuts
-from fairipm.metrics._resampling import Resampler, critical_value
-
-
-class Estimate(NamedTuple):
-    value: float
-    low: float
-    high: float
-
-    def named(self, name: str) -> dict[str, float]:
-        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+from fairipm.metrics._means import Estimate, GroupMeans
+from fairipm.metrics._measures import lp_norm, snapped
+from fairipm.metrics._panel import Panel
+from fairipm.metrics._resampling import Resampler, Resampling, critical_value
 
 
 def impact_ratios(panel: Panel, cuts: Cuts, at: np.ndarray) -> np.ndarray:
@@ -39,55 +31,70 @@ def worst_cut(panel: Panel, cuts: Cuts) -> Cuts:
     return Cuts(cut, cut, cuts.favorable)
 
 
+def most_favoured(panel: Panel, cut: Cuts | None, favorable: str) -> int:
+    """Return the position of the group with the highest rate or, among equals, the best mean."""
+    sign = 1 if favorable == "high" else -1
+    means = [sign * sample.values @ np.diff(sample.cdf) for sample in panel.samples]
+    if cut is None:
+        return int(np.lexsort([means])[-1])
+    rates = [cut.rates(sample.at(np.array(cut.low))) for sample in panel.samples]
+    return int(np.lexsort((means, rates))[-1])
+
+
 def contrasts(
-    panel: Panel,
-    cuts: Cuts | None,
-    favorable: str,
-    n_resamples: int,
-    level: float,
-    seed: int,
-    chosen_from: Cuts | None = None,
-) -> dict[int, dict[str, float]]:
+    panel: Panel, cut: Cuts | None, among: Cuts | None, favorable: str, resampling: Resampling
+) -> dict[int, dict[str, Any]]:
     """Return the figures of each group that the panel compares, by its code.
 
-    If the cut is the worst of a range, it is partly the unluckiest: give that as `chosen_from`.
+    `cut` is the worst of the range `among`, and so is partly the unluckiest.
     """
-    sign, reference, risk = 1 if favorable == "high" else -1, panel.reference, 1 - level
+    reference, risk = panel.reference, 1 - resampling.level
+    favourite = most_favoured(panel, cut, favorable)
     if reference is None:
-        means = [sign * sample.values @ np.diff(sample.cdf) for sample in panel.samples]
-        ratios = means if cuts is None else impact_ratios(panel, cuts, np.array([cuts.low]))[:, 0]
-        reference = int(np.lexsort((means, np.nan_to_num(ratios)))[-1])
         # The most favoured group in a sample is partly the luckiest, so allow for any being it.
-        risk /= len(panel.groups) - 1
-    ratio_risk = risk if chosen_from is None else _risk_at_each_cut(panel, chosen_from, risk)
+        reference, risk = favourite, risk / (len(panel.groups) - 1)
     is_decision = np.isin(panel.values, [0, 1]).all()
-    margins = None if is_decision else _gap_margins(panel, reference, n_resamples, level, seed)
+    margins = None if is_decision else _gap_margins(panel, reference, resampling)
+    means, sign = GroupMeans(panel, panel.values), 1 if favorable == "high" else -1
+    ratio_risk = risk if among is None else risk_at_each_cut(panel, among, risk)
 
     result = {}
     for position, group in enumerate(panel.groups):
-        pair, gap, ratio = [position, reference], Estimate(0, 0, 0), Estimate(1, 1, 1)
+        pair = [position, reference]
+        gap, mean_gap, ratio = Estimate(0, 0, 0), Estimate(0, 0, 0), Estimate(1, 1, 1)
         if position != reference:
             if margins is None:
-                gap = _difference(*_rates(panel, pair, Cuts(0.5, 0.5, favorable), risk))
+                gap = _difference(*rate_limits(panel, pair, Cuts(0.5, 0.5, favorable), risk))
             else:
                 gap = _signed_gap(panel, pair, sign, margins[position])
-            if cuts is not None:
-                ratio = _ratio(*_rates(panel, pair, cuts, ratio_risk))
-            if panel.terms.weak[panel.stratum, panel.groups[pair]].any():
+            mean_gap = means.gap(position, reference, risk / 2)
+            if cut is not None:
+                ratio = ratio_limits(*rate_limits(panel, pair, cut, ratio_risk))
+            if panel.doubtful[pair].any():
                 gap, ratio = Estimate(gap.value, -1, 1), Estimate(ratio.value, 0, np.inf)
-        result[int(group)] = Estimate(*np.clip(gap, -1.0, 1.0)).named("gap")
-        if cuts is not None:
-            is_defined = cuts.rates(panel.samples[reference].at(np.array(cuts.low))) > 0
-            ratio = ratio if is_defined else Estimate(np.nan, 0, np.inf)
-            result[int(group)] |= ratio.named("impact_ratio")
+        figures = {
+            "reference": panel.label(reference),
+            "is_reference": position == reference,
+            "is_most_favoured": position == favourite,
+            **Estimate(*snapped(np.clip(gap, -1.0, 1.0))).named("gap"),
+            **mean_gap.named("mean_gap"),
+            "relative_gap": mean_gap.value / (means.own[reference] or np.nan),
+        }
+        if cut is not None:
+            rates = [cut.rates(panel.samples[k].at(np.array(cut.low))) for k in pair]
+            if not rates[1] or (position != reference and panel.impossible[pair].any()):
+                ratio = Estimate(np.nan, 0, np.inf)
+            figures |= Estimate(*snapped(np.array(ratio, dtype=float))).named("impact_ratio")
+            if panel.terms.adjustment is not None:
+                figures["selection_rate"] = float(rates[0])
+        result[int(group)] = figures
     return result
 
 
-def _gap_margins(
-    panel: Panel, reference: int, n_resamples: int, level: float, seed: int
-) -> np.ndarray:
+def _gap_margins(panel: Panel, reference: int, resampling: Resampling) -> np.ndarray:
     """Bound each group's error against the reference, whichever group turned out to be that."""
-    resampler, (first, second) = Resampler(panel, [lp_norm(np.inf)], seed), panel.pairs
+    resampler, (first, second) = Resampler(panel, [lp_norm(np.inf)], resampling.seed), panel.pairs
+    n_resamples, level = resampling.n_resamples, resampling.level
     scaled = np.array(
         [
             np.concatenate([resampler.values(cdfs)[..., 0] / panel.noise for cdfs in draws])
@@ -112,7 +119,7 @@ def _signed_gap(panel: Panel, pair: list[int], sign: int, margin: float) -> Esti
     To flip it, the error's range must make up their difference. That is Kuiper's statistic, whose
     upper quantiles are under 1.5 times those of the largest error, which is the margin.
     """
-    advantage = -sign * cdf_gap(*(panel.samples[k] for k in pair)).height
+    advantage = np.clip(-sign * cdf_gap(*(panel.samples[k] for k in pair)).height, -1, 1)
     ahead, behind = advantage.max(initial=0), -advantage.min(initial=0)
     value = ahead if ahead >= behind else -behind
     if abs(ahead - behind) <= 1.5 * margin:
@@ -120,33 +127,33 @@ def _signed_gap(panel: Panel, pair: list[int], sign: int, margin: float) -> Esti
     return Estimate(value, value - margin, value + margin)
 
 
-def _rates(panel: Panel, pair: list[int], cuts: Cuts, risk: float) -> list[Estimate]:
-    """Return two groups' favourable rates with exact limits at their effective sizes."""
+def rate_limits(panel: Panel, groups: list[int], cuts: Cuts, risk: float) -> list[Estimate]:
+    """Return some groups' favourable rates with exact limits at their effective sizes."""
     if panel.terms.membership is None:
-        shares = np.where(panel.members == np.array(pair)[:, None], panel.shares, 0)
+        shares = np.where(panel.members == np.array(groups)[:, None], panel.shares, 0)
     else:
-        shares = panel.shares[pair]
+        shares = panel.shares[groups]
     selected = cuts.rates(panel.values <= cuts.low)
     rates, sizes = np.clip(shares @ selected, 0, 1), 1 / (shares**2).sum(axis=1)
     # Weights that go with the outcome, and the rows that estimated groups share, add noise.
     errors = shares * (selected - rates[:, None])
-    variances = (errors**2).sum(axis=1)
-    inflated = variances + max(-errors[0] @ errors[1], 0)
+    covariances = errors @ errors.T
+    inflated = covariances.diagonal() - np.minimum(covariances.min(axis=1), 0)
     implied = np.divide(rates * (1 - rates), inflated, out=sizes.copy(), where=inflated > 1e-30)
     sizes = np.clip(implied, 1, np.maximum(sizes, 1))
     low, high = (limit(rates, sizes, risk / 2) for limit in (lower_limit, upper_limit))
     if panel.weights is not None and panel.terms.membership is None:
         sides = [[own[(own > 1e-150) & (selected == side)] for side in (1, 0)] for own in shares]
         for k, (hits, misses) in enumerate(sides):
-            # A constant cell cannot show how heavy the other outcome is, but its partner can.
-            seen = sides[1 - k]
+            # A constant cell cannot show how heavy the other outcome is, but the others can.
+            seen = [np.concatenate(side) for side in zip(*sides[:k], *sides[k + 1 :], strict=True)]
             heavier = seen[0].mean() / seen[1].mean() if all(map(len, seen)) else 1
             low[k] = min(low[k], 1 - weighted_upper_limit(misses, hits, risk / 2, 1 / heavier))
             high[k] = max(high[k], weighted_upper_limit(hits, misses, risk / 2, heavier))
     return [Estimate(*each) for each in zip(rates, low, high, strict=True)]
 
 
-def _risk_at_each_cut(panel: Panel, cuts: Cuts, risk: float) -> float:
+def risk_at_each_cut(panel: Panel, cuts: Cuts, risk: float) -> float:
     """Return the risk at which intervals hold at every cut of a range at once.
 
     Against the log odds of the cut, a gap in units of its noise is an Ornstein-Uhlenbeck process.
@@ -170,7 +177,7 @@ def _difference(a: Estimate, b: Estimate) -> Estimate:
     return Estimate(value, value - below, value + np.hypot(a.high - a.value, b.value - b.low))
 
 
-def _ratio(a: Estimate, b: Estimate) -> Estimate:
+def ratio_limits(a: Estimate, b: Estimate) -> Estimate:
     """Return the ratios r at which `_difference` of a and r times b just reaches zero."""
 
     def lowest(top: Estimate, bottom: Estimate) -> float:

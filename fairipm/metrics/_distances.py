@@ -70,6 +70,8 @@ def total_variation(gap: Gap, edges: np.ndarray) -> float:
 
 def kernel(gap: Gap, name: str, bandwidth: float) -> float:
     """Use a kernel's linear-time formula if it has one here, and otherwise sum over all pairs."""
+    if name == "linear":
+        return abs(float(gap.height[:-1] @ np.diff(gap.points)))
     if shortcut := {"gaussian": gaussian, "laplacian": laplacian}.get(name):
         return shortcut(gap, bandwidth)
     mass, value = np.diff(gap.height, prepend=0), KERNELS[name].value

@@ -7,33 +7,40 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from fairipm._data.checks import make_rng
-from fairipm._data.problem import Metadata
+from fairipm._data.metadata import Metadata
 from fairipm._data.strata import positive_class
-from fairipm._data.terms import Terms
 from fairipm._grouping import Grouping
 from fairipm._types import (
     Columns,
     Criterion,
     Favorable,
     Label,
-    RowLoss,
     Seed,
     SelectionRate,
     TargetType,
 )
 from fairipm._warnings import warn
-from fairipm.metrics._comparison import Comparison, Needs, Options, compare
+from fairipm.metrics._cells import CellDescriber, cells_of
+from fairipm.metrics._comparison import Comparison, compare
 from fairipm.metrics._contrasts import contrasts, worst_cut
-from fairipm.metrics._ratios import Cuts, Decision
-from fairipm.metrics._report import check_resampling
+from fairipm.metrics._decision import Decision
+from fairipm.metrics._resampling import Resampling
+from fairipm.metrics._specification import Specification
+from fairipm.metrics._target_type import Needs
 
-MISSING = "(missing)"
-_COLUMNS = [
+_FIRST = [
     *("attribute", "stratum", "group", "n", "set_aside", "mean_score"),
     *("gap", "gap_low", "gap_high"),
 ]
 _DECIDED = ["selection_rate", "impact_ratio", "impact_ratio_low", "impact_ratio_high"]
+_OF_ACCURACY = ["mean_target", "auc", "tpr", "fpr", "precision", "mae"]
+_OF_MEANS = [
+    *("reference", "mean_gap", "mean_gap_low", "mean_gap_high"),
+    *("relative_gap", "standardized_gap"),
+]
+_OF_CALIBRATION = ["calibration_gap", "calibration_gap_low", "calibration_gap_high"]
+# What the audit page needs to know of a row, beyond what `group_report` shows.
+FOR_PAGES = ["place", "is_reference", "is_most_favoured", "share_selected"]
 
 
 def group_report(
@@ -49,7 +56,7 @@ def group_report(
     labels: ArrayLike | None = None,
     target_type: TargetType = "auto",
     n_strata: int = 4,
-    loss: RowLoss = "auto",
+    loss: str = "auto",
     power: float = 1.5,
     threshold: float | None = None,
     selection_rate: SelectionRate = None,
@@ -58,7 +65,7 @@ def group_report(
     confidence_level: float = 0.95,
     random_state: Seed = None,
 ) -> pd.DataFrame:
-    """Describe each group: its scores, its gap to the reference, and its impact ratio.
+    """Describe each group: its scores, its gaps to the reference, and its impact ratio.
 
     The reference is the grouping's, or else the most favoured group of each stratum. The other
     arguments are those of `ratio_unfairness`, but scores may come without a cut-off.
@@ -89,7 +96,15 @@ def group_report(
           For a range of selection rates these hold at the stratum's worst cut-off, and the
           interval is wider to allow for that choice;
         - given `y_true`: `mean_target`, and those of `auc`, `tpr`, `fpr`, `precision` and `mae`
-          that apply. They refer to the positive class, whichever outcome is favourable.
+          that apply. They refer to the positive class, whichever outcome is favourable;
+        - `mean_gap`, `mean_gap_low`, `mean_gap_high`: the group's mean score less that of the
+          group in `reference`, and its interval. `relative_gap` divides it by the reference's
+          mean, and `standardized_gap` by the standard deviation of all scores;
+        - given `y_true`, and probabilities or predictions: `calibration_gap`,
+          `calibration_gap_low`, `calibration_gap_high`, the mean score less the mean target.
+
+        Under `over_controls="adjusted"` a group has one row for all levels. Its gaps, selection
+        rate and ratio are adjusted, and the other columns describe its own rows.
 
     See Also
     --------
@@ -104,28 +119,45 @@ def group_report(
     0     a  100             0.4           1.0
     1     b  100             0.2           0.5
     """
-    metadata = Metadata(sensitive_features, control_features, sample_weight)
-    options = Options(criterion, grouping, pos_label, labels, target_type, n_strata, loss, power)
-    check_resampling(n_resamples, confidence_level)
-    decision = Decision(threshold, selection_rate, favorable)
-    comparison = compare_for_table(y_true, y_pred, metadata, options, decision)
+    metadata = Metadata(
+        sensitive_features=sensitive_features,
+        control_features=control_features,
+        sample_weight=sample_weight,
+    )
+    specification = Specification(
+        criterion=criterion,
+        grouping=grouping,
+        pos_label=pos_label,
+        labels=labels,
+        target_type=target_type,
+        n_strata=n_strata,
+        loss=loss,
+        power=power,
+        threshold=threshold,
+        selection_rate=selection_rate,
+        favorable=favorable,
+    )
+    resampling = Resampling.of(n_resamples, confidence_level, random_state)
+    comparison = compare_for_table(y_true, y_pred, metadata, specification)
     if criterion == "risk_parity" and favorable == "high":
         warn(
             "Risk parity compares losses, so favorable='high' takes the group with the highest "
             "loss as the most favoured, and a positive gap means more loss. Pass favorable='low'."
         )
-    return group_table(comparison, decision, n_resamples, confidence_level, random_state)
+    return group_table(comparison, specification.decision, resampling).drop(columns=FOR_PAGES)
 
 
 def compare_for_table(
-    y_true: Any, y_pred: Any, metadata: Metadata, options: Options, decision: Decision
+    y_true: Any, y_pred: Any, metadata: Metadata, specification: Specification
 ) -> Comparison:
-    needs = Needs(True, options.pos_label is not None, not decision.has_cut_off)
-    comparison = compare(y_true, y_pred, metadata, options, needs)
-    _, target, classes, _, hard = comparison.predictions
-    if classes and len(classes) == 2 and (hard or target is not None or np.ndim(y_pred) > 1):
-        positive_class(classes, options.pos_label)  # which decides the direction of every column
-    if classes and len(classes) > 2 and comparison.quantity == "Loss" and options.pos_label is None:
+    pos_label, has_cut_off = specification.pos_label, specification.decision.has_cut_off
+    needs = Needs(units=True, direction=pos_label is not None, labels=not has_cut_off)
+    comparison = compare(y_true, y_pred, metadata, specification, needs)
+    predictions, classes = comparison.predictions, comparison.predictions.classes
+    has_direction = predictions.hard or predictions.target is not None or np.ndim(y_pred) > 1
+    if classes and len(classes) == 2 and has_direction:
+        positive_class(classes, pos_label)  # which decides the direction of every column
+    if classes and len(classes) > 2 and comparison.quantity == "Loss" and pos_label is None:
         warn(
             "The gaps compare the loss over all classes, but mean_score and the columns made from "
             f"y_true speak only for the last, {classes[-1]!r}. Pass pos_label= to name the class."
@@ -133,106 +165,59 @@ def compare_for_table(
     return comparison
 
 
-def group_table(
-    comparison: Comparison,
-    decision: Decision,
-    n_resamples: int,
-    confidence_level: float,
-    random_state: Seed,
-) -> pd.DataFrame:
-    seed, has_decision = (
-        int(make_rng(random_state).integers(2**31)),
-        decision.applies_to(comparison),
+def group_table(comparison: Comparison, decision: Decision, resampling: Resampling) -> pd.DataFrame:
+    """Return the table of `group_report`, and the columns `FOR_PAGES`."""
+    has_decision = decision.applies_to(comparison)
+    records = [
+        record
+        for index in range(len(comparison.terms))
+        for column in range(len(comparison.column_names))
+        for record in _records(comparison, index, column, decision, resampling)
+    ]
+    table = pd.DataFrame(records)
+    columns = _FIRST + (_DECIDED if has_decision else [])
+    columns += [name for name in _OF_ACCURACY if name in table]
+    columns += _OF_MEANS + [name for name in _OF_CALIBRATION if name in table]
+    return table.reindex(columns=columns + FOR_PAGES)
+
+
+def _records(
+    comparison: Comparison, index: int, column: int, decision: Decision, resampling: Resampling
+) -> Iterator[dict[str, Any]]:
+    """Yield the rows for one attribute and one column of scores."""
+    terms, values, weights = (
+        comparison.terms[index],
+        comparison.values[:, column],
+        comparison.weights,
     )
-    panels = {(panel.attribute, panel.stratum, panel.column): panel for panel in comparison.panels}
-    records = []
-    for column, of_class in enumerate(comparison.column_names):
-        cuts = decision.cuts(comparison, column) if has_decision else None
-        for index, terms in enumerate(comparison.terms):
-            for stratum, rows in terms.split_by_stratum(terms.stratum):
-                panel, own = panels.get((index, stratum, column)), cuts
-                compared = {}
-                if panel is not None:
-                    own = cuts and worst_cut(panel, cuts)
-                    compared = contrasts(
-                        panel, own, decision.favorable, n_resamples, confidence_level, seed, cuts
-                    )
-                place = {
-                    "attribute": terms.attribute.name,
-                    "stratum": terms.stratum_names[stratum] + of_class,
-                }
-                for group, label, n, members, shares in _cells(terms, stratum, rows):
-                    record = {**place, "group": label, "n": n, "set_aside": group not in compared}
-                    record |= _describe(comparison, column, own, members, shares)
-                    records.append((index, record | compared.get(group, {})))
-    table = pd.DataFrame([record for _, record in sorted(records, key=lambda each: each[0])])
-    first = _COLUMNS + _DECIDED * has_decision
-    return table.reindex(columns=first + [name for name in table if name not in first])
-
-
-def _cells(
-    terms: Terms, stratum: int, rows: np.ndarray
-) -> Iterator[tuple[int, Any, float, np.ndarray, np.ndarray]]:
-    """Yield each group of a stratum: its code, label and size, its rows and their shares."""
-    codes = terms.attribute.codes[rows]
-    weights = np.ones(len(rows)) if terms.weights is None else terms.weights[rows]
-    for group in np.flatnonzero(terms.size[stratum]).tolist():
-        label, size = terms.attribute.labels[group], terms.size[stratum, group]
-        mass = terms.mass[stratum, group] if terms.mass[stratum, group] > 0 else np.nan
-        if terms.membership is None:
-            yield group, label, int(size), rows[codes == group], weights[codes == group] / mass
-        else:
-            yield group, label, size, rows, weights * terms.membership[rows, group] / mass
-    if (missing := codes < 0).any():
-        yield (
-            -1,
-            MISSING,
-            int(missing.sum()),
-            rows[missing],
-            weights[missing] / weights[missing].sum(),
-        )
-
-
-def _describe(
-    comparison: Comparison, column: int, cuts: Cuts | None, rows: np.ndarray, shares: np.ndarray
-) -> dict[str, float]:
-    """Return a cell's own figures."""
-    all_scores, target, classes, positive, hard = comparison.predictions
-    label = column if len(comparison.column_names) > 1 else positive
-    scores = all_scores[rows, label if all_scores.shape[1] > 1 else 0]
-    record, predicted = {"mean_score": shares @ scores}, scores > 0.5 if hard else None
-    if cuts is not None:
-        is_high = comparison.values[rows, column] > cuts.low
-        record["selection_rate"] = _rate(shares, is_high == (cuts.favorable == "high"), among=None)
-        predicted = predicted if comparison.quantity == "Loss" else is_high
-    if target is None:
-        return record
-    if classes is None:
-        return record | {
-            "mean_target": shares @ target[rows],
-            "mae": shares @ np.abs(scores - target[rows]),
+    panels = {p.stratum: p for p in comparison.panels if (p.attribute, p.column) == (index, column)}
+    cuts = decision.cuts(comparison, column) if decision.applies_to(comparison) else None
+    spread = np.sqrt(np.cov(values, aweights=weights, ddof=0)) or np.nan
+    describe = CellDescriber(comparison, column, resampling.level)
+    for stratum, rows in terms.split_by_stratum(terms.stratum):
+        cut, compared, impossible = cuts, {}, []
+        if (panel := panels.get(stratum)) is not None:
+            cut = cuts and worst_cut(panel, cuts)
+            compared = contrasts(panel, cut, cuts, decision.favorable, resampling)
+            impossible = panel.groups[panel.impossible].tolist()
+        shared = {
+            "attribute": terms.attribute.name,
+            "stratum": terms.stratum_names[stratum] + comparison.column_names[column],
+            "place": comparison.place(terms, stratum, column),
+            "is_reference": False,
+            "is_most_favoured": False,
+            "reference": None,
         }
-    truth = target[rows] == label
-    record["mean_target"] = shares @ truth
-    if not hard:
-        record["auc"] = _auc(scores, shares * truth, shares * ~truth)
-    if predicted is not None:
-        record["tpr"] = _rate(shares, predicted, among=truth)
-        record["fpr"] = _rate(shares, predicted, among=~truth)
-        record["precision"] = _rate(shares, truth, among=predicted)
-    return record
-
-
-def _rate(shares: np.ndarray, event: np.ndarray, among: np.ndarray | None) -> float:
-    shares = shares if among is None else shares * among
-    hits, misses = shares @ event, shares @ ~event  # so that none is exactly 0, and all exactly 1
-    return np.clip(hits / (hits + misses), 0, 1) if hits + misses > 0 else np.nan
-
-
-def _auc(scores: np.ndarray, positives: np.ndarray, negatives: np.ndarray) -> float:
-    """Unlike `roc_auc_score`, this takes the signed weights of estimated groups."""
-    if not (positives.sum() > 0 and negatives.sum() > 0):
-        return np.nan
-    _, index = np.unique(scores, return_inverse=True)
-    above, below = (np.bincount(index, mass) / mass.sum() for mass in (positives, negatives))
-    return np.clip(above @ (np.cumsum(below) - below / 2), 0, 1)
+        if cut is not None and decision.selection_rate is not None:
+            shared["share_selected"] = np.average(cut.selects(values), weights=weights)
+        for cell in cells_of(terms.unadjusted or terms, stratum, rows):
+            own = describe(cell, cut)
+            if cell.group in impossible:
+                own = dict.fromkeys(own, np.nan)
+            record: dict[str, Any] = shared | own | compared.get(cell.group, {})
+            yield record | {
+                "group": cell.label,
+                "n": cell.size,
+                "set_aside": cell.group not in compared,
+                "standardized_gap": record.get("mean_gap", np.nan) / spread,
+            }

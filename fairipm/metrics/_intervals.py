@@ -12,9 +12,16 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from fairipm.metrics._binomial import upper_limit
-from fairipm.metrics._comparison import Comparison, Panel
-from fairipm.metrics._measures import Measure, Norm, pair_values
-from fairipm.metrics._resampling import Resampler, critical_value, has_uneven_weights, noise_floor
+from fairipm.metrics._comparison import Comparison
+from fairipm.metrics._measures import Measure, Norm, pair_values, snapped
+from fairipm.metrics._panel import Panel
+from fairipm.metrics._resampling import (
+    Resampler,
+    Resampling,
+    critical_value,
+    has_uneven_weights,
+    noise_floor,
+)
 
 
 class Summary(NamedTuple):
@@ -28,7 +35,7 @@ class Summary(NamedTuple):
     worst: list[tuple[Panel, int, int]]  # the panel, and two positions in its groups
 
 
-class Units(NamedTuple):
+class Contenders(NamedTuple):
     """What a maximum is taken over: pairs of groups, or attributes' means over control levels.
 
     The last axis of every field runs over the measures.
@@ -44,10 +51,11 @@ class Units(NamedTuple):
 def summarise(
     comparison: Comparison,
     measures: Sequence[Measure],
-    n_resamples: int,
-    level: float,
-    seed: int,
+    resampling: Resampling,
+    widening: float = 1.0,
 ) -> Summary:
+    """`widening` multiplies the margin of the lower limit."""
+    n_resamples, level, seed = resampling.n_resamples, resampling.level, resampling.seed
     ceiling = np.array([measure.ceiling for measure in measures])
     statistics = zip(*(measure.statistics(comparison) for measure in measures), strict=True)
     pairs, draws = [], []
@@ -60,26 +68,28 @@ def summarise(
     # Both have the shape (panels, permuted or bootstrapped, n_resamples, measures).
     raw, scaled = np.moveaxis(np.array(draws), 2, 0)
     raw = comparison.by_attribute(raw)
-    if comparison.people.grouping.over_controls == "worst" or comparison.people.controls is None:
-        units = Units(*map(np.concatenate, zip(*pairs, strict=True)))
+    if comparison.encoded.over_controls != "mean":
+        contenders = Contenders(*map(np.concatenate, zip(*pairs, strict=True)))
     else:
         worst_of = np.array([np.max(each, axis=1) for each in pairs])
-        units = Units(*comparison.by_attribute(worst_of).swapaxes(0, 1))
-        scaled = raw / units.noise[:, None, None]
+        contenders = Contenders(*comparison.by_attribute(worst_of).swapaxes(0, 1))
+        scaled = raw / contenders.noise[:, None, None]
     scaled = scaled.max(axis=0)
 
     # A tiny cell shows the bootstrap too little variation, so permutations set a minimum too.
     critical = critical_value(scaled, level)
-    margin = np.maximum(critical * units.noise, units.least_margin)
-    low = np.minimum(units.value, units.on_grid) - margin
+    margin = np.maximum(critical * contenders.noise, contenders.least_margin)
+    low = np.minimum(contenders.value, contenders.on_grid) - widening * margin
     is_open = np.isinf(margin) | any(terms.unreadable.any() for terms in comparison.terms)
-    high = np.where(is_open, np.maximum(units.largest, units.value), units.value + margin)
-    observed = (units.on_grid / units.noise).max(axis=0)
+    high = np.where(
+        is_open, np.maximum(contenders.largest, contenders.value), contenders.value + margin
+    )
+    observed = (contenders.on_grid / contenders.noise).max(axis=0)
     fair = slice(2 if has_uneven_weights(comparison) else 1)
     is_as_large = scaled[fair] >= observed * (1 - 1e-9) - 1e-9  # ties count, despite rounding
     floors = [noise_floor(each) for each in raw[:, fair].max(axis=0)]
     return Summary(
-        units.value.max(axis=0),
+        snapped(contenders.value.max(axis=0)),
         np.maximum(low.max(axis=0), 0),
         np.minimum(high.max(axis=0), ceiling),
         np.minimum(np.max(floors, axis=0), ceiling),
@@ -90,7 +100,7 @@ def summarise(
 
 def _describe_pairs(
     panel: Panel, norms: Sequence[Norm], resampler: Resampler, level: float, ceiling: np.ndarray
-) -> Units:
+) -> Contenders:
     first, second = panel.pairs
     sizes = panel.terms.effective_size[panel.stratum, panel.groups, None]
 
@@ -106,9 +116,9 @@ def _describe_pairs(
     noise = panel.noise[:, None] * np.where(scale > 0, scale, 1)
     if_constant = upper_limit(0, sizes, 1 - level) * (ceiling == 1)
     reach = np.maximum(sized(resampler.binomial_reach(level)), if_constant)
-    reach[panel.terms.weak[panel.stratum, panel.groups]] = np.inf
+    reach[panel.doubtful] = np.inf
     largest = np.where(ceiling == 1, 1, sized(np.ones(len(pooled))))
-    return Units(
+    return Contenders(
         np.minimum(pair_values(panel, norms), ceiling),
         resampler.values(resampler.cdfs)[0],
         noise,

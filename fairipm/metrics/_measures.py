@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,11 +12,15 @@ from scipy.spatial.distance import pdist
 from fairipm._data.checks import MOST_CLASSES, check_count, check_number, check_option
 from fairipm._data.strata import quantile_edges
 from fairipm._objective.kernels import KERNELS
+from fairipm._warnings import warn
 from fairipm.metrics import _distances
-from fairipm.metrics._comparison import Comparison, Needs, Panel
-from fairipm.metrics._distances import Gap, Sample, cdf_gap
+from fairipm.metrics._comparison import Comparison
+from fairipm.metrics._distances import Gap, cdf_gap
+from fairipm.metrics._panel import Panel
+from fairipm.metrics._target_type import Needs
 
 Pairs = tuple[np.ndarray, np.ndarray]
+_MANY_LEVELS = 10  # with fewer, pooling them would remove little of the noise
 
 
 class Grid(NamedTuple):
@@ -29,6 +34,10 @@ class Grid(NamedTuple):
         index = np.searchsorted(self.tops, cuts, side="right") - 1
         return np.where(index < 0, 0, cdfs[..., index])
 
+    def means(self, cdfs: np.ndarray) -> np.ndarray:
+        """Return the means of CDFs or, for gaps between CDFs, the gaps between their means."""
+        return np.diff(cdfs, prepend=0) @ self.points
+
 
 class Statistic(ABC):
     """A metric once its bins, bandwidth or cut-offs are fixed for a panel."""
@@ -36,17 +45,20 @@ class Statistic(ABC):
     cuts = np.zeros(0)  # where a grid must have the end of a bin
 
     @abstractmethod
-    def exact(self, a: Sample, b: Sample, gap: Gap) -> float:
-        """Return the value for one pair of groups."""
+    def exact(self, panel: Panel, pair: tuple[int, int], gap: Gap) -> float:
+        """Return the value for one pair of the panel's groups, whose CDFs differ by `gap`."""
 
     @abstractmethod
     def on_grid(self, cdfs: np.ndarray, grid: Grid, pairs: Pairs) -> np.ndarray:
         """Take CDFs of shape (draws, groups, bins) to values of shape (draws, pairs)."""
 
 
-class Measure(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Measure:
     statistics: Callable[[Comparison], list[Statistic]]  # one for each panel
     needs: Needs
+    # About what chance alone gives a panel on average, where a formula says so.
+    chance: Callable[[Panel], float] | None = None
 
     @property
     def ceiling(self) -> float:
@@ -64,7 +76,7 @@ class Norm(Statistic):
     ) -> None:
         self.distance, self.coordinates, self.p = distance, coordinates, p
 
-    def exact(self, a: Sample, b: Sample, gap: Gap) -> float:
+    def exact(self, panel: Panel, pair: tuple[int, int], gap: Gap) -> float:
         return self.distance(gap)
 
     def size(self, gaps: np.ndarray, grid: Grid) -> np.ndarray:
@@ -95,6 +107,18 @@ def lp_norm(p: float) -> Norm:
     return Norm(partial(_distances.lp, p=p), partial(_heights, p=p), p)
 
 
+def kolmogorov() -> Measure:
+    def chance(panel: Panel) -> float:
+        is_binary = len(np.unique(panel.values)) <= 2
+        return (0.8 * panel.values.std() if is_binary else 0.87) * panel.noise.max()
+
+    return replace(lp(np.inf), chance=chance)
+
+
+def wasserstein() -> Measure:
+    return lp(1)
+
+
 def lp(p: float = 2) -> Measure:
     if p != np.inf:
         check_number("p", p, low=1)
@@ -110,6 +134,8 @@ def kernel(kernel: str = "energy", bandwidth: Any = "scale") -> Measure:
             return Norm(_distances.energy, lambda cdfs, grid: 2**0.5 * _heights(cdfs, grid, 2), 2)
         width = _pooled_std(panel) if isinstance(bandwidth, str) else bandwidth
         distance = partial(_distances.kernel, name=kernel, bandwidth=width)
+        if kernel == "linear":
+            return Norm(distance, lambda cdfs, grid: grid.means(cdfs)[..., None], 2)
         return Norm(distance, _KernelCoordinates(kernel, width), 2)
 
     return _each_panel(statistic, units=True)
@@ -143,22 +169,12 @@ def total_variation(bins: Any = "auto") -> Measure:
     return _each_panel(statistic, units=False)
 
 
-DISTANCES: dict[str, Callable[..., Measure]] = {
-    "kolmogorov": lambda: lp(np.inf),
-    "wasserstein": lambda: lp(1),
-    "lp": lp,
-    "kernel": kernel,
-    "total_variation": total_variation,
-}
-
-
 def pair_values(panel: Panel, statistics: Sequence[Statistic]) -> np.ndarray:
     """Return the exact values, of shape (pairs, statistics)."""
     values = []
     for first, second in zip(*panel.pairs, strict=True):
-        a, b = panel.samples[first], panel.samples[second]
-        gap = cdf_gap(a, b)
-        values.append([statistic.exact(a, b, gap) for statistic in statistics])
+        gap = cdf_gap(panel.samples[first], panel.samples[second])
+        values.append([statistic.exact(panel, (first, second), gap) for statistic in statistics])
     if not np.isfinite(values).all():
         raise ValueError("y_pred is too large to measure in float64. Rescale it.")
     return np.array(values)
@@ -168,11 +184,37 @@ def unfairness_by_attribute(comparison: Comparison, measure: Measure) -> np.ndar
     panels = zip(comparison.panels, measure.statistics(comparison), strict=True)
     worst = np.array([pair_values(panel, [statistic]).max() for panel, statistic in panels])
     # The linear reading of probabilities can overshoot what any two distributions can reach.
-    return comparison.by_attribute(np.minimum(worst, measure.ceiling))
+    values = comparison.by_attribute(np.minimum(worst, measure.ceiling))
+    _warn_if_mostly_noise(comparison, measure, values)
+    return snapped(values)
+
+
+def snapped(values: Any) -> Any:
+    """Undo rounding errors, so that rates of exactly four fifths meet a budget of 0.2."""
+    rounded = np.round(values, 6)
+    return np.where(np.isclose(values, rounded, rtol=1e-9, atol=0), rounded, values)[()]
+
+
+def _warn_if_mostly_noise(comparison: Comparison, measure: Measure, values: np.ndarray) -> None:
+    controls = comparison.encoded.controls
+    if controls is None or comparison.encoded.over_controls != "mean" or measure.chance is None:
+        return
+    if len(controls.labels) < _MANY_LEVELS:
+        return
+    chances = comparison.by_attribute(np.array(list(map(measure.chance, comparison.panels))))
+    for name, value, chance in zip(comparison.encoded.names, values, chances, strict=True):
+        if chance > value / 2:
+            warn(
+                f"The mean gap of {name!r} over {len(controls.labels)} control levels, {value:.3g}"
+                f", is mostly noise: chance alone gives about {chance:.3g}, because unsigned gaps "
+                "do not cancel. Pool the levels with Grouping(over_controls='adjusted')."
+            )
 
 
 def _each_panel(statistic: Callable[[Panel], Statistic], units: bool) -> Measure:
-    return Measure(lambda comparison: list(map(statistic, comparison.panels)), Needs(units))
+    return Measure(
+        statistics=lambda comparison: list(map(statistic, comparison.panels)), needs=Needs(units)
+    )
 
 
 def _heights(cdfs: np.ndarray, grid: Grid, p: float) -> np.ndarray:

@@ -1,25 +1,51 @@
 """Reduce `y_true` and `y_pred` to numbers."""
 
-from typing import Any, NamedTuple
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fairipm._data.checks import check_values, quoted, reject_rows
+from fairipm._data.checks import MOST_CLASSES, check_values, quoted, reject_rows
 from fairipm._data.groups import warn_of_lookalikes
 from fairipm._data.strata import positive_class
 from fairipm._objective.losses import REGRESSION_LOSSES, regression_loss
-from fairipm.metrics import _kinds
+from fairipm._warnings import warn
 
 LOSSES = ("auto", *REGRESSION_LOSSES, "absolute_error", "log_loss", "zero_one")
+# Text that is mostly digits, such as "68%", "0,68", "$1,200", "1e-3" or "12 EUR".
+_NUMBER_AS_TEXT = re.compile(r"\W*\d[\d\W]*(e[-+]?\d+)?[^\d]{0,4}", re.IGNORECASE)
 
 
-class Predictions(NamedTuple):
+@dataclass(frozen=True)
+class Predictions:
     scores: np.ndarray  # (rows, columns): one column, or with over two classes one a class
     target: np.ndarray | None  # y_true, or each label's position in `classes`
     classes: list[Any] | None  # None for regression
     positive: int = 1  # the class that a single column speaks for
     hard: bool = False  # the scores are indicators of predicted labels
+
+    def take(self, rows: np.ndarray) -> "Predictions":
+        target = None if self.target is None else self.target[rows]
+        return replace(self, scores=self.scores[rows], target=target)
+
+    def scores_of(self, label: int) -> np.ndarray:
+        """Return the scores for the class at this position or, if there is one column, that."""
+        return self.scores[:, label if self.scores.shape[1] > 1 else 0]
+
+    def truth_of(self, label: int) -> np.ndarray:
+        """Return what those scores estimate: the target, or whether it is that class."""
+        assert self.target is not None
+        return self.target if self.classes is None else self.target == label
+
+    @cached_property
+    def estimates_target(self) -> bool:
+        """Whether the scores are predictions or probabilities, and not labels or points."""
+        if self.classes is None:
+            return True
+        return not self.hard and self.scores.min() >= 0 and self.scores.max() <= 1 + 1e-6
 
 
 def read_regression(y_true: np.ndarray | None, y_pred: np.ndarray) -> Predictions:
@@ -36,18 +62,20 @@ def read_classification(
     true = None if y_true is None else _factorize("y_true", y_true, declared)
     if labels is not None:
         named = check_values("labels", labels).tolist()
-        classes = _sorted(named)  # so that the order of the columns never moves the positive class
+        classes = sorted_labels(
+            named
+        )  # so that the order of the columns never moves the positive class
         if y_pred.shape[1:] == (len(named),):
             y_pred = y_pred[:, [named.index(label) for label in classes]]
         if len(set(classes)) < max(len(classes), 2):
             raise ValueError(f"labels must list two or more classes, each once; got {classes}.")
     else:
-        classes = [] if true is None else _sorted(true[1])
+        classes = [] if true is None else sorted_labels(true[1])
     hard = y_pred.ndim == 1 and _holds_labels(y_pred, classes, declared=labels is not None)
     if hard:
         predicted = _factorize("y_pred", y_pred, declared)
         if not classes and not declared:
-            _kinds.check_unconfirmed_labels(predicted[1])
+            _check_unconfirmed_labels(predicted[1])
         if labels is None:
             classes = _merge_classes(classes, predicted[1])
     elif y_pred.ndim > 1 and not classes:
@@ -83,10 +111,12 @@ def read_classification(
 
 
 def row_losses(predictions: Predictions, loss: str, power: float) -> np.ndarray:
-    scores, target, classes, positive, hard = predictions
+    scores, target, classes = predictions.scores, predictions.target, predictions.classes
     assert target is not None
     if loss == "auto":
-        loss = "squared_error" if classes is None else "zero_one" if hard else "log_loss"
+        loss = (
+            "squared_error" if classes is None else "zero_one" if predictions.hard else "log_loss"
+        )
     if classes is None:
         if loss in ("log_loss", "zero_one"):
             raise ValueError(
@@ -105,15 +135,19 @@ def row_losses(predictions: Predictions, loss: str, power: float) -> np.ndarray:
             truth = target[:, None] == np.arange(len(classes))
             of_truth, correct = scores[truth], scores.argmax(axis=1) == target
         else:
-            truth = target[:, None] == positive
+            truth = target[:, None] == predictions.positive
             of_truth = np.where(truth, scores, 1 - scores)[:, 0]
             correct = ((scores > 0.5) == truth)[:, 0]
         if loss == "zero_one":
             return 1.0 - correct
         if loss == "log_loss":
-            return -np.log(np.maximum(of_truth, np.finfo(float).eps))
+            return log_losses(of_truth)
         errors = scores - truth
     return (errors**2 if loss == "squared_error" else np.abs(errors)).sum(axis=1)
+
+
+def log_losses(of_truth: np.ndarray) -> np.ndarray:
+    return -np.log(np.maximum(of_truth, np.finfo(float).eps))
 
 
 def _regression_losses(scores: np.ndarray, target: np.ndarray, name: str, power: float) -> Any:
@@ -128,7 +162,7 @@ def _regression_losses(scores: np.ndarray, target: np.ndarray, name: str, power:
 
 
 def _numbers(name: str, values: np.ndarray) -> np.ndarray:
-    if not _kinds.is_numeric(values):
+    if not is_numeric(values):
         raise ValueError(
             f"{name} must be numeric here, but holds values such as {values.flat[0]!r}. Convert "
             "it with .astype(float) or, if it holds labels, pass target_type='classification'."
@@ -138,7 +172,7 @@ def _numbers(name: str, values: np.ndarray) -> np.ndarray:
 
 def _holds_labels(y_pred: np.ndarray, classes: list[Any], declared: bool) -> bool:
     """Tell predicted labels from the scores of a binary problem."""
-    if not _kinds.is_numeric(y_pred):
+    if not is_numeric(y_pred):
         return True
     if (y_pred[:1000].astype(float) % 1).any():
         return False
@@ -159,17 +193,17 @@ def _merge_classes(true: list[Any], predicted: list[Any]) -> list[Any]:
             f"{quoted(true)}. Spell the labels the same way in both "
             "or, if y_pred holds ranked bands, make it an ordered categorical."
         )
-    return _sorted(list({*true, *predicted}))
+    return sorted_labels(list({*true, *predicted}))
 
 
-def _sorted(labels: list[Any]) -> list[Any]:
+def sorted_labels(labels: list[Any]) -> list[Any]:
     return sorted(labels, key=lambda label: (isinstance(label, str), label))
 
 
 def _factorize(name: str, values: np.ndarray, declared: bool) -> tuple[np.ndarray, list[Any]]:
     codes, uniques = pd.factorize(values)
     labels = pd.Index(uniques, tupleize_cols=False).tolist()
-    _kinds.check_labels(name, labels, len(values), declared)
+    _check_labels(name, labels, len(values), declared)
     return codes, labels
 
 
@@ -182,3 +216,49 @@ def _positions(name: str, coded: tuple[np.ndarray, list[Any]], classes: list[Any
             "zeros for a class that the model never saw."
         )
     return np.array([classes.index(label) for label in labels])[codes]
+
+
+def is_numeric(values: Any) -> bool:
+    return values.dtype.kind in "biuf"
+
+
+def _check_labels(name: str, labels: list[Any], n_rows: int, declared: bool) -> None:
+    """Refuse values that are about to be read as classes, but look like scores of another type.
+
+    `declared` says that the caller named the classes, or said that this is classification.
+    """
+    text = [label for label in labels if isinstance(label, str)]
+    numbers = [label for label in text if _NUMBER_AS_TEXT.fullmatch(label)]
+    is_numbers = len(numbers) > len(labels) / 2
+    has_fractions = (pd.to_numeric(pd.Series(numbers), errors="coerce").fillna(0) % 1).any()
+    is_foreign = any(not isinstance(label, str | int | float) for label in labels)
+    is_many = len(labels) > MOST_CLASSES and (
+        len(labels) > n_rows / 2 or (is_numbers and not declared)
+    )
+    if is_many or has_fractions or (is_foreign and not declared):
+        raise ValueError(
+            f"{name} is read as class labels, but its {len(labels)} distinct values, such as "
+            f"{labels[0]!r}, look like scores, numbers or identifiers. Convert them to numbers, "
+            "e.g. with .astype(float), or to an ordered categorical, and pass "
+            "target_type='regression' for a numeric target."
+        )
+    if is_numbers and len(labels) > 2 and not declared:
+        warn(
+            f"{name} holds numbers as text, such as {quoted(numbers, 3)}, which are read as "
+            "unordered classes. Convert them to numbers, or pass target_type='classification'."
+        )
+
+
+def _check_unconfirmed_labels(labels: list[Any]) -> None:
+    """Object to text in `y_pred` that nothing else shows to be classes."""
+    if len(labels) <= 2:
+        return
+    with_digits = sum(isinstance(label, str) and bool(re.search(r"\d", label)) for label in labels)
+    problem = f"y_pred holds {len(labels)} distinct values, such as {quoted(labels, 3)}"
+    remedy = (
+        "Convert scores to numbers, make ranked bands an ordered categorical, or pass "
+        "target_type='classification' for class labels."
+    )
+    if with_digits > MOST_CLASSES:
+        raise ValueError(f"{problem}, which look like scores. {remedy}")
+    warn(f"{problem}, which are read as unordered classes. {remedy}")

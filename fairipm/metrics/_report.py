@@ -4,13 +4,16 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from fairipm._data.checks import check_count, check_share, make_rng
-from fairipm._data.problem import Metadata
+from fairipm._data.metadata import Metadata
 from fairipm._grouping import Grouping
-from fairipm._types import Columns, Criterion, Label, RowLoss, Seed, TargetType
-from fairipm.metrics._comparison import Comparison, Needs, Options, compare
+from fairipm._types import Columns, Criterion, Label, Seed, TargetType
+from fairipm.metrics._comparison import Comparison, compare
 from fairipm.metrics._intervals import summarise
-from fairipm.metrics._measures import DISTANCES
+from fairipm.metrics._measures import unfairness_by_attribute
+from fairipm.metrics._registry import METRICS
+from fairipm.metrics._resampling import Resampling
+from fairipm.metrics._specification import Specification
+from fairipm.metrics._target_type import Needs
 
 
 def unfairness_report(
@@ -26,7 +29,7 @@ def unfairness_report(
     labels: ArrayLike | None = None,
     target_type: TargetType = "auto",
     n_strata: int = 4,
-    loss: RowLoss = "auto",
+    loss: str = "auto",
     power: float = 1.5,
     n_resamples: int = 200,
     confidence_level: float = 0.95,
@@ -74,25 +77,34 @@ def unfairness_report(
     >>> report.loc["kolmogorov", ["group_a", "group_b"]].tolist()
     ['a', 'b']
     """
-    metadata = Metadata(sensitive_features, control_features, sample_weight)
-    options = Options(criterion, grouping, pos_label, labels, target_type, n_strata, loss, power)
-    check_resampling(n_resamples, confidence_level)
-    comparison = compare(y_true, y_pred, metadata, options, Needs(units=True))
-    report = distance_table(comparison, n_resamples, confidence_level, random_state)
+    metadata = Metadata(
+        sensitive_features=sensitive_features,
+        control_features=control_features,
+        sample_weight=sample_weight,
+    )
+    specification = Specification(
+        criterion=criterion,
+        grouping=grouping,
+        pos_label=pos_label,
+        labels=labels,
+        target_type=target_type,
+        n_strata=n_strata,
+        loss=loss,
+        power=power,
+    )
+    resampling = Resampling.of(n_resamples, confidence_level, random_state)
+    comparison = compare(y_true, y_pred, metadata, specification, Needs(units=True))
+    report = distance_table(comparison, resampling).drop(columns="place")
     is_plain = grouping is None and control_features is None
     return report.loc[:, :"n_b"] if is_plain else report
 
 
-def check_resampling(n_resamples: int, confidence_level: float) -> None:
-    check_count("n_resamples", n_resamples)
-    check_share("confidence_level", confidence_level)
-
-
-def distance_table(
-    comparison: Comparison, n_resamples: int, confidence_level: float, random_state: Seed
-) -> pd.DataFrame:
-    measures, seed = [make() for make in DISTANCES.values()], make_rng(random_state).integers(2**31)
-    summary = summarise(comparison, measures, n_resamples, confidence_level, int(seed))
+def distance_table(comparison: Comparison, resampling: Resampling) -> pd.DataFrame:
+    """The last column, `place`, is the stratum as a page should name it."""
+    measures = {name: metric.make() for name, metric in METRICS.items() if metric.is_distance}
+    summary = summarise(comparison, list(measures.values()), resampling)
+    if comparison.encoded.over_controls == "mean":  # which warns if that mean is mostly noise
+        unfairness_by_attribute(comparison, measures["kolmogorov"])
     pairs = []
     for panel, a, b in summary.worst:
         terms = panel.terms
@@ -107,9 +119,10 @@ def distance_table(
                 "stratum": terms.stratum_names[panel.stratum],
                 "n_ignored": sum(int((t.attribute.codes < 0).sum()) for t in comparison.terms),
                 "n_set_aside": round(sum(t.size[t.set_aside].sum() for t in comparison.terms)),
+                "place": comparison.place(terms, panel.stratum, panel.column),
             }
         )
-    index = pd.Index(list(DISTANCES), name="metric")
+    index = pd.Index(list(measures), name="metric")
     columns = "value", "ci_low", "ci_high", "noise_floor", "p_value"
     numbers = pd.DataFrame(dict(zip(columns, summary[:5], strict=True)), index=index)
     return numbers.join(pd.DataFrame(pairs, index=index))

@@ -5,12 +5,32 @@ values the grid holds them all, and nothing is approximated.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from fairipm._data.checks import check_count, check_share, make_rng
+from fairipm._types import Seed
 from fairipm.metrics._binomial import lower_limit, upper_limit
-from fairipm.metrics._comparison import Comparison, Panel
+from fairipm.metrics._comparison import Comparison
 from fairipm.metrics._measures import Grid, Measure, Statistic
+from fairipm.metrics._panel import Panel
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resampling:
+    """How a report's intervals are made."""
+
+    n_resamples: int
+    level: float
+    seed: int
+
+    @classmethod
+    def of(cls, n_resamples: int, confidence_level: float, random_state: Seed) -> "Resampling":
+        check_count("n_resamples", n_resamples)
+        check_share("confidence_level", confidence_level)
+        seed = int(make_rng(random_state).integers(2**31))
+        return cls(n_resamples=n_resamples, level=confidence_level, seed=seed)
 
 
 class Resampler:
@@ -25,6 +45,8 @@ class Resampler:
         self.grid, self._bins = _make_grid(
             panel.values, cuts, min(max(2**21 // n_pairs, 128), 2048)
         )
+        adjustment = panel.terms.adjustment
+        self._blocks = None if adjustment is None else adjustment.block[panel.rows]
         self.cdfs = self._cdfs(self._bins[None])
         self._at_once = max(1, 2**19 // max(len(panel.values), self.cdfs.size * 4, n_pairs * 8))
 
@@ -40,21 +62,42 @@ class Resampler:
         return np.stack(each, axis=-1)
 
     def permuted(self, n_resamples: int) -> Iterator[np.ndarray]:
-        """Yield the CDFs of a fair model, by shuffling the values within the stratum.
+        """Yield the CDFs of a fair model, by shuffling the values within the stratum and level.
 
         A weight stays with its group, since a group's weights decide how noisy its CDF is.
         """
         rng = np.random.default_rng([*self._seed, 0])
         for n_draws in self._batches(n_resamples):
-            yield self._cdfs(rng.permuted(np.tile(self._bins, (n_draws, 1)), axis=1))
+            if self._blocks is None:
+                yield self._cdfs(rng.permuted(np.tile(self._bins, (n_draws, 1)), axis=1))
+                continue
+            order = np.argsort(self._blocks + rng.random((n_draws, len(self._bins))), axis=1)
+            bins = np.empty(order.shape, self._bins.dtype)
+            bins[:, np.argsort(self._blocks, kind="stable")] = self._bins[order]
+            yield self._cdfs(bins)
 
     def errors(self, n_resamples: int) -> Iterator[np.ndarray]:
         """Yield the CDFs' sampling errors, by giving each row a normal multiplier."""
         rng, widening = np.random.default_rng([*self._seed, 1]), self._widening()
         for n_draws in self._batches(n_resamples):
             multipliers = rng.standard_normal((n_draws, len(self._bins)), dtype=np.float32)
+            if self._blocks is not None:
+                yield np.array([self._adjusted_errors(each) for each in multipliers])
+                continue
             sums = self._sums(np.broadcast_to(self._bins, multipliers.shape), multipliers)
             yield (sums - self.cdfs * sums[..., -1:]) * widening
+
+    def _adjusted_errors(self, multipliers: np.ndarray) -> np.ndarray:
+        """A row errs only by how far it lies from the others of its control level."""
+        panel, blocks, n_bins = self._panel, self._blocks, len(self.grid.tops)
+        assert blocks is not None
+        weights = np.ones(len(blocks)) if panel.weights is None else panel.weights
+        share_of_block = weights / np.bincount(blocks, weights)[blocks]
+        errors = []
+        for pulls in panel.shares * multipliers:
+            centred = pulls - share_of_block * np.bincount(blocks, pulls)[blocks]
+            errors.append(np.bincount(self._bins, centred, n_bins).cumsum())
+        return np.array(errors)
 
     def binomial_reach(self, level: float) -> np.ndarray:
         """Return how far each CDF's exact binomial limits lie from it, at all but the last bin.

@@ -1,47 +1,35 @@
-"""Get an estimator's scores, and the metric arguments that say what they are."""
+"""Get an estimator's scores, and the settings that say what they are."""
 
-from typing import Any, get_args
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.base import is_classifier, is_regressor
+from sklearn.base import BaseEstimator, is_classifier, is_regressor
 from sklearn.compose import TransformedTargetRegressor
 
-from fairipm._data.checks import check_option, check_values, quoted
-from fairipm._data.problem import Metadata
+from fairipm._data.checks import check_values, quoted
+from fairipm._data.frames import column_names, to_pandas
+from fairipm._data.groups import column_position
+from fairipm._data.metadata import Metadata, drop_weightless, metadata_of_fit
 from fairipm._data.strata import positive_class
-from fairipm._types import ResponseMethod
+from fairipm._types import ColumnKeys
 from fairipm._warnings import warn
-from fairipm._wrappers import inner_value, nested, requested
-from fairipm.metrics._comparison import Comparison
-
-RESPONSE_METHODS = get_args(ResponseMethod)
-
-
-def respond(
-    estimator: Any, X: Any, response_method: str, metadata: Metadata
-) -> tuple[Any, dict[str, Any]]:
-    check_option("response_method", response_method, RESPONSE_METHODS)
-    if response_method == "auto":
-        # A margin is left alone: risk parity cannot use it, and its scale is arbitrary.
-        has_probabilities = hasattr(estimator, "predict_proba") and not is_regressor(estimator)
-        response_method = "predict_proba" if has_probabilities else "predict"
-    wanted = requested(estimator, response_method, metadata.given())
-    y_pred = getattr(estimator, response_method)(X, **wanted)
-    described = describe(estimator)
-    if response_method == "decision_function" and np.ndim(y_pred) == 1 and "labels" in described:
-        return np.column_stack([-y_pred, y_pred]), described  # a margin for each class
-    return y_pred, described
+from fairipm._wrappers import inner_value, is_routing_on, nested, requested, trained_with
+from fairipm.metrics._comparison import Comparison, compare
+from fairipm.metrics._registry import measure_of
+from fairipm.metrics._specification import Specification
 
 
-def describe(estimator: Any, classes: np.ndarray | None = None) -> dict[str, Any]:
-    """`classes` stands in for those of a classifier that is not yet fitted."""
+def describe(estimator: BaseEstimator, classes: np.ndarray | None = None) -> dict[str, Any]:
+    """Return what every measurement takes from a model. `classes` serves one that is unfitted."""
     if is_classifier(estimator):
-        labels, pos_label = (
-            estimator.classes_ if classes is None else classes,
-            inner_value(estimator, "pos_label"),
-        )
-        return {"labels": labels, "pos_label": pos_label, "target_type": "classification"}
+        labels = estimator.classes_ if classes is None else classes
+        return {
+            "labels": np.asarray(labels).tolist(),
+            "pos_label": inner_value(estimator, "pos_label"),
+            "target_type": "classification",
+        }
     if not is_regressor(estimator):
         return {}
     loss, power = regression_loss_of(estimator)
@@ -49,38 +37,122 @@ def describe(estimator: Any, classes: np.ndarray | None = None) -> dict[str, Any
     return {"target_type": "regression", **own_loss}
 
 
-def regression_loss_of(estimator: Any) -> tuple[str, float]:
+def regression_loss_of(estimator: BaseEstimator) -> tuple[str, float]:
     """Return the loss and power of the fair regressor inside, or else the squared error."""
-    *outer, inner = nested(estimator)
     # Behind a transformed target, the inner model's loss is not in the units of y.
-    is_direct = not any(isinstance(step, TransformedTargetRegressor) for step in outer)
-    if is_direct and hasattr(inner, "__fair_path__") and is_regressor(inner):
-        return inner.loss, inner.power
-    return "squared_error", 1.5
+    is_direct = not any(isinstance(step, TransformedTargetRegressor) for step in nested(estimator))
+    settings = trained_with(estimator) if is_direct else {}
+    return settings.get("loss", "squared_error"), settings.get("power", 1.5)
+
+
+def method_of(specification: Specification, estimator: BaseEstimator) -> str:
+    """Resolve "auto". It never takes a margin, which has no loss, and an arbitrary scale."""
+    if specification.response_method != "auto":
+        return specification.response_method
+    if isinstance(specification.metric, str) and measure_of(specification).needs.labels:
+        return "predict"
+    has_probabilities = hasattr(estimator, "predict_proba") and not is_regressor(estimator)
+    return "predict_proba" if has_probabilities else "predict"
+
+
+def respond(
+    estimator: BaseEstimator, X: Any, specification: Specification, metadata: Metadata
+) -> Any:
+    method = method_of(specification, estimator)
+    reads_classes = is_classifier(estimator) and specification.target_type == "classification"
+    cuts_scores = specification.threshold is not None and specification.criterion != "risk_parity"
+    if reads_classes and cuts_scores and method == "predict":
+        raise ValueError(
+            "threshold needs scores, but the classifier was asked for its predicted labels. "
+            "Leave out threshold, or pass response_method='decision_function' or, if it has "
+            "probabilities, 'predict_proba'."
+        )
+    y_pred = getattr(estimator, method)(X, **requested(estimator, method, metadata.given()))
+    if reads_classes and method == "decision_function" and np.ndim(y_pred) == 1:
+        return np.column_stack([-y_pred, y_pred])  # a margin for each class
+    return y_pred
 
 
 def with_all_classes(
-    y_true: Any, y_pred: Any, params: dict[str, Any], needs_positive: bool
-) -> tuple[Any, dict[str, Any]]:
+    y_true: Any, y_pred: Any, specification: Specification
+) -> tuple[Any, Specification]:
     """Add to `labels` the classes of `y_true` that the model never saw, each with a score of 0."""
-    if y_true is None or params.get("labels") is None:
-        return y_pred, params
-    labels = list(np.asarray(params["labels"]).tolist())
+    if y_true is None or specification.labels is None:
+        return y_pred, specification
+    labels, pos_label = np.asarray(specification.labels).tolist(), specification.pos_label
     true = pd.unique(check_values("y_true", y_true).ravel()).tolist()
     unseen = [label for label in true if label not in labels]
     is_text = {isinstance(label, str) for label in labels}
     # Labels of another type are misspelled rather than new, which the metric will say.
     if not unseen or any(isinstance(label, str) not in is_text for label in unseen):
-        return y_pred, params
-    if needs_positive and len(labels) == 2:
-        params = {**params, "pos_label": labels[positive_class(labels, params.get("pos_label"))]}
+        return y_pred, specification
+    if needs_positive_class(specification) and len(labels) == 2:
+        pos_label = labels[positive_class(labels, pos_label)]
     if np.ndim(y_pred) == 2:
         y_pred = np.pad(y_pred, [(0, 0), (0, len(unseen))])
-    return y_pred, {**params, "labels": labels + unseen}
+    return y_pred, replace(specification, labels=labels + unseen, pos_label=pos_label)
 
 
-def warn_of_absent_groups(trained_on: Any, comparison: Comparison) -> None:
-    """`trained_on` is an estimator's `group_labels_`."""
+def needs_positive_class(specification: Specification) -> bool:
+    return specification.metric == "ratio" or specification.criterion == "equal_opportunity"
+
+
+def compare_model(
+    estimator: BaseEstimator, X: Any, y_true: Any, metadata: Metadata, specification: Specification
+) -> Comparison:
+    """Predict, and split the rows into what the metric compares."""
+    metadata = with_columns(X, metadata, specification)
+    metadata, (X, y_true) = drop_weightless(metadata, X=X, y_true=y_true)
+    y_pred = respond(estimator, X, specification, metadata)
+    y_pred, specification = with_all_classes(y_true, y_pred, specification)
+    comparison = compare(y_true, y_pred, metadata, specification, measure_of(specification).needs)
+    warn_of_absent_groups(estimator, comparison)
+    return comparison
+
+
+def from_columns(specification: Specification) -> dict[str, ColumnKeys]:
+    """Return the columns of `X` that stand in for each argument."""
+    columns = {
+        "sensitive_features": specification.sensitive_columns,
+        "control_features": specification.control_columns,
+    }
+    return {name: keys for name, keys in columns.items() if keys is not None}
+
+
+def with_columns(X: Any, given: Metadata, specification: Specification) -> Metadata:
+    """Add to a call's metadata what is to be read from columns of `X`."""
+    columns, result = from_columns(specification), given.given()
+    if given.sensitive_features is None and (fitting := metadata_of_fit(X)):
+        result |= fitting.without(["sample_weight", *columns]).given()
+    for name, keys in columns.items():
+        argument = name.replace("features", "columns")
+        if name in result:
+            raise ValueError(
+                f"This scorer reads {argument}, but also got {name}. Use one or the other."
+            )
+        result[name] = _take_columns(X, keys, argument)
+    if "sensitive_features" not in result:
+        fix = "Pass sensitive_features= to the search's fit, or in params= to cross_validate"
+        if not is_routing_on():
+            fix = "Call sklearn.set_config(enable_metadata_routing=True) first. Then p" + fix[1:]
+        raise ValueError(
+            f"The fairness scorer got no sensitive_features. {fix}. Or, if the groups are in X, "
+            "use make_fairness_scorer(sensitive_columns=...), which needs no routing."
+        )
+    return Metadata(**result)
+
+
+def _take_columns(X: Any, columns: Any, argument: str) -> Any:
+    X = to_pandas(X) if hasattr(X, "shape") else np.array(X, dtype=object)
+    keys = [columns] if np.ndim(columns) == 0 else list(columns)
+    positions = [column_position(column_names(X), key, argument, "X") for key in keys]
+    if isinstance(X, pd.DataFrame):
+        return X.iloc[:, positions]
+    return X.tocsr()[:, positions].toarray() if hasattr(X, "tocsr") else X[:, positions]
+
+
+def warn_of_absent_groups(estimator: BaseEstimator, comparison: Comparison) -> None:
+    trained_on = inner_value(estimator, "group_labels_")
     for terms in comparison.terms if trained_on is not None else []:
         labels = terms.attribute.labels
         known = (

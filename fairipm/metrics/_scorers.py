@@ -1,34 +1,40 @@
 """The metrics as scikit-learn scorers."""
 
-from collections.abc import Callable, Hashable, Sequence
-from inspect import signature
-from typing import Any, Literal, Self
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, Self, TypeAlias
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils.metadata_routing import MetadataRequest
 
-from fairipm._data.checks import check_alignment, check_option
-from fairipm._data.groups import column_position
-from fairipm._data.problem import Metadata, metadata_of_fit
+from fairipm._data.checks import check_option
+from fairipm._data.metadata import Metadata, drop_weightless
+from fairipm._grouping import check_grouping
 from fairipm._sklearn import Scorer
-from fairipm._types import Columns, MatrixLike, ResponseMethod
+from fairipm._types import ColumnKeys, Columns, MatrixLike, ResponseMethod
 from fairipm._warnings import warn
-from fairipm._wrappers import inner_value, is_routing_on
-from fairipm.metrics._comparison import Comparison, Options, compare
-from fairipm.metrics._measures import Measure, unfairness_by_attribute
+from fairipm._wrappers import inner_value, trained_with
+from fairipm.metrics import _unfairness
+from fairipm.metrics._comparison import Comparison
+from fairipm.metrics._measures import unfairness_by_attribute
+from fairipm.metrics._own_metric import call_own_metric, takes
+from fairipm.metrics._registry import METRICS, measure_of, unfairness
 from fairipm.metrics._responses import (
-    RESPONSE_METHODS,
+    compare_model,
+    describe,
+    from_columns,
+    needs_positive_class,
     respond,
-    warn_of_absent_groups,
-    with_all_classes,
+    with_columns,
 )
-from fairipm.metrics._unfairness import MEASURES, METRICS
+from fairipm.metrics._specification import OF_DECISION, SHARED, Specification, resolve
 
-MetricName = Literal["kolmogorov", "wasserstein", "lp", "kernel", "total_variation", "ratio"]
-ColumnKeys = Hashable | Sequence[Hashable]
+MetricLike: TypeAlias = str | Callable[..., float]  # a name, a metric function, or our scorer
+_ROUTED = [each.name for each in fields(Metadata)]
 
 
 class FairnessScorer(Scorer):
@@ -36,7 +42,7 @@ class FairnessScorer(Scorer):
 
     def __init__(
         self,
-        metric: str,
+        metric: MetricLike,
         response_method: str,
         sensitive_columns: ColumnKeys,
         params: dict[str, Any],
@@ -47,8 +53,8 @@ class FairnessScorer(Scorer):
         self.sensitive_columns = sensitive_columns
         self.control_columns = control_columns
         self.params = params
-        columns = Metadata(sensitive_columns, control_columns).given()
-        self._requests = {name: True for name in Metadata._fields if name not in columns}
+        columns = from_columns(resolve(self.settings))
+        self._requests = {name: True for name in _ROUTED if name not in columns}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "control_columns" not in state:  # saved in format 1
@@ -66,77 +72,65 @@ class FairnessScorer(Scorer):
         control_features: Columns | None = None,
         sample_weight: ArrayLike | None = None,
     ) -> float:
-        metadata = Metadata(sensitive_features, control_features, sample_weight)
-        comparison = self.compare(estimator, X, y_true, metadata)
-        return -float(unfairness_by_attribute(comparison, self.measure).max())
+        metadata = Metadata(
+            sensitive_features=sensitive_features,
+            control_features=control_features,
+            sample_weight=sample_weight,
+        )
+        specification = resolve(describe(estimator), self.settings)
+        if isinstance(self.metric, str):
+            comparison = self.compare(estimator, X, y_true, metadata)
+            return -float(unfairness_by_attribute(comparison, measure_of(specification)).max())
+        metadata = with_columns(X, metadata, specification)
+        metadata, (X, y_true) = drop_weightless(metadata, X=X, y_true=y_true)
+        y_pred = respond(estimator, X, specification, metadata)
+        return -call_own_metric(y_true, y_pred, metadata, specification)
 
     @property
-    def measure(self) -> Measure:
-        return MEASURES[self.metric](**self.own_params)
+    def settings(self) -> dict[str, Any]:
+        """What this scorer says of a `Specification`, and nothing that it leaves open."""
+        shared = {
+            name: self.params[name] for name in (*SHARED, *OF_DECISION) if name in self.params
+        }
+        return shared | {
+            "metric": self.metric,
+            "metric_params": {k: value for k, value in self.params.items() if k not in shared},
+            "response_method": self.response_method,
+            "sensitive_columns": self.sensitive_columns,
+            "control_columns": self.control_columns,
+        }
 
-    @property
-    def own_params(self) -> dict[str, Any]:
-        """The arguments that only this metric takes."""
-        return {name: value for name, value in self.params.items() if name not in Options._fields}
-
-    @property
-    def method(self) -> str:
-        """The response method, once a metric that needs decisions has had its say."""
-        is_free = self.response_method == "auto"
-        return "predict" if is_free and self.measure.needs.labels else self.response_method
-
-    def compare(self, estimator: Any, X: Any, y_true: Any, metadata: Metadata) -> Comparison:
+    def compare(
+        self, estimator: BaseEstimator, X: MatrixLike, y_true: ArrayLike | None, metadata: Metadata
+    ) -> Comparison:
         """Predict, and split the rows into what the metric compares."""
-        metadata = self.metadata(X, metadata)
-        check_alignment(X=X, y_true=y_true, **metadata.given())
-        y_pred, described = respond(estimator, X, self.method, metadata)
-        y_pred, options = self.options(y_true, y_pred, described)
-        comparison = compare(y_true, y_pred, metadata, options, self.measure.needs)
-        warn_of_absent_groups(inner_value(estimator, "group_labels_"), comparison)
+        specification = resolve(describe(estimator), self.settings)
+        comparison = compare_model(estimator, X, y_true, metadata, specification)
+        if inner_value(estimator, "group_labels_") is not None:
+            self._warn_of_defaults(resolve(*model_settings(estimator)), comparison)
         return comparison
 
-    def options(self, y_true: Any, y_pred: Any, defaults: dict[str, Any]) -> tuple[Any, Options]:
-        """Lay this scorer's arguments over the defaults, and give `y_pred` a column a class."""
-        own = {name: value for name, value in self.params.items() if name in Options._fields}
-        params = defaults | {name: value for name, value in own.items() if value is not None}
-        is_labels = defaults.get("target_type") == "classification" and np.ndim(y_pred) == 1
-        reads_labels = params.get("target_type") == "classification"
-        has_threshold = self.params.get("threshold") is not None
-        if is_labels and reads_labels and has_threshold and own.get("criterion") != "risk_parity":
-            raise ValueError(
-                "threshold needs scores, but the classifier was asked for its predicted labels. "
-                "Leave out threshold, or pass response_method='decision_function' or, if it has "
-                "probabilities, 'predict_proba'."
-            )
-        needs_positive = (
-            self.measure.needs.direction or params.get("criterion") == "equal_opportunity"
-        )
-        y_pred, params = with_all_classes(y_true, y_pred, params, needs_positive)
-        return self.as_measured(y_pred), Options(**params)
-
-    def as_measured(self, y_pred: Any) -> Any:
-        """Read as a number, a binary classifier's margin is that of its second class."""
-        is_number = self.params.get("target_type") == "regression"
-        is_margin = self.method == "decision_function" and np.shape(y_pred)[1:] == (2,)
-        return np.asarray(y_pred)[:, 1] if is_number and is_margin else y_pred
-
-    def metadata(self, X: Any, given: Metadata) -> Metadata:
-        """Add to the call's metadata what this scorer reads from columns of `X`."""
-        from_columns = Metadata(self.sensitive_columns, self.control_columns).given()
-        result = given.given()
-        if given.sensitive_features is None and (fitting := metadata_of_fit(X)):
-            own = fitting._replace(sample_weight=None).given()
-            result |= {name: own[name] for name in own if name not in from_columns}
-        for name, columns in from_columns.items():
-            argument = name.replace("features", "columns")
-            if name in result:
-                raise ValueError(
-                    f"This scorer reads {argument}, but also got {name}. Use one or the other."
+    def _warn_of_defaults(self, trained: Specification, comparison: Comparison) -> None:
+        """Say so if a default, and not the caller, asks another question than the model's own."""
+        grouping, attribute = check_grouping(trained.grouping), comparison.encoded.attributes[0]
+        is_crossed = isinstance(attribute.labels[0], tuple)
+        has_reference = grouping.reference in attribute.labels
+        contradicts = {
+            "criterion": trained.criterion != "statistical_parity",
+            "n_strata": comparison.strata.is_binned and trained.n_strata != Specification.n_strata,
+            "grouping": (is_crossed and grouping.attributes is not None)
+            or (has_reference and (len(attribute.labels) > 2 or self.metric == "ratio"))
+            or comparison.encoded.over_controls not in (None, grouping.over_controls),
+        }
+        for name, is_contradicted in contradicts.items():
+            if is_contradicted and self.params.get(name) is None:
+                own, default = getattr(trained, name), getattr(Specification, name)
+                default = check_grouping(default) if name == "grouping" else default
+                warn(
+                    f"The model was trained with {name}={own!r}, but this measures with the "
+                    f"default, {name}={default!r}. Pass the one that you mean as {name}= to "
+                    "make_fairness_scorer, or to the plot."
                 )
-            result[name] = _take_columns(X, columns, argument)
-        if "sensitive_features" not in result:
-            raise _no_groups()
-        return Metadata(**result)
 
     def metric_of_decisions(self, y_true: Any, y_pred: Any, **metadata: Any) -> float:
         """Serve `TunedThresholdClassifierCV`, which shows its scorer neither `X` nor the model."""
@@ -146,20 +140,20 @@ class FairnessScorer(Scorer):
                 "call sklearn.set_config(enable_metadata_routing=True), pass sensitive_features= "
                 "to fit, and leave sensitive_columns and control_columns unset."
             )
-        params = {"target_type": "classification", **self.params}
-        matters = self.measure.needs.direction or params.get("criterion") == "equal_opportunity"
-        if matters and params.get("pos_label") is None:
+        specification = resolve({"target_type": "classification"}, self.settings)
+        if needs_positive_class(specification) and specification.pos_label is None:
             warn(
                 "TunedThresholdClassifierCV hides the estimator's pos_label from its scorer, so "
                 f"{max(np.unique(y_true).tolist())!r} is taken as the positive class. Pass "
                 "pos_label= to make_fairness_scorer."
             )
-        return METRICS[self.metric](y_true, y_pred, **metadata, **params)
+        measured = unfairness if isinstance(self.metric, str) else call_own_metric
+        return measured(y_true, y_pred, Metadata(**metadata), specification)
 
     def set_score_request(self, **requests: bool | str | None) -> Self:
         """Change how the three keywords are routed. Each starts as True."""
         for name in requests:
-            check_option("A routed name", name, Metadata._fields)
+            check_option("A routed name", name, _ROUTED)
         self._requests = {**self._requests, **requests}  # type: ignore[dict-item]
         return self
 
@@ -178,11 +172,12 @@ class FairnessScorer(Scorer):
         }
         shown = {name: value for name, value in options.items() if value is not None} | self.params
         extra = "".join(f", {name}={value!r}" for name, value in shown.items())
-        return f"make_fairness_scorer({self.metric!r}{extra})"
+        metric = getattr(self.metric, "__name__", repr(self.metric))
+        return f"make_fairness_scorer({metric}{extra})"
 
 
 def make_fairness_scorer(
-    metric: MetricName | Callable[..., float] = "kolmogorov",
+    metric: MetricLike = "kolmogorov",
     *,
     response_method: ResponseMethod = "auto",
     sensitive_columns: ColumnKeys = None,
@@ -193,8 +188,11 @@ def make_fairness_scorer(
 
     Parameters
     ----------
-    metric : {"kolmogorov", "wasserstein", "lp", "kernel", "total_variation", "ratio"}
-        Or the metric function of that name.
+    metric : str or function, default="kolmogorov"
+        "kolmogorov", "ratio", "mean", "wasserstein", "lp", "kernel" or "total_variation", or the
+        function of that name. Your own function, `f(y_true, y_pred, *, sensitive_features, ...)`,
+        must return 0 for a fair model and more for an unfair one. Of two classes' scores it gets
+        the positive one's. It has no interval, certificate or noise floor.
     response_method : {"auto", "predict_proba", "decision_function", "predict"}, default="auto"
         "auto" uses probabilities if the estimator has them, and `predict` otherwise. For the ratio
         without a cut-off it uses `predict`.
@@ -206,7 +204,8 @@ def make_fairness_scorer(
     **metric_params
         Passed to the metric, such as `criterion` or `grouping`. `labels`, `pos_label` and
         `target_type` are filled in from the estimator, as is a fair regressor's `loss`. Its
-        `grouping` is not. A grouping's positions count among the `sensitive_columns`.
+        `criterion` and `grouping` are not, and a default that contradicts them draws a warning. A
+        grouping's positions count among the `sensitive_columns`.
 
     Returns
     -------
@@ -219,46 +218,43 @@ def make_fairness_scorer(
     >>> make_fairness_scorer("wasserstein", criterion="equalized_odds")
     make_fairness_scorer('wasserstein', criterion='equalized_odds')
     """
-    name = next((name for name, function in METRICS.items() if function is metric), metric)
-    check_option("metric", name, MEASURES)
-    check_option("response_method", response_method, RESPONSE_METHODS)
+    ours = (name for name in METRICS if metric is getattr(_unfairness, f"{name}_unfairness"))
+    metric = next(ours, metric)
     # Checked now, because a search would turn a later error into NaN.
-    allowed = [*Options._fields, *signature(MEASURES[str(name)]).parameters]
-    for parameter in metric_params:
-        check_option(f"A parameter of the {name} metric", parameter, allowed)
+    if callable(metric):
+        for parameter in "sensitive_features", *metric_params:
+            if not takes(metric, parameter):
+                raise ValueError(
+                    f"metric must be one of {list(METRICS)}, or a function of y_true and y_pred "
+                    f"that takes the keyword {parameter}; got {metric!r}."
+                )
+    else:
+        check_option("metric", metric, METRICS)
+        allowed = [*SHARED, *METRICS[metric].parameters]
+        for parameter in metric_params:
+            check_option(f"A parameter of the {metric} metric", parameter, allowed)
     scorer = FairnessScorer(
-        str(name), response_method, sensitive_columns, metric_params, control_columns
+        metric, response_method, sensitive_columns, metric_params, control_columns
     )
-    scorer.options(None, None, {})[1].check()
+    if not callable(metric):
+        measure_of(resolve(scorer.settings))
     return scorer
 
 
-def as_scorer(metric: Any) -> FairnessScorer:
-    """Return a search's `metric` as a scorer."""
-    return metric if isinstance(metric, FairnessScorer) else make_fairness_scorer(metric)
+def metric_settings(metric: MetricLike | None) -> dict[str, Any]:
+    """Return what the `metric` of an estimator, a search or an audit says of a `Specification`."""
+    if metric is None or isinstance(metric, FairnessScorer):
+        return {} if metric is None else metric.settings
+    return {"metric": make_fairness_scorer(metric).metric}
 
 
-def _no_groups() -> ValueError:
-    fix = "Pass sensitive_features= to the search's fit, or in params= to cross_validate"
-    if not is_routing_on():
-        fix = "Call sklearn.set_config(enable_metadata_routing=True) first. Then p" + fix[1:]
-    return ValueError(
-        f"The fairness scorer got no sensitive_features. {fix}. Or, if the groups are in X, "
-        "use make_fairness_scorer(sensitive_columns=...), which needs no routing."
-    )
-
-
-def _take_columns(X: Any, columns: Any, argument: str) -> Any:
-    keys = [columns] if np.ndim(columns) == 0 else list(columns)
-    if not hasattr(X, "shape"):
-        X = np.array(X, dtype=object)
-    names = list(getattr(X, "columns", range(X.shape[1])))
-    positions = [column_position(names, key, argument, "X") for key in keys]
-    if isinstance(X, pd.DataFrame):
-        return X.iloc[:, positions]
-    if hasattr(X, "columns"):
-        return X[:, positions]
-    return X.tocsr()[:, positions].toarray() if hasattr(X, "tocsr") else X[:, positions]
+def model_settings(estimator: BaseEstimator) -> list[dict[str, Any]]:
+    """Return the layers of settings that the fair estimator inside was trained for."""
+    trained = trained_with(estimator)
+    layers = [{name: trained.get(name) for name in ("criterion", "grouping", "n_strata")}]
+    if (budget := trained.get("max_unfairness")) is not None:
+        layers.append(metric_settings(trained["metric"]) | {"max_unfairness": budget})
+    return layers
 
 
 kolmogorov_scorer = make_fairness_scorer("kolmogorov")
@@ -273,3 +269,5 @@ total_variation_scorer = make_fairness_scorer("total_variation")
 """The negated `total_variation_unfairness`, for statistical parity."""
 ratio_scorer = make_fairness_scorer("ratio")
 """The negated `ratio_unfairness` of the estimator's decisions, for statistical parity."""
+mean_scorer = make_fairness_scorer("mean")
+"""The negated `mean_unfairness`, for statistical parity."""

@@ -1,29 +1,22 @@
 """The metrics. Each is the worst over attributes, pairs of groups, strata and classes."""
 
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 from numpy.typing import ArrayLike
 
-from fairipm._data.problem import Metadata
+from fairipm._data.metadata import Metadata
 from fairipm._grouping import Grouping
 from fairipm._types import (
     Auto,
     Columns,
     Criterion,
     Favorable,
-    KernelName,
     Label,
-    RowLoss,
     SelectionRate,
     TargetType,
 )
-from fairipm.metrics._comparison import Options, compare
-from fairipm.metrics._measures import DISTANCES, Measure, unfairness_by_attribute
-from fairipm.metrics._ratios import ratio
-
-# Each takes the arguments that are the metric's own.
-MEASURES: dict[str, Callable[..., Measure]] = {**DISTANCES, "ratio": ratio}
+from fairipm.metrics._registry import unfairness
+from fairipm.metrics._specification import Specification
 
 
 def kolmogorov_unfairness(
@@ -39,7 +32,7 @@ def kolmogorov_unfairness(
     labels: ArrayLike | None = None,
     target_type: TargetType = "auto",
     n_strata: int = 4,
-    loss: RowLoss = "auto",
+    loss: str = "auto",
     power: float = 1.5,
 ) -> float:
     """Return the largest gap in selection rates over all thresholds, `max |F_a - F_b|`.
@@ -71,8 +64,8 @@ def kolmogorov_unfairness(
     pos_label : label, default=None
         The positive class; by default, the greater of two. One column of scores speaks for it.
     labels : list, default=None
-        The classes, in the order of the columns of `y_pred`. By default, its column names
-        if they are the classes, or else those seen, sorted.
+        The classes, in the order of the columns of `y_pred`. By default, the classes that its
+        column names contain, or else those seen, sorted.
     target_type : {"auto", "classification", "regression"}, default="auto"
         "auto" means classification if either argument holds text, `y_pred` has several columns,
         `y_true` holds two whole numbers, or both together hold at most 10 small whole numbers. It
@@ -96,9 +89,23 @@ def kolmogorov_unfairness(
     >>> round(kolmogorov_unfairness(None, scores, sensitive_features=groups), 3)
     1.0
     """
-    metadata = Metadata(sensitive_features, control_features, sample_weight)
-    options = Options(criterion, grouping, pos_label, labels, target_type, n_strata, loss, power)
-    return unfairness(y_true, y_pred, metadata, options, MEASURES["kolmogorov"]())
+    metadata = Metadata(
+        sensitive_features=sensitive_features,
+        control_features=control_features,
+        sample_weight=sample_weight,
+    )
+    specification = Specification(
+        metric="kolmogorov",
+        criterion=criterion,
+        grouping=grouping,
+        pos_label=pos_label,
+        labels=labels,
+        target_type=target_type,
+        n_strata=n_strata,
+        loss=loss,
+        power=power,
+    )
+    return unfairness(y_true, y_pred, metadata, specification)
 
 
 def wasserstein_unfairness(
@@ -114,7 +121,7 @@ def wasserstein_unfairness(
     labels: ArrayLike | None = None,
     target_type: TargetType = "auto",
     n_strata: int = 4,
-    loss: RowLoss = "auto",
+    loss: str = "auto",
     power: float = 1.5,
 ) -> float:
     """Return the area between the groups' CDFs, `∫ |F_a - F_b|`.
@@ -129,9 +136,23 @@ def wasserstein_unfairness(
     >>> round(wasserstein_unfairness(None, scores, sensitive_features=groups), 3)
     0.5
     """
-    metadata = Metadata(sensitive_features, control_features, sample_weight)
-    options = Options(criterion, grouping, pos_label, labels, target_type, n_strata, loss, power)
-    return unfairness(y_true, y_pred, metadata, options, MEASURES["wasserstein"]())
+    metadata = Metadata(
+        sensitive_features=sensitive_features,
+        control_features=control_features,
+        sample_weight=sample_weight,
+    )
+    specification = Specification(
+        metric="wasserstein",
+        criterion=criterion,
+        grouping=grouping,
+        pos_label=pos_label,
+        labels=labels,
+        target_type=target_type,
+        n_strata=n_strata,
+        loss=loss,
+        power=power,
+    )
+    return unfairness(y_true, y_pred, metadata, specification)
 
 
 def lp_unfairness(
@@ -147,7 +168,7 @@ def lp_unfairness(
     labels: ArrayLike | None = None,
     target_type: TargetType = "auto",
     n_strata: int = 4,
-    loss: RowLoss = "auto",
+    loss: str = "auto",
     power: float = 1.5,
     p: float = 2,
 ) -> float:
@@ -167,9 +188,24 @@ def lp_unfairness(
     >>> round(lp_unfairness(None, scores, sensitive_features=groups), 3)
     0.579
     """
-    metadata = Metadata(sensitive_features, control_features, sample_weight)
-    options = Options(criterion, grouping, pos_label, labels, target_type, n_strata, loss, power)
-    return unfairness(y_true, y_pred, metadata, options, MEASURES["lp"](p))
+    metadata = Metadata(
+        sensitive_features=sensitive_features,
+        control_features=control_features,
+        sample_weight=sample_weight,
+    )
+    specification = Specification(
+        metric="lp",
+        metric_params={"p": p},
+        criterion=criterion,
+        grouping=grouping,
+        pos_label=pos_label,
+        labels=labels,
+        target_type=target_type,
+        n_strata=n_strata,
+        loss=loss,
+        power=power,
+    )
+    return unfairness(y_true, y_pred, metadata, specification)
 
 
 def kernel_unfairness(
@@ -185,9 +221,9 @@ def kernel_unfairness(
     labels: ArrayLike | None = None,
     target_type: TargetType = "auto",
     n_strata: int = 4,
-    loss: RowLoss = "auto",
+    loss: str = "auto",
     power: float = 1.5,
-    kernel: KernelName = "energy",
+    kernel: str = "energy",
     bandwidth: float | Literal["scale"] = "scale",
 ) -> float:
     """Return the kernel distance D (not D²) between the groups, which is what training penalises.
@@ -197,9 +233,9 @@ def kernel_unfairness(
 
     Parameters
     ----------
-    kernel : {"energy", "gaussian", "laplacian"}, default="energy"
-        "energy" gives `scipy.stats.energy_distance`. The Gaussian D² is approximated to within
-        1e-12; the others are exact.
+    kernel : {"energy", "gaussian", "laplacian", "linear"}, default="energy"
+        "energy" gives `scipy.stats.energy_distance`, and "linear" the gap between the means. The
+        Gaussian D² is approximated to within 1e-12; the others are exact.
     bandwidth : float or "scale", default="scale"
         "scale" is the standard deviation of all groups' scores in the stratum. The energy kernel
         ignores it.
@@ -210,9 +246,24 @@ def kernel_unfairness(
     >>> round(kernel_unfairness(None, scores, sensitive_features=groups), 3)
     0.819
     """
-    metadata = Metadata(sensitive_features, control_features, sample_weight)
-    options = Options(criterion, grouping, pos_label, labels, target_type, n_strata, loss, power)
-    return unfairness(y_true, y_pred, metadata, options, MEASURES["kernel"](kernel, bandwidth))
+    metadata = Metadata(
+        sensitive_features=sensitive_features,
+        control_features=control_features,
+        sample_weight=sample_weight,
+    )
+    specification = Specification(
+        metric="kernel",
+        metric_params={"kernel": kernel, "bandwidth": bandwidth},
+        criterion=criterion,
+        grouping=grouping,
+        pos_label=pos_label,
+        labels=labels,
+        target_type=target_type,
+        n_strata=n_strata,
+        loss=loss,
+        power=power,
+    )
+    return unfairness(y_true, y_pred, metadata, specification)
 
 
 def total_variation_unfairness(
@@ -228,7 +279,7 @@ def total_variation_unfairness(
     labels: ArrayLike | None = None,
     target_type: TargetType = "auto",
     n_strata: int = 4,
-    loss: RowLoss = "auto",
+    loss: str = "auto",
     power: float = 1.5,
     bins: Auto | int | ArrayLike = "auto",
 ) -> float:
@@ -250,9 +301,24 @@ def total_variation_unfairness(
     >>> round(total_variation_unfairness(None, scores, sensitive_features=groups), 3)
     1.0
     """
-    metadata = Metadata(sensitive_features, control_features, sample_weight)
-    options = Options(criterion, grouping, pos_label, labels, target_type, n_strata, loss, power)
-    return unfairness(y_true, y_pred, metadata, options, MEASURES["total_variation"](bins))
+    metadata = Metadata(
+        sensitive_features=sensitive_features,
+        control_features=control_features,
+        sample_weight=sample_weight,
+    )
+    specification = Specification(
+        metric="total_variation",
+        metric_params={"bins": bins},
+        criterion=criterion,
+        grouping=grouping,
+        pos_label=pos_label,
+        labels=labels,
+        target_type=target_type,
+        n_strata=n_strata,
+        loss=loss,
+        power=power,
+    )
+    return unfairness(y_true, y_pred, metadata, specification)
 
 
 def ratio_unfairness(
@@ -268,7 +334,7 @@ def ratio_unfairness(
     labels: ArrayLike | None = None,
     target_type: TargetType = "auto",
     n_strata: int = 4,
-    loss: RowLoss = "auto",
+    loss: str = "auto",
     power: float = 1.5,
     threshold: float | None = None,
     selection_rate: SelectionRate = None,
@@ -303,25 +369,81 @@ def ratio_unfairness(
     >>> round(ratio_unfairness(None, hired, sensitive_features=groups), 3)
     0.75
     """
-    metadata = Metadata(sensitive_features, control_features, sample_weight)
-    options = Options(criterion, grouping, pos_label, labels, target_type, n_strata, loss, power)
-    return unfairness(
-        y_true, y_pred, metadata, options, ratio(threshold, selection_rate, favorable)
+    metadata = Metadata(
+        sensitive_features=sensitive_features,
+        control_features=control_features,
+        sample_weight=sample_weight,
     )
+    specification = Specification(
+        metric="ratio",
+        threshold=threshold,
+        selection_rate=selection_rate,
+        favorable=favorable,
+        criterion=criterion,
+        grouping=grouping,
+        pos_label=pos_label,
+        labels=labels,
+        target_type=target_type,
+        n_strata=n_strata,
+        loss=loss,
+        power=power,
+    )
+    return unfairness(y_true, y_pred, metadata, specification)
 
 
-METRICS: dict[str, Callable[..., float]] = {
-    "kolmogorov": kolmogorov_unfairness,
-    "wasserstein": wasserstein_unfairness,
-    "lp": lp_unfairness,
-    "kernel": kernel_unfairness,
-    "total_variation": total_variation_unfairness,
-    "ratio": ratio_unfairness,
-}
-
-
-def unfairness(
-    y_true: Any, y_pred: Any, metadata: Metadata, options: Options, measure: Measure
+def mean_unfairness(
+    y_true: ArrayLike | None,
+    y_pred: ArrayLike,
+    *,
+    sensitive_features: Columns,
+    control_features: Columns | None = None,
+    grouping: Grouping | None = None,
+    criterion: Criterion = "statistical_parity",
+    sample_weight: ArrayLike | None = None,
+    pos_label: Label = None,
+    labels: ArrayLike | None = None,
+    target_type: TargetType = "auto",
+    n_strata: int = 4,
+    loss: str = "auto",
+    power: float = 1.5,
+    relative: bool = False,
 ) -> float:
-    comparison = compare(y_true, y_pred, metadata, options, measure.needs)
-    return float(unfairness_by_attribute(comparison, measure).max())
+    """Return the largest gap between two groups' mean scores, in the scores' units.
+
+    With `control_features` and `Grouping(over_controls="adjusted")` it is the adjusted gap: the
+    group's coefficient in a regression that has a constant for each control level. Equal means do
+    not imply equal rates at a threshold. The other arguments are those of `kolmogorov_unfairness`.
+
+    Parameters
+    ----------
+    relative : bool, default=False
+        Divide the gap by the reference's mean or, with no reference, by the higher of the two.
+
+    See Also
+    --------
+    group_report : Each group's signed gap, with an interval.
+
+    Examples
+    --------
+    >>> pay, sex = [40, 50] * 10 + [45, 55] * 10, ["f"] * 20 + ["m"] * 20
+    >>> mean_unfairness(None, pay, sensitive_features=sex, target_type="regression", relative=True)
+    0.1
+    """
+    metadata = Metadata(
+        sensitive_features=sensitive_features,
+        control_features=control_features,
+        sample_weight=sample_weight,
+    )
+    specification = Specification(
+        metric="mean",
+        metric_params={"relative": relative},
+        criterion=criterion,
+        grouping=grouping,
+        pos_label=pos_label,
+        labels=labels,
+        target_type=target_type,
+        n_strata=n_strata,
+        loss=loss,
+        power=power,
+    )
+    return unfairness(y_true, y_pred, metadata, specification)

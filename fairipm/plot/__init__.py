@@ -1,4 +1,4 @@
-"""Plots, as scikit-learn style Display classes. They need the `plot` extra."""
+"""Plots, as scikit-learn style Display classes."""
 
 from fairipm.plot._frontier import FrontierDisplay
 from fairipm.plot._group_cdf import GroupCDFDisplay

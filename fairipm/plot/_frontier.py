@@ -9,12 +9,16 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from fairipm._budget import BudgetRule, frontier
-from fairipm._data.problem import Metadata
+from fairipm._data.frames import as_mapping
+from fairipm._data.metadata import Metadata
 from fairipm._search import FairSearchCV
-from fairipm._selection.gauge import mean_fold_noise_floor
+from fairipm._selection.evaluator import mean_fold_noise_floor
 from fairipm._selection.scoring import score_name
+from fairipm._selection.splits import Data
 from fairipm._types import Columns, MatrixLike
-from fairipm.metrics._scorers import FairnessScorer, as_scorer
+from fairipm.metrics._responses import with_columns
+from fairipm.metrics._scorers import FairnessScorer
+from fairipm.metrics._specification import resolve
 from fairipm.plot._matplotlib import AS_TYPED, pyplot
 
 if TYPE_CHECKING:
@@ -36,6 +40,8 @@ class FrontierDisplay:
     score_name, unfairness_name : str
     bounds : array of shape (n_candidates,) or None
         The upper confidence bounds of a search that certifies, with NaN where there is none.
+    ordinary_index : int or None
+        Where the candidates are budgets, the position of the model that has none.
 
     Attributes
     ----------
@@ -44,6 +50,7 @@ class FrontierDisplay:
     """
 
     bounds: Sequence[float] | None = None  # for a display that was saved without them
+    ordinary_index: int | None = None
 
     def __init__(
         self,
@@ -57,6 +64,7 @@ class FrontierDisplay:
         score_name: str = "score",
         unfairness_name: str = "unfairness",
         bounds: Sequence[float] | None = None,
+        ordinary_index: int | None = None,
     ) -> None:
         self.scores = np.asarray(scores)
         self.unfairness = np.asarray(unfairness)
@@ -67,6 +75,7 @@ class FrontierDisplay:
         self.score_name = score_name
         self.unfairness_name = unfairness_name
         self.bounds = bounds
+        self.ordinary_index = ordinary_index
 
     @classmethod
     def from_estimator(
@@ -103,8 +112,11 @@ class FrontierDisplay:
                 raise ValueError(
                     "The noise floor needs a scorer from make_fairness_scorer. Leave out X."
                 )
-            metadata = Metadata(sensitive_features, control_features)
-            arguments["noise_floor"] = mean_fold_noise_floor(search, scorer, X, y, metadata, groups)
+            metadata = Metadata(
+                sensitive_features=sensitive_features, control_features=control_features
+            )
+            data = Data.checked(X, y, with_columns(X, metadata, resolve(scorer.settings)), groups)
+            arguments["noise_floor"] = mean_fold_noise_floor(search, scorer, data)
         return cls(**arguments).plot(ax=ax)
 
     def plot(self, ax: "Axes | None" = None) -> Self:
@@ -126,6 +138,9 @@ class FrontierDisplay:
         if self.max_unfairness is not None:
             label = f"Budget, {self.max_unfairness:g}"
             ax.axvline(self.max_unfairness, color="tab:red", linestyle="--", label=label)
+        if self.ordinary_index is not None:
+            point = self.unfairness[self.ordinary_index], self.scores[self.ordinary_index]
+            ax.plot(*point, "s", color="0.2", ms=8, label="Ordinary model")
         if best is not None:
             label = "Chosen" if lambdas is None else f"Chosen, λ = {lambdas[best]:g}"
             point = self.unfairness[best], self.scores[best]
@@ -163,11 +178,13 @@ def read_frontier(
 
 
 def _read_fair_search(search: FairSearchCV) -> dict[str, Any]:
-    results, budget = search.cv_results_, search.max_unfairness
+    specification, scoring = search.__fair_search__()
+    results, budget = search.cv_results_, as_mapping(specification.max_unfairness)
     values, floor = results["unfairness"], search.noise_floor_
-    metric = as_scorer(search.metric).metric
+    metric = specification.metric_name
     name = f"unfairness ({'1 − impact ratio' if metric == 'ratio' else metric})"
-    bounds = None if search.confidence_level is None else results["unfairness_bound"]
+    bounds = results.get("unfairness_bound")
+    bounds = None if bounds is None or np.isnan(bounds).all() else bounds
     if isinstance(budget, Mapping) and len(set(budget.values())) > 1:
         # Unequal budgets share an axis only as multiples of each one's own.
         values = np.max(
@@ -179,11 +196,12 @@ def _read_fair_search(search: FairSearchCV) -> dict[str, Any]:
     return {
         "scores": results["mean_test_score"],
         "unfairness": values,
-        "fairness_weights": results["fairness_weight"],
+        "fairness_weights": results.get("fairness_weight"),
+        "ordinary_index": 0 if "max_unfairness" in results else None,
         "max_unfairness": budget,
-        "noise_floor": floor,
+        "noise_floor": None if floor is None or np.isnan(floor) else floor,
         "best_index": search.best_index_,
-        "score_name": score_name(search.scoring, search.best_estimator_),
+        "score_name": score_name(scoring, search.best_estimator_),
         "unfairness_name": name,
         "bounds": bounds,
     }

@@ -9,13 +9,16 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
 from fairipm._data.groups import label_text
-from fairipm._data.problem import Metadata
+from fairipm._data.metadata import Metadata
 from fairipm._grouping import Grouping
 from fairipm._types import Columns, MatrixLike, ResponseMethod
-from fairipm.metrics._comparison import Comparison, Needs, Options, Panel, compare
+from fairipm.metrics._comparison import Comparison, compare
 from fairipm.metrics._distances import Sample, cdf_gap
 from fairipm.metrics._measures import lp_norm, pair_values
+from fairipm.metrics._panel import Panel
 from fairipm.metrics._scorers import make_fairness_scorer
+from fairipm.metrics._specification import resolve
+from fairipm.metrics._target_type import Needs
 from fairipm.plot._matplotlib import AS_TYPED, add_legend, line_style, pyplot
 
 if TYPE_CHECKING:
@@ -79,9 +82,14 @@ class GroupCDFDisplay:
         **params: object,
     ) -> Self:
         """Plot any model's predictions. The arguments are those of `kolmogorov_unfairness`."""
-        metadata = Metadata(sensitive_features, control_features, sample_weight)
-        options = Options(grouping=grouping, **params)  # type: ignore[arg-type]
-        return cls(**_arguments(compare(y_true, y_pred, metadata, options, Needs()))).plot(ax=ax)
+        metadata = Metadata(
+            sensitive_features=sensitive_features,
+            control_features=control_features,
+            sample_weight=sample_weight,
+        )
+        scorer = make_fairness_scorer("kolmogorov", grouping=grouping, **params)  # type: ignore[arg-type]
+        comparison = compare(y_true, y_pred, metadata, resolve(scorer.settings), Needs())
+        return cls(**_arguments(comparison)).plot(ax=ax)
 
     @classmethod
     def from_estimator(
@@ -102,7 +110,11 @@ class GroupCDFDisplay:
         scorer = make_fairness_scorer(
             "kolmogorov", response_method=response_method, grouping=grouping, **params
         )
-        metadata = Metadata(sensitive_features, control_features, sample_weight)
+        metadata = Metadata(
+            sensitive_features=sensitive_features,
+            control_features=control_features,
+            sample_weight=sample_weight,
+        )
         return cls(**_arguments(scorer.compare(estimator, X, y, metadata))).plot(ax=ax)
 
     def plot(self, ax: "Axes | ArrayLike | None" = None) -> Self:

@@ -7,13 +7,8 @@ AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def pyplot() -> Any:
-    try:
-        import matplotlib.pyplot
-    except ImportError as error:
-        raise ImportError(
-            "Plots need matplotlib. Install it with `pip install matplotlib`, or install the "
-            'fairipm[plot] extra: `pip install ".[plot]"` in a clone.'
-        ) from error
+    import matplotlib.pyplot
+
     return matplotlib.pyplot
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+from contextlib import nullcontext
 from decimal import Decimal
 from functools import partial
 
@@ -255,7 +256,10 @@ def test_each_reading_is_right_under_its_own_assumption(proxy, follows, shift, o
     assert kolmogorov_unfairness(None, scores, **read_as(proxy, p)) == pytest.approx(
         truth, abs=0.02
     )
-    assert direction * (kolmogorov_unfairness(None, scores, **read_as(other, p)) - truth) > 0.1
+    refuted = pytest.warns(FairnessWarning, match="its assumption fails")
+    with refuted if other == "linear" else nullcontext():
+        misread = kolmogorov_unfairness(None, scores, **read_as(other, p))
+    assert direction * (misread - truth) > 0.1
     intervals = []
     for seed in range(30):
         scores, _, p = proxied(rng, 1000, follows)

@@ -51,7 +51,10 @@ def by_group(metrics, y_true, y_pred, weights):
     ],
 )
 def test_the_columns_follow_what_is_given(y_true, y_pred, options, columns):
-    assert list(report(y_true, y_pred, **options)) == f"{PLAIN} {columns}".split()
+    means = "reference mean_gap mean_gap_low mean_gap_high relative_gap standardized_gap"
+    if y_true is not None and y_pred is not DECIDED:
+        means += " calibration_gap calibration_gap_low calibration_gap_high"
+    assert list(report(y_true, y_pred, **options)) == f"{PLAIN} {columns} {means}".split()
 
 
 @weighted_or_not
@@ -96,7 +99,9 @@ def test_a_low_score_is_favourable_but_the_positive_class_stays():
     rates = pd.Series(SCORE < 0.6).groupby(GROUP).mean()
     np.testing.assert_allclose(low["selection_rate"], rates)
     np.testing.assert_allclose(low["impact_ratio"], rates / rates.max())
-    pd.testing.assert_frame_equal(low.loc[:, "mean_target":], high.loc[:, "mean_target":])
+    pd.testing.assert_frame_equal(
+        low.loc[:, "mean_target":"precision"], high.loc[:, "mean_target":"precision"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -164,7 +164,9 @@ def test_the_mean_over_many_small_levels_is_not_mistaken_for_a_gap():
     options = {"sensitive_features": groups, "control_features": levels, "n_resamples": 39}
     options |= {"grouping": Grouping(over_controls="mean"), "random_state": 0}
     noise = rng.normal(size=600) + levels
-    fair, unfair = (unfairness_report(None, noise + k * groups, **options) for k in (0, 1.5))
+    with pytest.warns(FairnessWarning, match="mostly noise.*over_controls='adjusted'"):
+        fair = unfairness_report(None, noise, **options)
+    unfair = unfairness_report(None, noise + 1.5 * groups, **options)
     assert fair.loc["kolmogorov", "value"] > 0.2
     assert (fair["ci_low"] == 0).all()
     assert (fair["p_value"] > 0.05).all()

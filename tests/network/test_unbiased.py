@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from fairipm import Grouping
-from fairipm._data.people import encode_people
+from fairipm._data.attributes import encode_groups
 from fairipm._data.strata import make_strata
 from fairipm._data.terms import make_terms
 from fairipm._network.engine import stream
@@ -153,7 +153,7 @@ def test_fit_batches_of_any_terms(grouping, controlled, weighted, unbiased):
             (membership, reference.get(name) if isinstance(reference, dict) else reference)
         )
 
-    encoded = encode_people(people, levels if controlled else None, grouping, 40)
+    encoded = encode_groups(people, levels if controlled else None, grouping, 40)
     strata = make_strata("statistical_parity", None, None, classes=None)
     terms = make_terms(encoded, strata, None, weights if weighted else None)
     draw = TermSampler(terms, 11, unbiased).draw(rng, 100_000)

@@ -20,7 +20,7 @@ from fairipm import (
     Grouping,
     best_within_budget,
 )
-from fairipm._selection.proposals import propose
+from fairipm._selection.weights import propose
 from fairipm.metrics import kolmogorov_scorer, make_fairness_scorer
 from tests.helpers import scores, toy
 
@@ -53,8 +53,8 @@ def test_tied_scores_do_not_hide_a_gap(model):
 class UnluckyRefit(FairRegressor):
     """Ignores the penalty when it is given all the rows at λ = 5."""
 
-    def __fair_path__(self, X, y, metadata):
-        path = super().__fair_path__(X, y, metadata)
+    def __fair_path__(self, X, y, metadata, part):
+        path = super().__fair_path__(X, y, metadata, part)
         if len(y) < 2000:
             return path
         return path._replace(fit=lambda values: path.fit([0 if v == 5 else v for v in values]))

@@ -17,7 +17,7 @@ from fairipm import (
     FairSearchCV,
     Grouping,
 )
-from fairipm._selection.certificate import _independent_rows
+from fairipm._selection.holdout import independent_rows
 from fairipm.metrics import make_fairness_scorer
 from fairipm.metrics._bounds import _pair_limits
 from tests.helpers import toy
@@ -56,7 +56,7 @@ def test_the_bound_is_tighter_than_hoeffdings():
 def test_drawn_rows_follow_the_weights_and_come_one_a_cluster():
     rng = np.random.default_rng(0)
     clusters, weights = rng.integers(40_000, size=90_000), rng.choice([0, 1, 3], 90_000)
-    drawn = _independent_rows(clusters, weights, rng)
+    drawn = independent_rows(clusters, weights, rng)
     assert np.bincount(clusters[drawn]).max() == 1
     np.testing.assert_allclose(
         np.bincount(weights[drawn]) / drawn.sum(), [0, 0.25, 0, 0.75], atol=0.02

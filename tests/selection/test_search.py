@@ -118,8 +118,8 @@ def test_no_validation_row_reaches_a_transformer(fits):
     search = search_over(make_pipeline(Spy(), FairClassifier(**QUICK)))
     search.fit(np.c_[X, ids], Y, sensitive_features=GROUP, groups=ids)
     held_out = [set(ids) - seen for seen, _ in fits]
-    assert sorted(i for fold in held_out[:3] for i in fold) == list(range(90))
-    assert held_out[3:] == [set()]
+    assert sorted(i for fold in held_out[1:] for i in fold) == list(range(90))
+    assert held_out[0] == set()  # the refit's transformers
 
 
 @pytest.mark.parametrize(

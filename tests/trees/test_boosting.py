@@ -24,7 +24,7 @@ from fairipm import (
     Grouping,
     fairness_path,
 )
-from fairipm._data.problem import Metadata
+from fairipm._data.metadata import Metadata
 from fairipm._trees import backend
 from fairipm._trees.smoothing import Smoother
 
@@ -493,7 +493,7 @@ def test_a_path_bins_and_smooths_once_and_can_be_pickled(monkeypatch):
     monkeypatch.setattr(
         Smoother, "memberships", lambda *given: calls.append("smooth") or memberships(*given)
     )
-    path = make().__fair_path__(X, y, Metadata(group))
+    path = make().__fair_path__(X, y, Metadata(sensitive_features=group))
     models = path.fit([0])
     assert calls == ["bin"]
     models += path.fit([2, 9])
@@ -582,7 +582,7 @@ def test_a_forked_process_does_not_hang():
 
 def test_a_missing_lightgbm_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "lightgbm", None)
-    with pytest.raises(ImportError, match=r"fairipm\[boosting\].*OpenMP"):
+    with pytest.raises(ImportError, match=r"pip install lightgbm.*OpenMP"):
         fit(make(), *data())
 
 

@@ -8,15 +8,15 @@ import pandas as pd
 import pytest
 
 from fairipm import Grouping
-from fairipm._data.problem import Metadata, read_metadata
+from fairipm._data.metadata import Metadata
 from fairipm._data.strata import make_strata
 from fairipm._data.terms import make_terms
 from fairipm._objective import Objective
+from fairipm._objective.bins import bin_scores
 from fairipm._objective.kernels import KERNELS
 from fairipm._objective.losses import CrossEntropy, Deviance, SquaredError
-from fairipm._trees.bins import bin_scores
+from fairipm._objective.penalty import Penalty
 from fairipm._trees.gradient import Gradient
-from fairipm._trees.penalty import Penalty
 from fairipm._trees.steps import next_damping
 from fairipm.penalty import kernel_penalty
 
@@ -35,7 +35,8 @@ def terms_of(
     control=None,
     weights=None,
 ):
-    _, people, weights = read_metadata(Metadata(groups, control, weights), grouping, len(groups))
+    metadata = Metadata(sensitive_features=groups, control_features=control)
+    people = metadata.encoded(grouping, len(groups))
     strata = make_strata(criterion, target, weights, classes=classes, n_strata=2)
     return make_terms(people, strata, target, weights)
 
@@ -49,6 +50,7 @@ def naive_penalty(scores, attributes, strata, weights, kernel="energy"):
             "energy": -gap,
             "gaussian": np.exp(-(gap**2) / (2 * WIDTH**2)),
             "laplacian": np.exp(-gap / WIDTH),
+            "linear": np.outer(column, column),
         }[kernel]
         for rows, share in strata:
             cells = members * (rows * weights)[:, None]
@@ -123,7 +125,7 @@ def test_slopes_match_a_naive_penalty_of_every_grouping(case, kernel):
 
     terms = terms_of(groups, grouping=Grouping(**fields), control=control, weights=weights)
     value, slopes = Penalty(terms, kernel, WIDTH)(scores)
-    assert value == pytest.approx(naive(scores), rel=0.01)
+    assert value == pytest.approx(naive(scores), rel=0.02 if kernel == "linear" else 0.01)
     assert_close(slopes, differences(naive, scores), 1e-4 if kernel == "energy" else 0.02)
 
 

@@ -17,7 +17,12 @@ class Draw(NamedTuple):
 
 
 def make_chunk(
-    draw: Draw, rows: Rows, target: np.ndarray, rates: Rates, capacity: int
+    draw: Draw,
+    rows: Rows,
+    target: np.ndarray,
+    offset: np.ndarray | None,
+    rates: Rates,
+    capacity: int,
 ) -> tuple[Batch, int]:
     """Return a chunk of `capacity` batches, and how many of them are to be trained on."""
 
@@ -30,4 +35,6 @@ def make_chunk(
     table = np.stack(np.broadcast_arrays(*rates), dtype=np.float32)
     rates = Rates(*map(padded, table))
     chunk = Batch(rows.take(index), target[index], padded(draw.loss_weight), blocks, rates)
+    if offset is not None:
+        chunk = chunk._replace(offset=offset[index])
     return chunk, len(draw.rows)

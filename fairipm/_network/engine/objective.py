@@ -88,6 +88,7 @@ class Batch(NamedTuple):
     loss_weight: Any
     blocks: Blocks | None  # None trains without a penalty
     rates: Rates
+    offset: Any = None
 
 
 def objective(
@@ -103,6 +104,8 @@ def objective(
     `pairs` holds the pair weights for the layout of the batch's blocks.
     """
     out = forward(layers, batch.x, len(batch.target))
+    if batch.offset is not None:
+        out = out + batch.offset[None, None, :]
     scores, losses = spec.loss.evaluate(out, batch.target, _JAX)
     loss = losses @ batch.loss_weight
     penalty = jnp.zeros_like(loss)

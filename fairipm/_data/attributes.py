@@ -12,13 +12,14 @@ from fairipm._data.groups import (
     CONTROL,
     MAX_GROUPS,
     SENSITIVE,
-    Groups,
+    Labelled,
     as_table,
     check_not_continuous,
     column_position,
     factorize,
     has_fractions,
     label_array,
+    named_columns,
     numeric_columns,
     plain,
     sorted_order,
@@ -34,24 +35,30 @@ class Attribute(NamedTuple):
     codes: np.ndarray  # a row's position in `labels` (its likeliest, if estimated), or -1
     probabilities: np.ndarray | None = None  # (rows, groups), if the groups are only estimated
     reference: int | None = None
+    columns: tuple[str, ...] = ()  # the names of those of its columns that have one
 
     def take(self, rows: np.ndarray) -> "Attribute":
         estimated = None if self.probabilities is None else self.probabilities[rows]
         return self._replace(codes=self.codes[rows], probabilities=estimated)
 
 
-class People(NamedTuple):
+class EncodedGroups(NamedTuple):
     attributes: list[Attribute]
-    controls: Groups | None
+    controls: Labelled | None
     grouping: Grouping
 
     @property
     def names(self) -> list[Hashable]:
         return [attribute.name for attribute in self.attributes]
 
-    def take(self, rows: np.ndarray) -> "People":
+    @property
+    def over_controls(self) -> str | None:
+        """How the control levels are combined, or None if there are none."""
+        return None if self.controls is None else self.grouping.over_controls
+
+    def take(self, rows: np.ndarray) -> "EncodedGroups":
         controls = self.controls and self.controls._replace(codes=self.controls.codes[rows])
-        return People(
+        return EncodedGroups(
             [attribute.take(rows) for attribute in self.attributes], controls, self.grouping
         )
 
@@ -61,15 +68,17 @@ class People(NamedTuple):
         return by_name if len(by_name) > 1 else by_name.popitem()[1]
 
 
-def encode_people(
+def encode_groups(
     sensitive_features: Any, control_features: Any, grouping: Grouping, n_rows: int
-) -> People:
+) -> EncodedGroups:
     """Encode a whole sample, in which every attribute must have groups to compare."""
     attributes = read_attributes(sensitive_features, grouping, n_rows)
     for attribute in attributes:
-        check_not_continuous(Groups(attribute.codes, attribute.labels), SENSITIVE)
+        check_not_continuous(Labelled(attribute.codes, attribute.labels), SENSITIVE)
         if len(attribute.labels) < 2:
-            subject = "sensitive_features" + f" ({attribute.name!r})" * (len(attributes) > 1)
+            subject = "sensitive_features"
+            if len(attributes) > 1:
+                subject += f" ({attribute.name!r})"
             holds = (
                 f"only one group, {quoted(attribute.labels)}" if attribute.labels else "no group"
             )
@@ -78,7 +87,7 @@ def encode_people(
                 "least two groups; in cross-validation, stratify the folds by group."
             )
     controls = None if control_features is None else _read_controls(control_features, n_rows)
-    return People(with_references(attributes, grouping), controls, grouping)
+    return EncodedGroups(with_references(attributes, grouping), controls, grouping)
 
 
 def read_attributes(sensitive_features: Any, grouping: Grouping, n_rows: int) -> list[Attribute]:
@@ -92,10 +101,11 @@ def read_attributes(sensitive_features: Any, grouping: Grouping, n_rows: int) ->
         if estimated is None:
             if isinstance(grouping.attributes, dict):
                 proxies.check_not_probabilities(columns)
-            codes, labels = factorize(columns, SENSITIVE, allow_missing)
-            attributes.append(Attribute(name, labels, codes))
+            found = factorize(columns, SENSITIVE, allow_missing)
+            attribute = Attribute(name, found.labels, found.codes)
         else:
-            attributes.append(_estimated(name, columns, estimated, allow_missing))
+            attribute = _estimated(name, columns, estimated, allow_missing)
+        attributes.append(attribute._replace(columns=named_columns(columns)))
     return attributes
 
 
@@ -113,7 +123,7 @@ def with_references(attributes: list[Attribute], grouping: Grouping) -> list[Att
         if (group := wanted.get(attribute.name)) is not None:
             group = plain(tuple(group) if isinstance(group, list) else group)
             if group not in attribute.labels:
-                hint = " With several attributes, pass {attribute: group}." * (len(names) > 1)
+                hint = " With several attributes, pass {attribute: group}." if names[1:] else ""
                 raise ValueError(
                     f"The reference {group!r} is not a group of {attribute.name!r}, which has "
                     f"{quoted(attribute.labels, 12)}.{hint}"
@@ -166,7 +176,7 @@ def _estimated(
     return Attribute(name, labels, codes, None if is_certain else probabilities)
 
 
-def _read_controls(control_features: Any, n_rows: int) -> Groups:
+def _read_controls(control_features: Any, n_rows: int) -> Labelled:
     table = as_table(control_features, "control_features", n_rows)
     controls = factorize(table, CONTROL)
     check_not_continuous(controls, CONTROL)

@@ -1,0 +1,83 @@
+"""`fairness_weights="auto"`: the values of λ to try next, given those tried so far.
+
+A candidate's *budget ratio* is its unfairness over the budget, so it is within the budget up to 1.
+NaN marks one that could not be measured.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+# A stack keeps one size, so that it compiles once.
+_FIRST_STACK = [0.0, 0.1, 0.3, 1.0, 2.5, 7.0, 20.0, 50.0]
+_LARGEST = 10_000.0
+
+
+class _Patience(NamedTuple):
+    most_candidates: int  # a search that has not met its budget may try half as many again
+    content_at: float  # the budget ratio that is not worth improving on
+
+
+_IN_STACKS, _ONE_AT_A_TIME = _Patience(32, 0.95), _Patience(8, 0.9)
+
+
+def propose(tried: np.ndarray, ratios: np.ndarray, stacks: bool) -> list[float]:
+    """Return nothing once the budget is used, or cannot be met."""
+    if not len(tried):
+        return _FIRST_STACK if stacks else [0.0]
+    order = np.argsort(tried)
+    tried, ratios = tried[order], ratios[order]
+    is_met = ratios <= 1
+    most, content_at = _IN_STACKS if stacks else _ONE_AT_A_TIME
+    if is_met[0] or len(tried) >= (most if is_met.any() else 1.5 * most):
+        return []
+    if is_met.any():
+        first = int(is_met.argmax())
+        low, high = tried[first - 1 : first + 1]
+        if ratios[first] >= content_at or high < 1.05 * low:
+            return []
+        values = _between(low, high) if stacks else [_crossing(tried, ratios, first - 1)]
+    elif _has_stalled(tried, ratios):
+        return []
+    elif stacks:
+        values = list(tried[-1] * np.geomspace(1.4, 14, len(_FIRST_STACK)))
+    else:
+        values = [_crossing(tried, ratios, len(tried) - 1)]
+    rounded = (float(f"{min(value, _LARGEST):.3g}") for value in values)
+    return [value for value in dict.fromkeys(rounded) if value not in tried]
+
+
+def _between(low: float, high: float) -> list[float]:
+    spaced = np.linspace if low == 0 else np.geomspace
+    return list(spaced(low, high, len(_FIRST_STACK) + 2)[1:-1])
+
+
+def _has_stalled(tried: np.ndarray, ratios: np.ndarray) -> bool:
+    """Tell whether the last tenfold rise to a large λ gained under 5%."""
+    if tried[-1] == 0:
+        return False
+    earlier = np.nan_to_num(ratios[tried <= tried[-1] / 10], nan=np.inf).min()
+    return np.isnan(ratios[-1]) or (tried[-1] >= 50 and ratios[-1] > 0.95 * earlier)
+
+
+def _crossing(tried: np.ndarray, ratios: np.ndarray, below: int) -> float:
+    """Estimate where the ratio reaches 0.96, above the candidate `below`, which is over the budget.
+
+    Unfairness falls roughly as `1 / (1 + k λ^p)`, which is a straight line in these coordinates.
+    """
+    start = np.nan_to_num(np.nanmax(np.append(ratios, 1)))
+    heights = np.log(
+        np.maximum(start / np.clip(np.nan_to_num(ratios, nan=start), 1e-3, None) - 1, 1e-2)
+    )
+    goal = np.log(start / 0.96 - 1)
+    if len(tried) == 1:
+        return min(np.exp(goal), 20.0)
+    last = min(below + 1, len(tried) - 1)
+    slope = 1.0
+    if tried[last - 1] > 0:
+        slope = (heights[last] - heights[last - 1]) / np.log(tried[last] / tried[last - 1])
+    guess = tried[last] * np.exp(np.clip((goal - heights[last]) / max(slope, 0.1), -9, 9))
+    if last == below:
+        return np.clip(guess, 1.25 * tried[last], 8 * tried[last])
+    low, high = tried[below] or tried[last] / 100, tried[last]
+    return np.clip(guess, low**0.9 * high**0.1, low**0.1 * high**0.9)

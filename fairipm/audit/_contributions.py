@@ -1,0 +1,159 @@
+"""Split each row's raw score among the features, for the models that allow it."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.pipeline import Pipeline
+
+from fairipm._boosting_base import BoostingEstimator
+from fairipm._data.checks import check_values, make_rng
+from fairipm._data.features import dense
+from fairipm._data.frames import column_names, to_pandas
+from fairipm._data.groups import column_position
+from fairipm._data.metadata import Metadata
+from fairipm._data.offsets import split_offset
+from fairipm._selection.pipelines import transformed_once
+from fairipm._trees import backend
+from fairipm._trees.table import as_features
+from fairipm._wrappers import nested, trained_with
+from fairipm.metrics._comparison import Comparison
+
+_MOST_VALUES = 10**8
+# SHAP takes about this many steps in ten seconds. A row takes its trees' leaves times their depth².
+_SHAP_STEPS = 4 * 10**9
+_FEWEST_EXPLAINED = 5000
+
+
+def read_contributions(contributions: Any) -> pd.DataFrame:
+    table = to_pandas(contributions)
+    values = check_values("contributions", table)
+    if values.ndim > 2 or values.dtype.kind not in "biuf":
+        raise ValueError(
+            "contributions must be a table of numbers, with a column for each feature; got shape "
+            f"{values.shape} and dtype {values.dtype}. For several classes, pass those of one."
+        )
+    values = values.reshape(len(values), -1).astype(float)
+    names = table.columns if isinstance(table, pd.DataFrame) else _unnamed(values.shape[1])
+    return _summed_by_name(values, list(names))
+
+
+def contributions_of(
+    estimator: BaseEstimator, X: Any, metadata: Metadata, comparison: Comparison, seed: int
+) -> pd.DataFrame | None:
+    """Return None unless the model is boosted trees or linear, perhaps in a pipeline or search."""
+    columns = getattr(to_pandas(X), "columns", None)
+    names = None if columns is None else list(map(str, columns))
+    sources = names
+    *outer, model = nested(estimator)
+    for step in outer:
+        if isinstance(step, Pipeline):
+            X, names = transformed_once(step, X, metadata), _names_after(step, names)
+        elif not _only_selects(step):
+            return None
+    output, sign = 0, 1
+    if is_classifier(model) and len(model.classes_) == 2:
+        sign = 1 if comparison.predictions.positive == 1 else -1
+    elif is_classifier(model):
+        if len(comparison.column_names) > 1:  # no class was named
+            return None
+        output = comparison.predictions.positive
+
+    if isinstance(model, BoostingEstimator):
+        values = _of_trees(model, X, output, comparison, seed)
+    elif _is_linear(model) and np.prod(np.shape(X)) <= _MOST_VALUES:
+        coefs = np.atleast_2d(dense(model.coef_))[output]
+        values = np.asarray(dense(to_pandas(X)), dtype=float) * coefs
+    else:
+        return None
+    if names is None or len(names) != values.shape[1]:
+        return _summed_by_name(sign * values, _unnamed(values.shape[1]))
+    return _summed_by_name(sign * values, [_source(name, sources or []) for name in names])
+
+
+def _only_selects(step: BaseEstimator) -> bool:
+    """Tell whether a wrapper passes its model's scores on unchanged."""
+    kinds = "FixedThresholdClassifier", "TunedThresholdClassifierCV", "FrozenEstimator"
+    return "best_estimator_" in vars(step) or type(step).__name__ in kinds
+
+
+def _is_linear(model: BaseEstimator) -> bool:
+    is_known = type(model).__module__.startswith(("sklearn.linear_model", "fairipm"))
+    is_binary_or_numeric = not is_classifier(model) or len(model.classes_) == 2
+    return hasattr(model, "coef_") and (is_known or is_binary_or_numeric)
+
+
+def _of_trees(
+    model: BoostingEstimator, X: Any, output: int, comparison: Comparison, seed: int
+) -> np.ndarray:
+    table = model.booster_input(X)
+    booster, threads = model.booster_, backend.count_threads(model.n_jobs, table)
+    n_leaves = backend.count_leaves(booster)
+    steps = n_leaves * np.log2(2 + n_leaves / booster.num_trees()) ** 2
+    chances = _chances(comparison, max(_SHAP_STEPS / steps, _FEWEST_EXPLAINED))
+    rows = np.flatnonzero(make_rng(seed).random(len(chances)) < chances)
+    values = backend.shap_values(booster, table[rows], threads)[:, output]
+    if len(rows) < len(chances):
+        raw = backend.raw_output(booster, table, threads)[output]
+        values = _extended(values, rows, chances[rows], raw)
+    if (key := trained_with(model)["offset"]) is None:
+        return values
+    whole = as_features(to_pandas(X))
+    position = column_position(column_names(whole), key, "offset", "X")
+    offset = np.asarray(split_offset(whole, position, key).offset)
+    return np.insert(values, position, offset, axis=1)
+
+
+def _chances(comparison: Comparison, affordable: float) -> np.ndarray:
+    """Return each row's chance to be explained, which is higher in a smaller group."""
+    n_rows = len(comparison.values)
+    if n_rows <= affordable:
+        return np.ones(n_rows)
+    codes = [attribute.codes + 1 for attribute in comparison.encoded.attributes]
+    rarity = np.max([1 / np.bincount(each)[each] for each in codes], axis=0)
+    return np.minimum(affordable * rarity / rarity.sum(), 1)
+
+
+def _extended(
+    values: np.ndarray, rows: np.ndarray, chances: np.ndarray, raw: np.ndarray
+) -> np.ndarray:
+    """Stand in for all rows' contributions, given a sample's.
+
+    Each row gets what its score predicts, and a sampled row also its residual over its chance. Any
+    mean of these is unbiased, its interval shows the added noise, and a row's still add up.
+    """
+    design = np.column_stack([np.ones(len(raw)), raw])
+    result = design @ np.linalg.lstsq(design[rows], values)[0]
+    result[rows] += (values - result[rows]) / chances[:, None]
+    return result
+
+
+def _names_after(pipeline: Pipeline, names: list[str] | None) -> list[str] | None:
+    if len(pipeline) == 1:
+        return names
+    with suppress(AttributeError, ValueError):  # a transformer that does not name its output
+        return list(pipeline[:-1].get_feature_names_out())
+    return None
+
+
+def _source(name: str, columns: list[str]) -> str:
+    """Return the column that a transformer's output, such as "encoder__job_clerk", comes from."""
+    if name in columns:
+        return name
+    own = name.split("__", 1)[-1]
+    matches = [column for column in columns if re.match(re.escape(column) + r"($|[_>]| is )", own)]
+    return max(matches, key=len, default=name)
+
+
+def _unnamed(n_columns: int) -> list[str]:
+    return [f"x{index}" for index in range(n_columns)]
+
+
+def _summed_by_name(values: np.ndarray, names: list[Any]) -> pd.DataFrame:
+    columns: dict[Any, np.ndarray] = {}
+    for name, column in zip(names, values.T, strict=True):
+        columns[name] = columns.get(name, 0) + column
+    return pd.DataFrame(columns)
