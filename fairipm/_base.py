@@ -265,6 +265,7 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
         self._learn_target(y)
         target = self._encode_target(y)
         self._check_offset(offset, target)
+        self._loss().warn_of_extremes(target, weights)
         strata = self._learn_strata(target, weights)
         self.group_labels_, encoded, terms = None, None, []
         if metadata.sensitive_features is not None:
@@ -411,7 +412,7 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
             or not self._has_left_the_start()
         ):
             return
-        rows = np.linspace(0, len(target) - 1, min(len(target), 2000)).astype(int)
+        rows = np.linspace(0, len(target) - 1, min(len(target), 1000)).astype(int)
         spread = self._loss().relative_spread(self._output(features.take(rows)), target[rows])
         if spread < _COLLAPSED and self._swept == "fairness_weight":
             warn(

@@ -110,7 +110,6 @@ class BoostingEstimator(FairEstimator):
             Constraints(self._monotonic(), interactions).without(self._offset_column),
             [name if isinstance(name, str) else f"Column_{name}" for name in self._feature_names()],
         )
-        self._trained_as["cross_fitted"] = bool(ground.small_levels)
         for name in "training_unfairness_", "_binding":  # of an earlier fit
             self.__dict__.pop(name, None)
         if self.max_unfairness is None:

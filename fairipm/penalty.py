@@ -1,35 +1,37 @@
-"""The fairness penalty as a pure JAX function, for your own training loop."""
+"""The fairness penalty as a pure function, for your own training loop in JAX or PyTorch."""
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
-from jax.typing import ArrayLike
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from fairipm._data.checks import check_count, check_option
 from fairipm._objective.kernels import KERNELS, pair_weights
+from fairipm._objective.ops import Array
 
 __all__ = ["kernel_penalty"]
 
 
-@jax.numpy_dtype_promotion("standard")
 def kernel_penalty(
-    scores: ArrayLike,
-    groups: ArrayLike,
+    scores: Array,
+    groups: Array,
     *,
     n_groups: int = 2,
     kernel: str = "energy",
-    bandwidth: ArrayLike = 1.0,
+    bandwidth: float | Array = 1.0,
     unbiased: bool = True,
 ) -> Array:
     """Estimate the squared kernel distance between the groups' score distributions.
 
     For two groups this is `E K(s0, s0') + E K(s1, s1') - 2 E K(s0, s1)`; for more, the mean over
-    pairs. It works under `jit`, `grad` and `vmap`, and takes time quadratic in the rows.
+    pairs. It takes time quadratic in the rows. Given a PyTorch tensor, it computes on that tensor's
+    device, with autograd, and does not import JAX. Otherwise it works under JAX's `jit`, `grad` and
+    `vmap`. Scores in half precision are widened to float32.
 
     Parameters
     ----------
-    scores : array of shape (n,) or (n, k)
+    scores : array or tensor of shape (n,) or (n, k)
         With several columns, the result is the mean over columns.
     groups : integer or boolean array of shape (n,)
         Codes from 0 to `n_groups - 1`. Rows with a negative code are ignored, which suits
@@ -37,17 +39,17 @@ def kernel_penalty(
     n_groups : int
         Static under `jit`. A group with too few rows (two are needed if `unbiased`, else one)
         is left out. With fewer than two groups left, the value and its gradient are 0.
-    kernel : {"energy", "gaussian", "laplacian"}
+    kernel : {"energy", "gaussian", "laplacian", "linear"}
         Static under `jit`.
     bandwidth : float
-        In units of the scores. The energy kernel ignores it.
+        In units of the scores. Only the Gaussian and Laplacian kernels have one.
     unbiased : bool
         True gives the U-statistic, which pairs no row with itself. It can be negative: do not
         clip it or take its root. False gives the plug-in estimate. Static under `jit`.
 
     Returns
     -------
-    penalty : scalar array
+    penalty : scalar array or tensor
         Zero in expectation when the distributions are equal, if `unbiased`.
 
     Examples
@@ -55,34 +57,73 @@ def kernel_penalty(
     >>> float(kernel_penalty([0.0, 0.0, 1.0, 1.0], [0, 0, 1, 1]))
     2.0
     """
-    scores, groups = jnp.asarray(scores), jnp.asarray(groups)
     check_option("kernel", kernel, KERNELS)
     check_count("n_groups", n_groups)
-    is_known = not isinstance(bandwidth, jax.core.Tracer)
-    if is_known and not KERNELS[kernel].is_distance and not np.all(np.asarray(bandwidth) > 0):
+    options = n_groups, kernel, bandwidth, unbiased
+    torch = sys.modules.get("torch")  # a tensor can exist only if it has been imported
+    if torch is not None and isinstance(scores, torch.Tensor):
+        library = _Library(
+            xp=torch,
+            cast=lambda array, dtype: array.to(dtype),
+            is_inexact=lambda array: array.is_floating_point(),
+            is_known=lambda value: not torch.compiler.is_compiling(),
+        )
+        return _penalty(library, scores, torch.as_tensor(groups, device=scores.device), *options)
+
+    import jax
+    import jax.numpy as jnp
+
+    library = _Library(
+        xp=jnp,
+        cast=lambda array, dtype: array.astype(dtype),
+        is_inexact=lambda array: jnp.issubdtype(array.dtype, jnp.inexact),
+        is_known=lambda value: not isinstance(value, jax.core.Tracer),
+    )
+    with jax.numpy_dtype_promotion("standard"):
+        return _penalty(library, jnp.asarray(scores), jnp.asarray(groups), *options)
+
+
+class _Library(NamedTuple):
+    """The little that JAX and PyTorch spell differently."""
+
+    xp: Any
+    cast: Callable[[Array, Any], Array]
+    is_inexact: Callable[[Array], bool]
+    is_known: Callable[[Array], bool]  # false while a value is being traced
+
+
+def _penalty(
+    library: _Library,
+    scores: Array,
+    groups: Array,
+    n_groups: int,
+    kernel: str,
+    bandwidth: Array,
+    unbiased: bool,
+) -> Array:
+    xp, cast = library.xp, library.cast
+    if KERNELS[kernel].has_bandwidth and library.is_known(bandwidth) and not bandwidth > 0:
         raise ValueError(f"bandwidth must be above 0; got {bandwidth!r}.")
     if scores.ndim not in (1, 2) or groups.shape != scores.shape[:1]:
         raise ValueError(
             "scores must have shape (n,) or (n, k), and groups shape (n,); "
-            f"got {scores.shape} and {groups.shape}."
+            f"got {tuple(scores.shape)} and {tuple(groups.shape)}."
         )
-    if groups.size and jnp.issubdtype(groups.dtype, jnp.inexact):
+    if len(groups) and library.is_inexact(groups):
         raise ValueError(f"groups must hold integer codes; got dtype {groups.dtype}.")
-    groups = groups.astype(jnp.int32)
+    groups = cast(groups, xp.int32)
     # In half precision the pair weights would no longer cancel, which biases the estimate.
-    scores = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
+    scores = cast(scores, xp.promote_types(scores.dtype, xp.float32))
     out_of_range = (groups >= n_groups).any()
-    if not isinstance(out_of_range, jax.core.Tracer) and out_of_range:
+    if library.is_known(out_of_range) and out_of_range:
         raise ValueError(f"groups holds the code {groups.max()}, but n_groups is {n_groups}.")
 
-    member = groups[:, None] == jnp.arange(n_groups, dtype=jnp.int32)[None, :]
-    counts = member.sum(axis=0).astype(scores.dtype)
-    counts = jnp.where(counts > int(unbiased), counts, 0)
-    n_present = (counts > 0).sum().astype(counts.dtype)
-    size = jnp.where(member & (n_present > 1), counts[None, :], 0).sum(axis=1)
-    weights = pair_weights(
-        groups, jnp.zeros_like(groups), size, jnp.maximum(n_present, 2), None, unbiased, jnp
-    )
-    columns = jnp.where(size[:, None] > 0, scores[:, None] if scores.ndim == 1 else scores, 0.0).T
-    values = KERNELS[kernel].value(columns[:, :, None] - columns[:, None, :], bandwidth, jnp)
-    return jnp.where(out_of_range, jnp.nan, (weights[None] * values).sum(axis=(1, 2)).mean())
+    is_same_group = groups[:, None] == groups[None, :]
+    size = cast(is_same_group.sum(1), scores.dtype)
+    size = xp.where((groups >= 0) & (size > int(unbiased)), size, 0)
+    n_present = xp.round(xp.where(size > 0, 1 / size.clip(min=1), 0).sum())
+    size = xp.where(n_present > 1, size, 0)
+    weights = pair_weights(groups, 0 * groups, size, n_present.clip(min=2), None, unbiased, xp)
+    columns = xp.where(size[:, None] > 0, scores[:, None] if scores.ndim == 1 else scores, 0.0).T
+    values = KERNELS[kernel].value(columns[:, :, None] - columns[:, None, :], bandwidth, xp)
+    return xp.where(out_of_range, xp.nan, (weights[None] * values).sum((1, 2)).mean())

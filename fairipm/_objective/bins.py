@@ -28,20 +28,18 @@ def bin_scores(scores: np.ndarray, n_bins: int) -> Bins:
     spread = float(deviations[len(deviations) // 2]) if len(deviations) else width
     spread = max(spread, 1e-15 * width)  # so that `u` fits in single precision
 
-    low, sample_low, sample_high, high = _squashed(
-        (np.array([lowest, sample[0], sample[-1], highest], float) - median) / spread
-    ).tolist()
+    ends = (np.array([lowest, sample[0], sample[-1], highest], float) - median) / spread
+    low, sample_low, sample_high, high = (np.sign(ends) * np.log1p(np.abs(ends))).tolist()
     low, high = max(low, sample_low - 1), min(high, sample_high + 1)
     step = (high - low) / (n_bins - 1)
-    position = _squashed((scores - median) * (1 / spread))
+    # Each line is one pass over the rows, in place.
+    centred = scores - median
+    position = np.abs(centred)
+    position *= 1 / spread
+    position += 1
+    np.copysign(np.log(position, out=position), centred, out=position)
     position *= 1 / step
     position += 0.5 - low / step
     index = position.clip(0, n_bins - 1, out=position).astype(np.int32)
     grid = low + step * np.arange(n_bins)
     return Bins(index, median + spread * np.sign(grid) * np.expm1(np.abs(grid)))
-
-
-def _squashed(values: np.ndarray) -> np.ndarray:
-    size = np.abs(values)
-    size += 1
-    return np.copysign(np.log(size, out=size), values, out=size)

@@ -7,7 +7,7 @@ from fairipm._objective.ops import Array
 
 
 class Kernel(NamedTuple):
-    """Both functions take `(gap, bandwidth, xp)`, where `xp` is NumPy, JAX's or PyTorch."""
+    """Both functions take `(gap, bandwidth, xp)`, where `xp` is numpy, jax.numpy or torch."""
 
     value: Callable[[Array, Array, Any], Array]
     # The derivative, which is odd, at abs(gap). Autodiff of `value` is several times slower.
@@ -66,10 +66,10 @@ def pair_weights(
     `size` is the number of rows in each row's cell, or 0 to leave the row out. Every stratum
     holds `n_groups` cells. With a `reference` group, only the pairs that include it count.
     """
-    share = xp.where(size > 0, 1 / xp.maximum(size, 1), 0)
+    share = xp.where(size > 0, 1 / size.clip(min=1), 0)
     if unbiased:
-        partner = share / xp.maximum(size - 1, 1)
-        within = xp.where(xp.eye(len(size), dtype=bool), 0, partner[:, None])
+        partner = share / (size - 1).clip(min=1)
+        within = xp.where(xp.diag(xp.ones_like(size)) > 0, 0, partner[:, None])
     else:
         within = share[:, None] ** 2
     across = -share[:, None] * share[None, :] / (n_groups - 1)

@@ -16,6 +16,7 @@ from scipy import optimize, special
 from fairipm._data.checks import check_number, check_option, reject_rows
 from fairipm._data.features import describe_columns
 from fairipm._objective.ops import NUMPY, Array, Ops
+from fairipm._warnings import warn
 
 Weights = np.ndarray | None
 
@@ -79,6 +80,9 @@ class Loss(ABC):
 
     def check_target(self, target: np.ndarray) -> None:  # noqa: B027
         """Raise if the target lies outside the loss's range."""
+
+    def warn_of_extremes(self, target: np.ndarray, weights: Weights) -> None:  # noqa: B027
+        """Warn if one row would decide `final_shift`."""
 
     def units(self, target: np.ndarray, weights: Weights) -> tuple[float, float]:
         """Return a centre and a scale for the raw output that free λ of the target's units."""
@@ -182,6 +186,16 @@ class Deviance(Loss):
             reject_rows("y", target <= 0, "zero or negative values", remedy)
         remedy = f"{name} needs y of at least 0. Correct those rows, or use loss='squared_error'."
         reject_rows("y", target < 0, "negative values", remedy)
+
+    def warn_of_extremes(self, target: np.ndarray, weights: Weights) -> None:
+        amounts = target if weights is None else target * weights
+        if np.count_nonzero(amounts) >= 500 and amounts.max() > amounts.sum() / 4:
+            warn(
+                f"One row, with y = {target[amounts.argmax()]:.4g}, holds "
+                f"{amounts.max() / amounts.sum():.0%} of the total of y. The predictions are "
+                "scaled to add up to that total, so it raises them all. Cap such amounts, and "
+                "price the excess apart."
+            )
 
     def units(self, target: np.ndarray, weights: Weights) -> tuple[float, float]:
         return self.best_constant(target, weights).item(), 1.0

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from scipy import special
 
-Array: TypeAlias = Any  # of NumPy or of JAX, whichever the accompanying `Ops` is for
+Array: TypeAlias = Any  # of NumPy, JAX or PyTorch, whichever the accompanying `xp` is
 
 
 class Ops(NamedTuple):

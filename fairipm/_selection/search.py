@@ -109,9 +109,6 @@ class Search:
             y_pred = self._respond(candidate.model, self._features)
         with held_warnings() as doubts:
             candidate.training = self._evaluator.unfairness(self._rows, y_pred[self._rows])
-        if fair.__fair_settings__().get("cross_fitted"):
-            # Its own rows shaped the encodings of their levels, and say nothing about new rows.
-            candidate.training = np.zeros_like(candidate.training)
         # A training budget is the search's own device, and the real one is checked here.
         messages = [each for each in messages if not each.startswith(MISSED_IN_TRAINING)]
         candidate.warnings = [*self._path_warnings, *messages, *doubts, *candidate.warnings]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 # A stack keeps one size, so that it compiles once.
-_FIRST_STACK = [0.0, 0.1, 0.3, 1.0, 2.5, 7.0, 20.0, 50.0]
+_FIRST_STACK = [0.0, 1.0, 5.0, 25.0]
 _LARGEST = 10_000.0
 
 
@@ -18,7 +18,7 @@ class _Patience(NamedTuple):
     content_at: float  # the budget ratio that is not worth improving on
 
 
-_IN_STACKS, _ONE_AT_A_TIME = _Patience(32, 0.95), _Patience(8, 0.9)
+_IN_STACKS, _ONE_AT_A_TIME = _Patience(16, 0.9), _Patience(8, 0.9)
 
 
 def propose(tried: np.ndarray, ratios: np.ndarray, stacks: bool) -> list[float]:
@@ -36,20 +36,22 @@ def propose(tried: np.ndarray, ratios: np.ndarray, stacks: bool) -> list[float]:
         low, high = tried[first - 1 : first + 1]
         if ratios[first] >= content_at or high < 1.05 * low:
             return []
-        values = _between(low, high) if stacks else [_crossing(tried, ratios, first - 1)]
+        guess = _crossing(tried, ratios, first - 1)
+        values = _around(guess, low, high) if stacks else [guess]
     elif _has_stalled(tried, ratios):
         return []
     elif stacks:
-        values = list(tried[-1] * np.geomspace(1.4, 14, len(_FIRST_STACK)))
+        values = list(tried[-1] * np.geomspace(2, 16, len(_FIRST_STACK)))
     else:
         values = [_crossing(tried, ratios, len(tried) - 1)]
     rounded = (float(f"{min(value, _LARGEST):.3g}") for value in values)
     return [value for value in dict.fromkeys(rounded) if value not in tried]
 
 
-def _between(low: float, high: float) -> list[float]:
-    spaced = np.linspace if low == 0 else np.geomspace
-    return list(spaced(low, high, len(_FIRST_STACK) + 2)[1:-1])
+def _around(guess: float, low: float, high: float) -> list[float]:
+    """Spread a stack on both sides of a guess, inside the range that holds the crossing."""
+    below, above = max(low, guess / 2.5), min(high, guess * 2.5)
+    return [*np.geomspace(below, guess, 6)[[2, 4]], *np.geomspace(guess, above, 6)[[1, 3]]]
 
 
 def _has_stalled(tried: np.ndarray, ratios: np.ndarray) -> bool:

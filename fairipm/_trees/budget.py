@@ -153,12 +153,13 @@ class BudgetRun:
             earlier = self._rule.unfairness(self._best.raw)
             if _misses(earlier, self._budgets) < _misses(unfairness, self._budgets):
                 stage, unfairness = stage.cut_to(self._best.n_rounds, self._best.raw), earlier
+        fitted, ground = forest.fitted(stage), self._ground
+        if ground.small_levels:
+            raw = (ground.output_of(fitted["booster_"]) - ground.center) / ground.scale
+            unfairness = self._rule.unfairness(raw)
         if self._done == self.n_rounds:
             self._warn_of_misses(unfairness)
-        return forest.fitted(stage) | {
-            "training_unfairness_": float(unfairness.max()),
-            "binding": binding,
-        }
+        return fitted | {"training_unfairness_": float(unfairness.max()), "binding": binding}
 
     def _warn_of_misses(self, unfairness: np.ndarray) -> None:
         problem = self._ground.problem

@@ -2,8 +2,10 @@
 
 import json
 import re
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -54,11 +56,12 @@ def standalone(
     # The first round has one tree for each output. A callback can ask for a model before it.
     trees = trees or [_LEAF] * len(intercepts)
     parts = [_header(re.split("\nTree=|\nend of trees\n", text, maxsplit=1)[0], columns, objective)]
+    complete = set(columns.schema.complete)
     for index, lines in enumerate(trees):
         tree = _parsed(lines)
         _rescale(tree, scale, float(intercepts[index]) if index < len(intercepts) else 0.0)
         if tree["num_leaves"] != "1":
-            _reroute(tree, columns)
+            _reroute(tree, columns, complete)
         parts.append(f"Tree={index}\n" + "".join(f"{k}={v}\n" for k, v in tree.items()) + "\n")
     parameters = text[text.rindex("\nparameters:\n") : text.rindex("pandas_categorical:")]
     parameters = re.sub(r"(?m)^\[objective: .*", f"[objective: {objective.split()[0]}]", parameters)
@@ -87,9 +90,10 @@ def reading_nan_as_zero(text: str) -> list[int]:
     """Return the columns at whose splits a finished model takes NaN for 0."""
     found: set[int] = set()
     for tree in map(_parsed, trees_of(text)):
-        if tree["num_leaves"] != "1":
-            is_unaware = _integers(tree, "decision_type") & (_KNOWS_NAN | _IS_CATEGORICAL) == 0
-            found.update(_integers(tree, "split_feature")[is_unaware].tolist())
+        splits = zip(
+            _integers(tree, "split_feature"), _integers(tree, "decision_type"), strict=True
+        )
+        found.update(column for column, kind in splits if not kind & (_KNOWS_NAN | _IS_CATEGORICAL))
     return sorted(found)
 
 
@@ -114,8 +118,8 @@ def _parsed(lines: str) -> Tree:
     return dict(line.split("=", 1) for line in lines.split("\n"))
 
 
-def _integers(tree: Tree, name: str) -> np.ndarray:
-    return np.array(tree.get(name, "").split(), dtype=np.int64)
+def _integers(tree: Tree, name: str) -> list[int]:
+    return list(map(int, tree.get(name, "").split()))
 
 
 def _rescale(tree: Tree, scale: float, shift: float) -> None:
@@ -124,7 +128,7 @@ def _rescale(tree: Tree, scale: float, shift: float) -> None:
             tree[name] = " ".join(repr(float(v) * scale + shift) for v in tree[name].split())
 
 
-def _reroute(tree: Tree, columns: Columns) -> None:
+def _reroute(tree: Tree, columns: Columns, complete: set[int]) -> None:
     """Split on the levels in place of their encodings, and give NaN a way in complete columns.
 
     LightGBM would read that NaN as 0. As in scikit-learn, it goes to the child with more rows.
@@ -132,36 +136,39 @@ def _reroute(tree: Tree, columns: Columns) -> None:
     feature, kind = _integers(tree, "split_feature"), _integers(tree, "decision_type")
     left, right = _integers(tree, "left_child"), _integers(tree, "right_child")
     # A child is a split's position, or ~position for a leaf.
-    counts = np.append(_integers(tree, "internal_count"), _integers(tree, "leaf_count")[::-1])
-    is_left_larger = counts[left] >= counts[right]
-    thresholds, complete = tree["threshold"].split(), set(columns.schema.complete)
+    counts = _integers(tree, "internal_count") + _integers(tree, "leaf_count")[::-1]
+    thresholds, sets = tree["threshold"].split(), list[list[int]]()
     bounds, words = _integers(tree, "cat_boundaries"), _integers(tree, "cat_threshold")
 
-    sets: list[np.ndarray] = []
-    for split, column in enumerate(feature.tolist()):
+    for split, column in enumerate(feature):
+        nan_goes_left = column in complete and counts[left[split]] >= counts[right[split]]
         if column in columns.encodings:
             feature[split], values = columns.encodings[column]
             goes_left = values <= float(thresholds[split])
+            levels = int.from_bytes(
+                np.packbits(goes_left[:-1], bitorder="little").tobytes(), "little"
+            )
+            nan_goes_left = bool(goes_left[-1])
         elif kind[split] & _IS_CATEGORICAL:
-            index = int(thresholds[split])
-            own = words[bounds[index] : bounds[index + 1]].astype("<u4").view(np.uint8)
-            n_levels = len(columns.schema.categories[column] or [])
-            goes_left = np.unpackbits(own, count=n_levels + 1, bitorder="little").astype(bool)
-            goes_left[-1] = column in complete and is_left_larger[split]
+            own = words[bounds[int(thresholds[split])] : bounds[int(thresholds[split]) + 1]]
+            levels = sum(word << 32 * place for place, word in enumerate(own))
         else:
             if column in complete:
-                kind[split] = _KNOWS_NAN | (_NAN_GOES_LEFT if is_left_larger[split] else 0)
+                kind[split] = _KNOWS_NAN | (_NAN_GOES_LEFT if nan_goes_left else 0)
             continue
-        if goes_left[-1]:  # LightGBM sends a missing level to the right, so the sides change places
-            left[split], right[split], goes_left = right[split], left[split], ~goes_left
+        # `levels` has a bit for each level that goes left. LightGBM sends a missing one right.
+        n_levels = len(columns.schema.categories[feature[split]] or [])
+        if nan_goes_left:
+            left[split], right[split] = right[split], left[split]
+            levels ^= (1 << n_levels) - 1
         kind[split], thresholds[split] = _IS_CATEGORICAL | _KNOWS_NAN, str(len(sets))
-        padded = np.append(goes_left, np.zeros(-len(goes_left) % 32, dtype=bool))
-        sets.append(np.packbits(padded, bitorder="little").view("<u4"))
+        n_words = n_levels // 32 + 1
+        sets.append(list(struct.unpack(f"<{n_words}I", levels.to_bytes(4 * n_words, "little"))))
 
-    arrays = {"split_feature": feature, "decision_type": kind, "left_child": left}
-    arrays["right_child"] = right
+    lists = {"split_feature": feature, "decision_type": kind, "left_child": left}
+    lists["right_child"] = right
     if sets:
-        arrays["cat_boundaries"] = np.cumsum([0, *map(len, sets)])
-        arrays["cat_threshold"] = np.concatenate(sets)
-    tree |= {name: " ".join(map(str, values.tolist())) for name, values in arrays.items()}
+        lists["cat_boundaries"] = [0, *accumulate(map(len, sets))]
+        lists["cat_threshold"] = [word for each in sets for word in each]
+    tree |= {name: " ".join(map(str, values)) for name, values in lists.items()}
     tree |= {"threshold": " ".join(thresholds), "num_cat": str(len(sets))}

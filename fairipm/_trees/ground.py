@@ -1,6 +1,6 @@
 """What all the models trained on one problem share. Each part is made when first needed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -109,13 +109,16 @@ class Ground:
         def output() -> np.ndarray:
             if not encodings:
                 return self.center + self.scale * raw.astype(float)
-            # Training saw each level through other rows, so its output is not the model's.
-            own = backend.raw_output(build(0.0), self.problem.X, self._n_threads)
-            return own if self.problem.offset is None else own + self.problem.offset
+            return self.output_of(build(0.0))
 
         return build(self._final_shift(output))
 
-    def _final_shift(self, output: Any) -> float:
+    def output_of(self, booster: "Booster") -> np.ndarray:
+        """Predict the training rows, whose small levels training saw only through other rows."""
+        own = backend.raw_output(booster, self.problem.X, self._n_threads)
+        return own if self.problem.offset is None else own + self.problem.offset
+
+    def _final_shift(self, output: Callable[[], np.ndarray]) -> float:
         return self.objective.loss.final_shift(output, self.problem.target, self.problem.weights)
 
     def _table(self, sees_groups: bool) -> levels.Table:

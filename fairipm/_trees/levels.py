@@ -20,6 +20,7 @@ _MANY_LEVELS = 32
 _SMALL_LEVEL = 200  # rows
 _SHARE_IN_SMALL_LEVELS = 0.15
 _N_FOLDS = 10
+_LEAST_STEP = 0.06  # between two values of an encoding, as a share of one row's noise
 _MOST_GROUPS = 8  # of one attribute whose shares are given, the largest first
 
 
@@ -109,6 +110,9 @@ def _effects(
     pairs = size - np.bincount(codes, masses**2, n_levels) / np.maximum(size, 1e-300)
     if not (products.sum() > 0 and pairs.sum() > 0):
         return np.zeros(len(codes)), np.zeros(n_levels)
-    prior_mass = (residuals @ residuals / masses.sum()) / (products.sum() / pairs.sum())
-    from_others = (total - sums) / (size - sizes + prior_mass)
-    return from_others[folds, codes], total / (size + prior_mass)
+    dispersion = residuals @ residuals / masses.sum()
+    prior_mass = dispersion / (products.sum() / pairs.sum())
+    from_others = ((total - sums) / (size - sizes + prior_mass))[folds, codes]
+    # Finer values would single out levels, and a row's outcome shows in its neighbours' values.
+    step = max(from_others.std() / 2, _LEAST_STEP * np.sqrt(dispersion / masses.mean()))
+    return np.rint(from_others / step), np.rint(total / (size + prior_mass) / step)

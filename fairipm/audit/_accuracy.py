@@ -42,6 +42,16 @@ def accuracies(
     return dict(measures)
 
 
+def among_selected(
+    truth: np.ndarray, selected: np.ndarray, rows: np.ndarray, shares: np.ndarray
+) -> Measured:
+    """Return the share of the selected rows that are in the positive class, such as defaults."""
+    shares = shares * selected[rows]
+    if not shares.sum() > 0:
+        return Measured(np.nan, np.zeros(len(rows)))
+    return _mean(truth, rows, shares / shares.sum())
+
+
 def _mean(values: np.ndarray, rows: np.ndarray, shares: np.ndarray) -> Measured:
     value = shares @ values[rows]
     return Measured(value, shares * (values[rows] - value))

@@ -1,7 +1,8 @@
 """What changes when a model replaces the baseline: its accuracy, its unfairness, and who gains."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,11 @@ from scipy import stats
 
 from fairipm._data.checks import check_values
 from fairipm._warnings import held_warnings, warn
-from fairipm.audit._accuracy import Accuracy, accuracies
+from fairipm.audit._accuracy import Accuracy, accuracies, among_selected
 from fairipm.audit._evidence import Compared, Rows
 from fairipm.metrics._cells import Cell, overall_cells
 from fairipm.metrics._decision import NobodySelected
+from fairipm.metrics._limits import limits
 from fairipm.metrics._means import Estimate, interval, typical_size, with_unseen_row
 from fairipm.metrics._paired import change_in_unfairness
 from fairipm.metrics._predictions import Predictions
@@ -59,6 +61,7 @@ class Changes:
                 "scorecard's points do beside a risk. They are compared as they are, so negate "
                 "them if a high one means what a low one of the model does."
             )
+        self._selected = _selected(self.baseline), _selected(model)
         self._accuracies = self._shared_accuracies()
 
     def _shared_accuracies(self) -> dict[str, tuple[Accuracy, Accuracy]]:
@@ -71,7 +74,36 @@ class Changes:
             for each in (self.baseline, self._model)
         )
         shared = [name for name in new if name in old]
-        return {k: (old[k], new[k]) for k in shared if self.is_same_scale or k in _OF_ANY_SCALE}
+        pairs = {k: (old[k], new[k]) for k in shared if self.is_same_scale or k in _OF_ANY_SCALE}
+        table, (before, after) = self._model.table, self._selected
+        has_outcomes = (
+            table.predictions.target is not None and table.predictions.classes is not None
+        )
+        if has_outcomes and table.quantity != "Loss" and before is not None and after is not None:
+            truth = table.predictions.truth_of(table.predictions.positive)
+            pairs["positives_among_selected"] = (
+                partial(among_selected, truth, before),
+                partial(among_selected, truth, after),
+            )
+        return pairs
+
+    @property
+    def _shares_metric(self) -> bool:
+        """Whether the metric means the same for both models."""
+        old, new = self.baseline.ruled, self._model.ruled
+        specification = self._model.specification
+        if measure_of(specification).needs.units or new.quantity == "Loss":
+            return self.is_same_scale
+        return old.quantity == new.quantity or specification.metric == "ratio"
+
+    def baseline_limits(self, resampling: Resampling) -> dict[Hashable, Estimate]:
+        """Return the baseline's own unfairness at each attribute, for its verdict."""
+        ruled, specification = self.baseline.ruled, self.baseline.specification
+        with held_warnings():
+            return {
+                name: limits(ruled.of_attribute(index), specification, resampling)
+                for index, name in enumerate(ruled.encoded.names if self._shares_metric else [])
+            }
 
     def comparison(self, resampling: Resampling) -> pd.DataFrame:
         weights = self._model.table.weights
@@ -96,11 +128,7 @@ class Changes:
     def _unfairness(self, resampling: Resampling) -> Iterator[tuple[Any, ...]]:
         old, new = self.baseline, self._model
         measures = measure_of(old.specification), measure_of(new.specification)
-        is_comparable = (
-            old.ruled.quantity == new.ruled.quantity or new.specification.metric == "ratio"
-        )
-        has_units = measures[1].needs.units or new.ruled.quantity == "Loss"
-        if not is_comparable or (has_units and not self.is_same_scale):
+        if not self._shares_metric:
             return
         for index, name in enumerate(new.ruled.encoded.names):
             comparisons = old.ruled.of_attribute(index), new.ruled.of_attribute(index)
@@ -114,7 +142,7 @@ class Changes:
     def swaps(self, level: float) -> pd.DataFrame:
         """Return a row for each group, whatever the criterion's strata and the controls."""
         model, records = self._model, []
-        before, after = _selected(self.baseline), _selected(model)
+        before, after = self._selected
         old, new = (each.table.predictions for each in (self.baseline, model))
         has_one_score = len(model.table.column_names) == 1
         shift = new.scores_of(new.positive) - old.scores_of(new.positive)

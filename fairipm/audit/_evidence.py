@@ -28,6 +28,7 @@ class Rows:
     others: dict[str, Any]
     n_weightless: int
     n_unknown: int
+    outcome: str | None  # the name of `y_true`
 
     @classmethod
     def checked(
@@ -43,21 +44,23 @@ class Rows:
         known = np.ones(n_rows, dtype=bool)
         if y_true is not None:
             known = ~pd.isna(as_array(y_true)).reshape(n_rows, -1).any(axis=1)
-        counts = {"n_weightless": n_given - n_rows, "n_unknown": int((~known).sum())}
+        title = getattr(y_true, "name", None)
+        facts: dict[str, Any] = {"outcome": title if isinstance(title, str) else None}
+        facts |= {"n_weightless": n_given - n_rows, "n_unknown": int((~known).sum())}
         if not known.any():
             y_true = None
         if known.all() or not known.any():
-            return cls(y_true=y_true, known=None, metadata=metadata, others=others, **counts)
+            return cls(y_true=y_true, known=None, metadata=metadata, others=others, **facts)
         rows = np.flatnonzero(known)
-        if criterion == "statistical_parity":  # which needs no outcome, so every row counts
+        if criterion == "statistical_parity":  # which needs no outcome, so every row facts
             filled = take_rows(y_true, np.where(known, np.arange(n_rows), rows[0]))
             return cls(
-                y_true=as_array(filled), known=known, metadata=metadata, others=others, **counts
+                y_true=as_array(filled), known=known, metadata=metadata, others=others, **facts
             )
         others = {name: take_rows(each, rows) for name, each in others.items()}
         metadata = metadata.as_tables(n_rows).take(rows)
         return cls(
-            y_true=take_rows(y_true, rows), known=None, metadata=metadata, others=others, **counts
+            y_true=take_rows(y_true, rows), known=None, metadata=metadata, others=others, **facts
         )
 
 

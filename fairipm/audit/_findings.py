@@ -41,6 +41,7 @@ class Replacement:
     comparison: pd.DataFrame
     swaps: pd.DataFrame
     lowest_ratios: dict[Hashable, dict[str, Line]]  # by attribute, for "baseline" and "model"
+    verdicts: dict[Hashable, str]  # the baseline's, for each attribute with a budget
     is_same_scale: bool
     is_reversed: bool
 
@@ -112,7 +113,7 @@ def find(
         curves=[] if is_hard else make_curves(model.table, groups, specification.favorable),
         calibration=calibration,
         calibration_curves={} if calibration is None else calibration_curves(model.table),
-        replacement=None if changes is None else _replacement(model, changes, resampling),
+        replacement=None if changes is None else _replacement(model, changes, budgets, resampling),
         drivers=drivers,
         periods=periods,
     )
@@ -175,10 +176,14 @@ def _can_calibrate(comparison: Comparison) -> bool:
     return predictions.target is not None and predictions.estimates_target and has_one_score
 
 
-def _replacement(model: Compared, changes: Changes, resampling: Resampling) -> Replacement:
+def _replacement(
+    model: Compared, changes: Changes, budgets: dict[Hashable, float], resampling: Resampling
+) -> Replacement:
     favorable = model.specification.favorable
     old, new = (lowest_ratio_curves(each.table, favorable) for each in (changes.baseline, model))
+    own = changes.baseline_limits(resampling) if budgets else {}
     return Replacement(
+        verdicts={name: verdict(own[name], budgets[name]) for name in own if name in budgets},
         comparison=changes.comparison(resampling),
         swaps=changes.swaps(resampling.level),
         lowest_ratios={k: {"baseline": old[k], "model": new[k]} for k in new if k in old},

@@ -107,7 +107,7 @@ def joined(texts: Iterable[str], most: int = 20) -> str:
 def budget(value: Budget) -> str:
     if isinstance(value, Mapping):
         return joined(f"{budget(each)} by {label_text(name)}" for name, each in value.items())
-    return "none: the ordinary model" if np.isinf(value) else f"{value:,.5g}"
+    return "none" if np.isinf(value) else f"{value:,.5g}"
 
 
 def rows(table: pd.DataFrame) -> list[dict[str, object]]:

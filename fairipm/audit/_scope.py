@@ -42,6 +42,7 @@ class Scope:
     quantity: str  # "score", "decision" or "loss"
     are_labels: bool
     has_own_decisions: bool  # the rates are those of the model's `predict`
+    outcome: str | None  # the name of the column of true outcomes
     classes: list[Hashable] | None
     positive: Hashable  # the class that the tables speak for, or None if each is compared
 
@@ -80,6 +81,7 @@ def make_scope(model: Compared, rows: Rows, level: float) -> Scope:
         quantity=table.quantity.lower(),
         are_labels=predictions.hard,
         has_own_decisions=model.decided is not None,
+        outcome=rows.outcome,
         classes=classes,
         positive=positive,
     )

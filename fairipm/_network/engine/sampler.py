@@ -84,12 +84,9 @@ class Sampler:
             start = stop
         bucket = np.hstack([*pieces, np.tile(self._unpaired, (n_steps, 1))])
 
-        uniform, first, size = random[:, n_keys:], self._starts[bucket], self._sizes[bucket]
-        if self._cumulative is None:
-            position = first + (uniform * size).astype(np.intp)
-        else:
-            position = np.searchsorted(self._cumulative, bucket + uniform, side="right")
-            position = np.clip(position, first, first + size - 1)
+        position = positions(
+            random[:, n_keys:], bucket, self._starts, self._sizes, self._cumulative
+        )
         return Draw(self._order[position], self._loss_weight[bucket], self._blocks, False)
 
     def _describe_blocks(self) -> Blocks | None:
@@ -99,6 +96,20 @@ class Sampler:
         weight = np.zeros(self.batch_size // (2 * self._run), np.float32)
         weight[: counts.sum()] = np.repeat(1 / (counts * len(counts)), counts)
         return Blocks(weight[None], Layout.of_two_runs(self._run))
+
+
+def positions(
+    uniform: np.ndarray,
+    bucket: np.ndarray,
+    starts: np.ndarray,
+    sizes: np.ndarray,
+    cumulative: np.ndarray | None,
+) -> np.ndarray:
+    """Draw a position in each bucket. Bucket b spans [b, b + 1) of the cumulative weights."""
+    first, size = starts[bucket], sizes[bucket]
+    if cumulative is None:
+        return first + (uniform * size).astype(np.intp)
+    return np.searchsorted(cumulative, bucket + uniform, side="right").clip(first, first + size - 1)
 
 
 def _laps(buckets: np.ndarray) -> int:

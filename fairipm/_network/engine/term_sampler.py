@@ -14,11 +14,12 @@ import numpy as np
 from fairipm._data.terms import Terms
 from fairipm._network.engine.chunks import Draw
 from fairipm._network.engine.objective import Blocks, Layout
+from fairipm._network.engine.sampler import positions
 
 _LONGEST_RUN = {True: 16, False: 256}
 
 
-class Sample(NamedTuple):
+class Pool(NamedTuple):
     rows: np.ndarray
     weights: np.ndarray | None
 
@@ -26,7 +27,7 @@ class Sample(NamedTuple):
 class Family(NamedTuple):
     """Samples whose pairs are terms of equal weight: all pairs, or all with the first sample."""
 
-    samples: list[Sample]
+    samples: list[Pool]
     anchored: bool
     weight: float  # of all its terms together
 
@@ -54,7 +55,7 @@ class TermSampler:
         self._anchored = np.array([family.anchored for family in families], dtype=bool)
 
         # Sample 0 is all the rows. Sample k spans [k, k + 1) of the cumulative chances.
-        samples = [Sample(np.arange(n_rows), weights), *(s for f in families for s in f.samples)]
+        samples = [Pool(np.arange(n_rows), weights), *(s for f in families for s in f.samples)]
         self._rows = np.concatenate([sample.rows for sample in samples])
         self._sizes = np.array([len(sample.rows) for sample in samples])
         self._starts = np.cumsum(self._sizes) - self._sizes
@@ -85,13 +86,7 @@ class TermSampler:
             runs = np.repeat(pairs.reshape(n_steps, -1), self._run, axis=1)
             sample[:, : runs.shape[1]] = runs
 
-        start, size = self._starts[sample], self._sizes[sample]
-        if self._cumulative is None:
-            position = start + (uniform * size).astype(np.intp)
-        else:
-            position = np.searchsorted(self._cumulative, sample + uniform, side="right")
-            position = np.clip(position, start, start + size - 1)
-        rows = self._rows[position]
+        rows = self._rows[positions(uniform, sample, self._starts, self._sizes, self._cumulative)]
         return Draw(rows, self._loss_weight[rows], self._blocks(), False)
 
     def _blocks(self) -> Blocks | None:
@@ -111,7 +106,7 @@ def _families(terms: Terms) -> Iterator[Family]:
         if terms.membership is None:
             codes = terms.attribute.codes[rows]
             members = (codes == group for group in groups)
-            samples = [Sample(rows[m], None if weights is None else weights[m]) for m in members]
+            samples = [Pool(rows[m], None if weights is None else weights[m]) for m in members]
             yield Family(samples, reference is not None, terms.share[stratum])
             continue
         columns = terms.membership[rows][:, groups].T / terms.mass[stratum, groups, None]
@@ -122,10 +117,10 @@ def _families(terms: Terms) -> Iterator[Family]:
         for c in signed:
             # Its positive and negative parts are two samples of equal mass, which scales D.
             if (mass := c[c > 0].sum()) > 1e-9:
-                samples = [Sample(rows[side > 0], side[side > 0]) for side in (c, -c)]
+                samples = [Pool(rows[side > 0], side[side > 0]) for side in (c, -c)]
                 yield Family(samples, False, weight * mass**2)
 
 
-def _normalised(sample: Sample) -> np.ndarray:
+def _normalised(sample: Pool) -> np.ndarray:
     weights = np.ones(len(sample.rows)) if sample.weights is None else sample.weights
     return weights / weights.sum()
