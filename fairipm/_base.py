@@ -392,6 +392,8 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
     def _warn_if_no_groups(self, method: str, fairness_weight: float) -> None:
         if self.group_labels_ is not None or fairness_weight == 0:
             return
+        if self._swept == "max_unfairness":  # A budget without groups is refused.
+            return
         how = f"Call {method}(X, y, sensitive_features=...)"
         if get_config()["enable_metadata_routing"]:
             how += ", with that same name on a pipeline or a search"

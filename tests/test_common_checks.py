@@ -9,6 +9,7 @@ from fairipm import (
     FairBoostingRegressor,
     FairClassifier,
     FairRegressor,
+    FairSearchCV,
     TreeBinEncoder,
 )
 from tests.helpers import toy
@@ -51,14 +52,34 @@ class PenalisedBoostingRegressor(Penalised, FairBoostingRegressor):
 PLAIN = [FairClassifier, FairRegressor, FairBoostingClassifier, FairBoostingRegressor]
 
 
+class Search(FairSearchCV):
+    def fit(self, X, y, sample_weight=None):
+        n_rows = X.shape[0] if hasattr(X, "shape") else len(np.asarray(X))
+        groups = np.arange(n_rows) // 2 % 2
+        return super().fit(X, y, sensitive_features=groups, sample_weight=sample_weight)
+
+
 def expected_failures(estimator):
-    if isinstance(estimator, TreeBinEncoder):
+    if isinstance(estimator, TreeBinEncoder | FairBoostingClassifier | FairBoostingRegressor):
         return {}
     name = "check_sample_weight_equivalence_on_{}_data"
-    reason = "networks draw rows at random, and the bins and leaves of trees count rows"
+    reason = "networks draw rows at random, and so do the folds of a search"
     return {name.format(form): reason for form in ("dense", "sparse")}
 
 
+@pytest.mark.slow
+@parametrize_with_checks(
+    [
+        Search(kind(max_iter=30, min_samples_leaf=2), max_unfairness=1, fairness_weights=[0], cv=2)
+        for kind in (FairBoostingClassifier, FairBoostingRegressor)
+    ],
+    expected_failed_checks=expected_failures,
+)
+def test_the_search(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.slow
 @parametrize_with_checks(
     [kind() for kind in (*PLAIN, TreeBinEncoder)], expected_failed_checks=expected_failures
 )

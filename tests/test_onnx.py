@@ -4,17 +4,32 @@ import subprocess
 import sys
 
 import numpy as np
+import onnxmltools
 import pandas as pd
 import pytest
 from onnx.checker import check_model
+from onnxmltools.convert.common.data_types import FloatTensorType
 from onnxruntime import InferenceSession
 from skl2onnx import to_onnx
+from sklearn import ensemble
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV, TunedThresholdClassifierCV
+from sklearn.multiclass import OneVsOneClassifier, OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import fairipm.onnx
-from fairipm import FairClassifier, FairRegressor, FairSearchCV, TreeBinEncoder
+from fairipm import (
+    FairBoostingClassifier,
+    FairBoostingRegressor,
+    FairClassifier,
+    FairnessWarning,
+    FairRegressor,
+    FairSearchCV,
+    TreeBinEncoder,
+)
 from tests.helpers import toy
 
 X, VALUE, LABEL, GROUP = toy()
@@ -161,3 +176,70 @@ def test_without_skl2onnx_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "skl2onnx", None)
     with pytest.raises(ImportError, match=r"fairipm\[onnx\]"):
         fairipm.onnx.register()
+
+
+WRAPPERS = {
+    "calibrated": lambda m: CalibratedClassifierCV(m, cv=2),
+    "calibrated pipeline": lambda m: CalibratedClassifierCV(
+        make_pipeline(StandardScaler(), m), cv=2
+    ),
+    "calibrated search": lambda m: CalibratedClassifierCV(
+        GridSearchCV(m, {"alpha": [0]}, cv=2), cv=2
+    ),
+    "voting": lambda m: ensemble.VotingClassifier(
+        [("a", m), ("b", LogisticRegression())], voting="soft", flatten_transform=False
+    ),
+    "bagging": lambda m: ensemble.BaggingClassifier(m, 2, random_state=0),
+    "boosting": lambda m: ensemble.AdaBoostClassifier(m, n_estimators=2, random_state=0),
+    "stacking": lambda m: ensemble.StackingClassifier([("a", m)], cv=2),
+    "one against the rest": OneVsRestClassifier,
+    "one against one": OneVsOneClassifier,
+}
+
+
+@pytest.mark.parametrize("y", [LABEL, THIRD], ids=["two classes", "three"])
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_wrappers_are_served_as_they_predict(name, y):
+    rows = X.astype(np.float32)
+    model = WRAPPERS[name](FairClassifier(hidden_layer_sizes=(8, 4), **SMALL)).fit(rows, y)
+    graph = to_onnx(model, rows[:1], options={"zipmap": False}).SerializeToString()
+    labels, probabilities = InferenceSession(graph).run(None, {"X": rows})
+    np.testing.assert_array_equal(labels.ravel(), model.predict(rows))
+    if hasattr(model, "predict_proba"):
+        np.testing.assert_allclose(probabilities, model.predict_proba(rows), atol=1e-5)
+
+
+def test_wrappers_that_skl2onnx_converts_wrongly_are_named():
+    rows, model = X.astype(np.float32), FairClassifier(hidden_layer_sizes=(8, 4), **SMALL)
+    with pytest.raises((ValueError, RuntimeError), match="TunedThresholdClassifierCV"):
+        to_onnx(TunedThresholdClassifierCV(model, cv=2).fit(rows, LABEL), rows[:1])
+    with pytest.warns(FairnessWarning, match="only approximates.*isotonic"):
+        to_onnx(CalibratedClassifierCV(model, cv=2, method="isotonic").fit(rows, LABEL), rows[:1])
+
+
+@depths
+def test_an_offset_is_part_of_the_graph(hidden):
+    table = pd.DataFrame(X).add_prefix("x")
+    model = FairRegressor(loss="poisson", offset="x1", hidden_layer_sizes=hidden, **SMALL)
+    model.fit(table, np.exp(VALUE / 4))
+    assert_close(run(model, table)[0][:, 0], model.predict(table), np.float64)
+
+
+@pytest.mark.parametrize("kind", [FairBoostingClassifier, FairBoostingRegressor])
+def test_trees_are_converted_through_their_booster(kind):
+    table = (
+        pd.DataFrame(GAPPY.astype(np.float32))
+        .add_prefix("x")
+        .assign(job=np.take(list("abc"), THIRD))
+    )
+    params = {"loss": "poisson"} if kind is FairBoostingRegressor else {}
+    model = kind(0, max_iter=20, **params).fit(table, LABEL)
+    with pytest.raises(ValueError, match="onnxmltools.convert_lightgbm"):
+        to_onnx(model, X[:1])
+    new = table.assign(job=table["job"].mask(np.arange(len(table)) % 9 == 0, "new"))
+    rows = model.booster_input(new).astype(np.float32)
+    shape = [("X", FloatTensorType([None, rows.shape[1]]))]
+    graph = onnxmltools.convert_lightgbm(model.booster_, initial_types=shape, zipmap=False)
+    served = InferenceSession(graph.SerializeToString()).run(None, {"X": rows})[-1]
+    expected = model.predict(new)[:, None] if params else model.predict_proba(new)
+    np.testing.assert_allclose(served, expected, atol=1e-5)

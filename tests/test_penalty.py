@@ -1,4 +1,6 @@
 import itertools
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -71,3 +73,37 @@ def test_half_precision_is_promoted(kernel):
     scores, groups = jnp.sin(jnp.arange(1024.0)).astype(jnp.bfloat16), np.arange(1024) < 701
     expected = float(kernel_penalty(scores.astype("f"), groups, kernel=kernel))
     assert float(kernel_penalty(scores, groups, kernel=kernel)) == expected
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("unbiased", [True, False])
+def test_pytorch_agrees_with_jax(kernel, unbiased, dtype):
+    torch, rng = pytest.importorskip("torch"), np.random.default_rng(0)
+    groups = np.append(rng.integers(-1, 3, 39), 3)  # with padding, and a group of one
+    values = (rng.normal(size=(40, 2)) + groups[:, None]).round(1)  # with ties
+    scores = torch.tensor(values).to(getattr(torch, dtype)).requires_grad_()
+    options = {"n_groups": 5, "kernel": kernel, "bandwidth": 0.7, "unbiased": unbiased}
+    value = kernel_penalty(scores, torch.tensor(groups), **options)
+    value.backward()
+    widened = scores.detach().float().numpy()
+    expected, slopes = jax.value_and_grad(lambda s: kernel_penalty(s, groups, **options))(widened)
+    assert value.item() == pytest.approx(float(expected), rel=1e-4)
+    assert scores.grad.dtype == scores.dtype
+    tolerance = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}[dtype]
+    np.testing.assert_allclose(scores.grad.float(), slopes, rtol=tolerance, atol=1e-6)
+
+
+def test_pytorch_needs_no_jax_and_checks_its_input(kernel):
+    torch = pytest.importorskip("torch")
+    code = (
+        "import sys, torch; from fairipm.penalty import kernel_penalty\n"
+        "scores, groups = torch.tensor([0.0, 0, 1, 1]), [False, False, True, True]\n"
+        f"assert kernel_penalty(scores, groups, kernel={kernel!r}) > 0\n"
+        "assert 'jax' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+    with pytest.raises(ValueError, match="n_groups is 2"):
+        kernel_penalty(torch.zeros(3), torch.tensor([0, 1, 2]))
+    scores = torch.ones(3, requires_grad=True)
+    kernel_penalty(scores, [0, 0, 1], kernel=kernel).backward()
+    assert not scores.grad.any()

@@ -82,7 +82,7 @@ def _place_in_time(label: str) -> tuple[Any, ...] | None:
     )
     if is_ambiguous or not (digits or months):
         return None
-    return words, years, months, others
+    return tuple(words), years, months, others
 
 
 def period_limits(

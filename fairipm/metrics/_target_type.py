@@ -135,8 +135,8 @@ def _labels_of_columns(columns: list[Any], y_true: Any, specification: Specifica
         return None
     if named := _named_classes(columns, true):
         return named
-    # Names such as "no" and "yes" beside 0 and 1 agree with the order, but cannot confirm it.
-    if columns != sorted(columns) or any(_mentions(n, label) for n in columns for label in known):
+    # Without the classes, only the names' own order can contradict the sorted one.
+    if true or columns != sorted(columns):
         order = quoted(sorted_labels(true)) if true else "the classes in sorted order"
         warn(
             f"The columns of y_pred are named {quoted(columns)}, which do not each name a class, "

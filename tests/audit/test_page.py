@@ -2,8 +2,7 @@
 
 import pickle
 import re
-from base64 import b64decode
-from html.parser import HTMLParser
+from copy import deepcopy
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -23,102 +22,41 @@ from fairipm import (
     __version__,
     best_within_budget,
 )
-from fairipm.audit import AuditReport, _figures
+from fairipm.audit import _figures
 from fairipm.metrics import make_fairness_scorer
-from tests.helpers import toy
-
-X, VALUE, Y, GROUP = toy(1200)
-SEX = np.take(["f", "m"], GROUP)
-F, M = GROUP == 0, GROUP == 1
-AGE = np.where(X[:, 1] > 1, "old", "young")
-MODEL = LogisticRegression().fit(X, Y)
-PROBA = MODEL.predict_proba(X)[:, 1]
-QUICK = {"n_resamples": 20, "random_state": 0}
-BOOSTING = {"max_iter": 15, "n_jobs": 1, "random_state": 0}
-
-
-class Page(HTMLParser):
-    """A page's text by section, the rows of its tables, its tags and its figures."""
-
-    def __init__(self, report):
-        super().__init__()
-        self.report, self.html = report, report._repr_html_()
-        self.sections, self.rows, self.tags, self.figures = {}, [], set(), []
-        self._tag = self._heading = None
-        self.feed(self.html)
-        self.text = " ".join(self.sections.values())
-        self.found = self.sections["What was found"]
-
-    def handle_starttag(self, tag, attrs):
-        self._tag = tag
-        self.tags.add(tag)
-        if tag == "tr":
-            self.rows.append([])
-        if tag == "img":
-            self.figures.append(b64decode(dict(attrs)["src"].split("base64,")[1]).decode())
-
-    def handle_data(self, data):
-        if self._tag == "h2":
-            self._heading, self.sections[data] = data, ""
-        elif self._heading and data.strip():
-            self.sections[self._heading] += data + " "
-            if self._tag in ("td", "th"):
-                self.rows[-1].append(data)
-
-    def row(self, first):
-        return next(row[1:] for row in self.rows if row[0] == first)
-
-
-def audit(y_pred, groups=SEX, y=None, **params):
-    params = QUICK | params
-    return Page(AuditReport.from_predictions(y, y_pred, sensitive_features=groups, **params))
-
-
-def audit_model(model, groups=SEX, X=X, y=Y, **params):
-    params = QUICK | params
-    return Page(AuditReport.from_estimator(model, X, y, sensitive_features=groups, **params))
-
-
-def decisions(**counts):
-    """Return decisions and groups, given each group's (number selected, number of rows)."""
-    selected = np.concatenate([np.arange(n) < k for k, n in counts.values()]).astype(int)
-    return selected, np.repeat(list(counts), [n for _, n in counts.values()])
-
-
-def rates_sentence(rate, group, base_rate, base):
-    return (
-        f"{rate:.1%} of “{group}” are selected, against {base_rate:.1%} of “{base}”. That is an "
-        f"impact ratio of {rate / base_rate:.3f} "
-    )
-
-
-@pytest.fixture(autouse=True)
-def drawn(request, monkeypatch):
-    """Collect the axes of the figures. Rendering them is slow, so a test must ask for `svg`."""
-    axes = []
-    if "svg" not in request.fixturenames:
-        monkeypatch.setattr(_figures, "_svg", lambda ax: axes.append(ax) or b"<svg/>")
-    return axes
-
-
-@pytest.fixture
-def svg():
-    pass
+from tests.audit.pages import (
+    AGE,
+    BOOSTING,
+    GROUP,
+    MODEL,
+    PROBA,
+    SEX,
+    VALUE,
+    F,
+    M,
+    X,
+    Y,
+    audit,
+    audit_model,
+    decisions,
+    rates_sentence,
+)
 
 
 def test_a_plain_classifier_in_order():
     page, chosen = audit_model(MODEL), MODEL.predict(X)
     assert list(page.sections) == [
-        *("What was measured", "What was found", "Results by group", "Accuracy by group"),
-        *("Distances between groups", "How each group’s scores are spread"),
-        *("The impact ratio at each cut-off", "What was set aside or ignored"),
-        *("Warnings", "Settings and versions"),
+        *("Summary", "Results by group", "Can the scores be used as probabilities?"),
+        *("What drives the gap?", "How each group’s scores are spread"),
+        *("The impact ratio at each cut-off", "What was measured"),
+        *("Other distances between groups", "Settings and versions"),
     ]
     gap, rates = ks_2samp(PROBA[F], PROBA[M]).statistic, [chosen[F].mean(), chosen[M].mean()]
     assert "differ by more than chance" in page.found
-    assert f"between “f” and “m”, is {gap:.3f} " in page.found
+    assert page.rows[0] == ["Attribute", "Rule", "Value", "95% interval", "Verdict"]
+    assert page.row("group")[:2] == ["Largest gap, at any cut-off", f"{gap:.3f}"]
     assert rates_sentence(rates[0], "f", rates[1], "m") in page.found
-    assert f"“f” with scores above a cut-off is {100 * gap:.1f} percentage points sm" in page.found
+    assert page.row("f")[-1] == f"{-gap:.3f}"
     assert page.row("f")[:3] == [str(F.sum()), f"{PROBA[F].mean():.3f}", f"{rates[0]:.1%}"]
     shift = wasserstein_distance(PROBA[F], PROBA[M])
     assert page.row("Average shift (Wasserstein)")[0] == f"{shift:.3f}"
@@ -131,7 +69,7 @@ def test_low_scores_as_favourable_with_weights(drawn):
     m, f = (np.average(VALUE[rows] < 0.25, weights=weights[rows]) for rows in (M, F))
     assert "if its score is below 0.25" in page.text
     assert rates_sentence(m, "m", f, "f") in page.found
-    assert re.search(r"“m” with scores above a cut-off is \S+ percentage points larger", page.found)
+    assert "A high score is bad for a person" in page.found
     assert "on 800 rows" in page.text
     assert "weight of zero: 400 rows" in page.text
 
@@ -143,29 +81,32 @@ def test_low_scores_as_favourable_with_weights(drawn):
     np.testing.assert_allclose(ratios, selected[:, is_m].mean(1) / selected[:, ~is_m].mean(1))
 
 
-@pytest.mark.parametrize(("n_selected", "side"), [(120, "below"), (160, "either"), (199, "above")])
-def test_the_range_is_placed_against_the_rule_of_thumb(n_selected, side):
-    page = audit(*decisions(a=(n_selected, 400), b=(200, 400)))
-    assert rates_sentence(n_selected / 400, "a", 0.5, "b") in page.found
-    assert f"The range lies {side}" in page.found
-    assert ("no more than chance" in page.found) == (side == "above")
+@pytest.mark.parametrize(
+    ("n_selected", "verdict"), [(120, "fails"), (160, "undecided"), (199, "holds")]
+)
+def test_logged_decisions_are_judged_by_the_four_fifths_rule(n_selected, verdict):
+    page = audit(*decisions(a=(n_selected, 400), b=(200, 400)), metric="ratio", max_unfairness=0.2)
+    rule, value, _, shown = page.row("group")
+    assert (rule, value) == ("Lowest impact ratio at least 0.8", f"{n_selected / 200:.3f}")
+    assert shown == verdict == page.report.budget["verdict"].item()
     assert not re.search(r"illegal|lawful|complian|violat|discriminat|\bpasses\b", page.text)
 
 
-def test_a_reassuring_range_does_not_speak_for_a_smaller_group():
-    page = audit(*decisions(a=(950, 2000), b=(1000, 2000), c=(29, 60)))
-    assert "above 0.8, a common rule of thumb, but another range in the table" in page.found
+def test_a_reassuring_pair_does_not_speak_for_a_smaller_group():
+    counts = decisions(a=(950, 2000), b=(1000, 2000), c=(29, 60))
+    assert audit(*counts, metric="ratio", max_unfairness=0.2).row("group")[-1] == "undecided"
 
 
 def test_a_reference_that_is_worst_off_is_not_a_clean_result():
     page = audit(*decisions(a=(30, 100), b=(60, 100)), grouping=Grouping(reference="a"))
     assert rates_sentence(0.6, "b", 0.3, "a") in page.found
-    assert "the ratio between them is 0.500" in page.found
+    assert "“b” is the most favoured group, and not the reference, “a”" in page.found
+    assert "their ratio is 0.500" in page.found
 
 
 def test_a_baseline_with_nobody_selected_has_no_ratio():
     page = audit(*decisions(a=(0, 100), b=(60, 100)), grouping=Grouping(reference="a"))
-    assert "there is no impact ratio" in page.found
+    assert "have no impact ratio" in page.found
     assert "0.0% of “a” are selected, against 60.0% of “b”" in page.found
 
 
@@ -182,10 +123,11 @@ def test_regression_within_controls():
     )
     worst = audit_model(model, y=VALUE, control_features=job)
     assert "2 levels of “band”" in worst.text
-    assert f"(control = {gaps.idxmax()}), is {gaps.max():.3f} " in worst.found
-    assert "are selected" not in worst.found
+    assert worst.row("group")[1] == f"{gaps.max():.3f}"
+    assert f"Where control = {gaps.idxmax()}, " in worst.found
+    assert "are selected, against" not in worst.found
     mean = audit(scores, control_features=job, grouping=Grouping(over_controls="mean"))
-    assert f"averaged over the levels, is {job.map(gaps).mean():.3f} " in mean.found
+    assert mean.row("group")[1] == f"{job.map(gaps).mean():.3f}"
 
 
 def test_many_control_levels_keep_the_one_that_the_summary_names():
@@ -203,10 +145,10 @@ def test_no_class_of_several_is_called_favourable_unless_named():
     each, named = (audit_model(model, y=y, pos_label=label) for label in (None, "top"))
     is_top = model.predict(X) == "top"
     assert rates_sentence(is_top[F].mean(), "f", is_top[M].mean(), "m") in named.found
-    assert "rule of thumb" in named.found
-    assert "rule of thumb" not in each.found
+    assert "is good for a person" in named.found
+    assert "is good for a person" not in each.found
     assert "None of the 3 classes was named as the favourable one" in each.text
-    assert all([f"class '{label}'"] in each.rows for label in model.classes_)
+    assert all([f"class = '{label}'"] in each.rows for label in model.classes_)
 
 
 def test_equal_opportunity_and_risk_parity():
@@ -216,8 +158,8 @@ def test_equal_opportunity_and_risk_parity():
     assert "Where y = 1, " + rates_sentence(f, "f", m, "m") in page.found
     assert "Rows whose true outcome is not “1” are not compared" in page.text
     page, loss = audit_model(MODEL, criterion="risk_parity"), np.abs(Y - PROBA)
-    assert f"is {ks_2samp(loss[F], loss[M]).statistic:.3f} " in page.found
-    assert "favourable" not in page.text
+    assert page.row("group")[1] == f"{ks_2samp(loss[F], loss[M]).statistic:.3f}"
+    assert "good for a person" not in page.text
     page = audit(chosen, y=Y, criterion="risk_parity")
     rate, group = min(((chosen != Y)[each == SEX].mean(), each) for each in "fm")
     assert f"{rate:.1%} of “{group}” get the wrong decision" in page.found
@@ -237,11 +179,11 @@ def test_estimated_missing_and_small_groups():
     b, a = (np.average(Y, weights=each) for each in (1 - chance, chance))
     assert rates_sentence(b, "B", a, "A") in page.found
     assert "“race” are not known, but estimated" in page.text
-    aside = page.sections["What was set aside or ignored"]
+    aside = page.sections["What was left out"]
     assert "for a missing group: 30 rows" in aside
     assert "12 rows of “child”" in aside
     assert "child" not in page.found
-    assert "Read this with the list of what was set aside" in page.found
+    assert "Read this with the list of what was left out" in page.found
 
 
 @pytest.mark.usefixtures("svg")
@@ -260,6 +202,8 @@ def test_the_saved_page_is_self_contained_and_labels_stay_text(tmp_path):
         second.report.save(tmp_path / "audit.html")
     saved = (tmp_path / "audit.html").read_text("utf-8")
     assert saved.startswith('<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">')
+    assert saved.count("<table>") == saved.count("<caption>") == saved.count("<thead>")
+    assert not re.search(r"<tr[^>]*>\s*<td", saved)  # every row starts with a header
     assert first.html in saved
 
 
@@ -269,10 +213,10 @@ def test_one_persons_figures_cannot_be_read_or_worked_out(pay, drawn):
         page = audit(np.append(VALUE, pay), np.append(SEX, "alone"), threshold=0)
     assert page.row("alone") == ["1", "too few rows to show"]
     assert not re.search(r"123,?45\d", page.text)
-    assert (page.row("f")[-1] == "baseline too small") == (pay > 0)
+    assert (page.row("f")[-1] == "reference too small") == (pay > 0)
     f, m = ((VALUE[rows] >= 0).mean() for rows in (F, M))
     assert f"{f:.1%} of “f” are selected, against {m:.1%} of “m”" in page.found
-    assert "has only 1 row, so that figure says little" in page.found
+    assert "has only 1 row where it is compared" in page.found
     assert "Very few rows for group 'alone'" in page.sections["Warnings"]
     cdfs, ratios = drawn
     assert len(cdfs.lines) == 3  # two groups and the cut-off
@@ -308,17 +252,17 @@ def test_data_among_a_models_parameters_is_not_printed():
 @pytest.mark.parametrize(
     ("margin", "verdict"),
     [
-        (0.2, "holds on these rows, even allowing"),
-        (0.01, "holds on these rows, but allowing for chance it may not hold"),
-        (-0.01, "is exceeded on these rows, but allowing for chance it may hold"),
-        (-0.2, "is exceeded on these rows, even allowing"),
+        (0.2, "holds"),
+        (0.01, "undecided"),
+        (-0.01, "undecided"),
+        (-0.2, "fails"),
     ],
 )
 def test_a_budget_is_judged_with_its_uncertainty(margin, verdict):
     chosen = MODEL.predict(X)
     budget = round(chosen[M].mean() - chosen[F].mean() + margin, 3)
     page = audit_model(MODEL, max_unfairness=budget, response_method="predict")
-    assert f"the budget of {budget:g} {verdict}" in page.found
+    assert page.row("group")[::3] == [f"Largest gap at most {budget:g}", verdict]
 
 
 def test_a_search_with_a_ratio_budget_for_each_attribute():
@@ -335,8 +279,8 @@ def test_a_search_with_a_ratio_budget_for_each_attribute():
         keys = "mean_test_score", "unfairness", "unfairness_sex", "unfairness_age"
         figures = [f"{results[key][index]:.3f}" for key in keys]
         assert page.row(weight) == [*figures, results["outcome"][index]]
-    assert "at most 0.6 by “sex” and 0.9 by “age”" in page.text
-    assert "differs from the search" not in page.found
+    assert "at most 0.6 by sex and 0.9 by age" in page.text
+    assert "differs from" not in page.found
 
     scores = search.predict_proba(X)[:, 1]
     selected = scores <= np.sort(scores)[599:960, None]
@@ -344,16 +288,17 @@ def test_a_search_with_a_ratio_budget_for_each_attribute():
         rates = np.sort([selected[:, is_in].mean(1), selected[:, ~is_in].mean(1)], axis=0)
         expected = 1 - (rates[0] / rates[1]).min()
         assert row.ci_low < expected < row.ci_high
-        assert f"at least {1 - row.budget:g}. Here the unfairness is {expected:.3f} " in page.found
-    assert (
-        "differs from the search in threshold" in audit_model(search, people, threshold=0.5).found
-    )
+        assert page.row(row.attribute)[:2] == [
+            f"Lowest impact ratio at least {1 - row.budget:g}, with 50% to 80% selected",
+            f"{1 - expected:.3f}",
+        ]
+    assert "differs from it in threshold" in audit_model(search, people, threshold=0.5).found
 
 
-def fit_search(budget, **params):
+def fit_search(budget, groups=SEX, controls=None, **params):
     model = FairBoostingClassifier(**BOOSTING)
     search = FairSearchCV(model, max_unfairness=budget, fairness_weights=[0, 20], cv=2, **params)
-    return search.fit(X, Y, sensitive_features=SEX)
+    return search.fit(X, Y, sensitive_features=groups, control_features=controls)
 
 
 @pytest.fixture(scope="module")
@@ -361,30 +306,73 @@ def certified():
     return fit_search(0.45, confidence_level=0.9)
 
 
-def test_a_certificate(certified):
+def test_a_certificate_names_what_it_covers(certified):
     page = audit_model(certified)
-    assert "The search certified its budget of 0.45" in page.found
-    assert f"was {certified.unfairness_bound_:.3f}, at 90% confidence" in page.found
-    assert "such a certificate is at most 10%" in page.found
-    assert "differs from the search" not in page.found
+    assert "certified its budget of 0.45 at 90% confidence, for “f” and “m” by group." in page.found
+    assert "gets a certificate is at most 10%" in page.text
+
+
+def test_parameters_that_were_set_after_the_fit_do_not_reach_the_page(certified):
+    changed = deepcopy(certified).set_params(
+        max_unfairness=0.02, confidence_level=0.999, metric="mean", scoring="roc_auc"
+    )
+    changed.set_params(estimator__criterion="equalized_odds", certify_size=0.5)
+    assert audit_model(changed).html == audit_model(certified).html
+
+
+@pytest.mark.parametrize(
+    ("fitted", "audited", "said"),
+    [
+        (
+            {"male": M},
+            {"disabled": AGE == "old"},
+            "differs from its search in the attribute “disabled”",
+        ),
+        (M, AGE == "old", "cannot confirm that it is for these groups"),
+    ],
+)
+def test_a_certificate_does_not_cover_another_column_with_the_same_labels(fitted, audited, said):
+    page = audit_model(fit_search(0.45, fitted, confidence_level=0.9), audited)
+    assert said in page.found
+    assert "certified its budget" not in page.text
+
+
+def test_a_certificate_does_not_cover_other_controls():
+    shift, site = (
+        pd.Series(np.arange(1200) // k % 2, name=n) for k, n in [(1, "shift"), (2, "site")]
+    )
+    search = fit_search(0.6, controls=shift, confidence_level=0.9)
+    assert "certified its budget" in audit_model(search, control_features=shift).found
+    assert "in the controls" in audit_model(search, control_features=site).found
+    assert "in the control levels" in audit_model(search, control_features=shift + 1).found
+
+
+def test_a_certificate_does_not_cover_a_group_that_was_set_aside():
+    few, many = (np.where(np.arange(1200) < n, "x", SEX) for n in (20, 300))
+    model = FairBoostingClassifier(grouping=Grouping(min_size=50), **BOOSTING)
+    search = FairSearchCV(model, max_unfairness=0.6, fairness_weights=[20], cv=2)
+    search.set_params(confidence_level=0.9).fit(X, Y, sensitive_features=few)
+    assert "certified its budget" in audit_model(search, few).found
+    assert "differs from its search in the group “x”" in audit_model(search, many).found
 
 
 @pytest.mark.parametrize(
     ("params", "named"),
     [
-        ({"groups": AGE}, "the groups"),
+        ({"groups": AGE}, "the group “old”"),
+        ({"metric": "wasserstein"}, "the metric"),
         ({"criterion": "equal_opportunity"}, "criterion"),
         ({"response_method": "predict"}, "response_method"),
     ],
 )
 def test_a_certificate_does_not_cover_another_question(certified, params, named):
-    assert f"differs from the search in {named}." in audit_model(certified, **params).found
+    assert f"differs from its search in {named}" in audit_model(certified, **params).found
 
 
 def test_a_certificate_does_not_cover_a_wrapper(certified):
     wrapped = FixedThresholdClassifier(certified, threshold=0.45)
     wrapped.estimator_ = certified
-    assert "differs from the search in the model" in audit_model(wrapped).found
+    assert "differs from its search in the model" in audit_model(wrapped).found
 
 
 @pytest.mark.parametrize("level", [None, 0.9])
@@ -418,7 +406,7 @@ def test_a_grid_search_is_audited_on_its_own_question():
         row = page.row(f"functiontransformer__kw_args={ {'names': names} }")
         assert row == [f"{auc:.3f}", f"{-ks:.3f}", outcome]
     scores = search.predict_proba(table)[:, 1]
-    assert f"unfairness is {ks_2samp(scores[F], scores[M]).statistic:.3f} " in page.found
+    assert page.row("group")[1] == f"{ks_2samp(scores[F], scores[M]).statistic:.3f}"
 
 
 def test_a_models_criterion_gives_way_to_that_of_a_grid_searchs_budget():
@@ -453,3 +441,59 @@ def test_mistaken_arguments():
         audit_model(MODEL, treshold=0.5)
     with pytest.raises(ValueError, match="sensitive_features is None"):
         audit_model(MODEL, None)
+
+
+def test_one_figure_has_one_value_and_one_interval():
+    y = np.take(["low", "mid", "top"], np.digitize(VALUE, [-1, 1]))
+    model = LogisticRegression().fit(X, y)
+    page = audit_model(model, y=y, pos_label="mid", max_unfairness=0.3)
+    proba = model.predict_proba(X)
+    gaps = [ks_2samp(proba[F, k], proba[M, k]).statistic for k in range(3)]
+    figures = ["value", "ci_low", "ci_high"]
+    budget, distance = page.report.budget.loc[0, figures], page.report.distances.loc["kolmogorov"]
+    assert budget.tolist() == distance[figures].tolist()
+    assert budget["value"] == pytest.approx(max(gaps))
+    assert page.text.count(f"{max(gaps):.3f}") == 1
+    assert "for the class “mid”" in page.sections["Results by group"]
+
+
+def test_each_table_states_its_own_cut_off():
+    people, separate = {"sex": SEX, "age": AGE}, Grouping("separate")
+    page = audit(PROBA, people, grouping=separate, selection_rate=(0.2, 0.7))
+    shares = re.findall(r"At the cut-off that selects ([\d.]+)% of all rows", page.text)
+    for share, (_, own) in zip(
+        shares, page.report.groups.groupby("attribute", sort=False), strict=True
+    ):
+        assert float(share) == pytest.approx(
+            100 * own["selection_rate"] @ own["n"] / 1200, abs=0.06
+        )
+
+
+def test_names_are_printed_as_given_and_narrow_bins_stay_apart():
+    level = np.where(np.arange(len(AGE)) % 2, "band y ≤ 12345", "other")
+    page = audit(PROBA, y=2015 + VALUE / 10, criterion="equalized_odds", control_features=level)
+    edges = re.findall(r"control = band y ≤ 12345, ([\d,.]+) < y ≤ ([\d,.]+)", page.text)
+    assert edges
+    assert all(low != high for low, high in edges)
+
+
+def test_twenty_curves_differ_in_more_than_colour():
+    assert len({_figures.line_style(k)[1:] for k in range(20)}) == 20
+
+
+def test_a_scorer_gives_logged_scores_their_rule():
+    rule = make_fairness_scorer("ratio", threshold=0.3, favorable="low")
+    rates = sorted((PROBA[rows] < 0.3).mean() for rows in (F, M))
+    for page in (
+        audit(PROBA, metric=rule, max_unfairness=0.2),
+        audit_model(MODEL, metric=rule, max_unfairness=0.2),
+    ):
+        assert page.report.budget["value"].item() == pytest.approx(1 - rates[0] / rates[1])
+
+
+def test_a_search_over_budgets_shows_the_ordinary_model():
+    search = FairSearchCV(FairBoostingClassifier(max_unfairness=0.2, **BOOSTING), cv=2)
+    page = audit_model(search.fit(X, Y, sensitive_features=SEX))
+    assert page.row("group")[0] == "Largest gap at most 0.2, at any cut-off"
+    assert page.row("none")[-1] == "over the budget in validation"
+    assert page.row(f"{search.best_params_['max_unfairness']:g}")[-1] == "chosen"

@@ -80,4 +80,4 @@ def test_an_audit_says_when_it_lacks_what_the_search_had(name, values, words):
         for given in ({name: values}, {})
     )
     assert "differs from the search" not in with_it
-    assert f"differs from the search in {words}" in without
+    assert f"differs from it in {words}" in without

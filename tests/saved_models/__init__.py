@@ -26,7 +26,29 @@ LABEL = np.take(["low", "mid", "top"], np.digitize(VALUE, [-0.5, 0.5]))
 
 
 def make_models():
-    return first_models() | added_in_format_2()
+    return first_models() | added_in_format_2() | added_in_format_3()
+
+
+def added_in_format_3():
+    trees = {"max_iter": 20, "random_state": 0}
+    table = (
+        pd.DataFrame(X)
+        .assign(kind=np.where(X[:, 1] > 0, "up", [f"z{k % 49}" for k in range(300)]))
+        .to_numpy()
+    )
+    rule = make_fairness_scorer("ratio", selection_rate=(0.5, 0.8))
+    budgeted = FairBoostingRegressor(max_unfairness=0.4, metric=rule, **trees)
+    adjusted = Grouping(over_controls="adjusted")
+    linear = FairRegressor(hidden_layer_sizes=(), offset=0, grouping=adjusted, random_state=0)
+    flags = pd.DataFrame({"p": X[:, 0] ** 2, "q": 1 - X[:, 0] ** 2})
+    by_flag = Grouping({"flag": {True: "p", False: "q"}}, proxy="weighted")
+    return {
+        "budgeted": FairSearchCV(budgeted, cv=2).fit(X, VALUE, sensitive_features=GROUP),
+        "offset": linear.fit(X, VALUE, sensitive_features=GROUP, control_features=X[:, 2] > 0),
+        "levels": FairBoostingRegressor(offset=0, grouping=by_flag, **trees).fit(
+            table.astype(object), VALUE, sensitive_features=flags
+        ),
+    }
 
 
 def added_in_format_2():

@@ -233,3 +233,27 @@ def test_controls_that_only_the_metric_has_get_a_warning():
     with pytest.warns(FairnessWarning, match="trains without them"):
         search.fit(X, y, sensitive_features=group)
     search.fit(X, y, sensitive_features=group, control_features=X[:, 3])
+
+
+def test_a_search_stops_at_the_noise_floor():
+    X, y, _, group = toy(500)
+    search = FairSearchCV(FairBoostingRegressor(random_state=0), max_unfairness=0.03, cv=3)
+    with pytest.warns(FairnessWarning, match="below the noise floor"):
+        search.fit(X, y, sensitive_features=group)
+    weights, unfairness = (search.cv_results_[k] for k in ("fairness_weight", "unfairness"))
+    assert search.best_unfairness_ <= 1.15 * search.noise_floor_
+    assert weights.max() < 10 * weights[unfairness <= 1.15 * search.noise_floor_].min()
+
+
+def test_an_attribute_that_is_out_of_reach_is_named_and_spares_the_other():
+    X, y, _, group = toy(3000)
+    X = np.c_[X, 3 * np.random.default_rng(0).normal(size=3000)]
+    people = {"sex": group, "fixed": X[:, 4] > 0}  # which the offset gives away
+    model = FairBoostingRegressor(
+        offset=4, grouping=Grouping("separate"), max_iter=40, random_state=0
+    )
+    search = FairSearchCV(model, max_unfairness=0.1, cv=2)
+    with pytest.warns(FairnessWarning, match="for 'fixed'.*The offset alone has") as caught:
+        search.fit(X, y + X[:, 4], sensitive_features=people)
+    assert search.cv_results_["unfairness_sex"][search.best_index_] <= 0.1
+    assert not any("'sex'" in str(each.message) for each in caught)

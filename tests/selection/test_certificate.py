@@ -5,12 +5,14 @@ import pandas as pd
 import pytest
 from scipy import stats
 from sklearn.base import BaseEstimator, TransformerMixin
-from sklearn.model_selection import PredefinedSplit
+from sklearn.model_selection import PredefinedSplit, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 from benchmarks import certificate
 from fairipm import (
     FairBoostingClassifier,
+    FairBoostingRegressor,
     FairClassifier,
     FairnessWarning,
     FairRegressor,
@@ -18,6 +20,7 @@ from fairipm import (
     Grouping,
 )
 from fairipm._selection.holdout import independent_rows
+from fairipm.audit import AuditReport
 from fairipm.metrics import make_fairness_scorer
 from fairipm.metrics._bounds import _pair_limits
 from tests.helpers import toy
@@ -202,3 +205,60 @@ def test_tiny_or_lopsided_data_is_not_certified(n_rows):
     with pytest.warns(FairnessWarning):
         search.fit(X, y, sensitive_features=group, sample_weight=weights)
     assert not search.certified_
+
+
+def rows_trained_on(X, y, group, **params):
+    """Return the first column of the rows that the returned model saw."""
+    seen = []
+
+    class Spy(FunctionTransformer):
+        def fit(self, X, y=None):
+            seen.append(set(X[:, 0]))
+            return super().fit(X, y)
+
+    model = make_pipeline(Spy(), FairBoostingRegressor(max_iter=3))
+    options = {"max_unfairness": 0.99, "fairness_weights": [0], "confidence_level": 0.9, "cv": 2}
+    FairSearchCV(model, **options | params).fit(X, y, sensitive_features=group)
+    return set().union(*seen)
+
+
+def test_the_seed_and_not_the_order_decides_which_rows_are_held_out():
+    X, y, _, group = toy(400)
+    order = np.argsort(X[:, 0])
+    for seed in None, 1:
+        kept = rows_trained_on(X, y, group, random_state=seed)
+        assert kept == rows_trained_on(X[order], y[order], group[order], random_state=seed)
+    assert kept != rows_trained_on(X, y, group, random_state=2)
+
+
+def test_sorted_tables_do_not_all_lose_the_same_positions():
+    masks = []
+    for seed in 0, 1:
+        X, y, _, group = toy(400, seed)
+        order = np.argsort(X[:, 0])
+        kept = rows_trained_on(X[order], y[order], group[order], random_state=0)
+        masks.append(np.isin(X[order, 0], list(kept)))
+    assert abs(np.corrcoef(masks)[0, 1]) < 0.2
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_time_series_is_certified_on_its_last_rows(as_list):
+    X, y, _, group = toy(400)
+    cv = list(TimeSeriesSplit(4).split(X)) if as_list else TimeSeriesSplit(2)
+    assert rows_trained_on(X, y, group, cv=cv) == set(X[:300, 0])
+
+
+def test_an_audit_reuses_the_bins_that_were_certified():
+    X, y, _, group = toy(2000)
+    model = FairBoostingRegressor(criterion="equalized_odds", n_strata=2, max_iter=10)
+    search = FairSearchCV(model, max_unfairness=0.9, fairness_weights=[0], confidence_level=0.9)
+    (edge,) = search.fit(X, y, sensitive_features=group).certificate_["bin_edges"]
+    X, y, _, group = toy(1000, seed=1)
+    y, groups = y + 0.7, pd.Series(group)
+    report = AuditReport.from_estimator(search, X, y, sensitive_features=groups, n_resamples=20)
+    scores = search.predict(X)
+    gaps = [
+        stats.ks_2samp(scores[rows & (group == 0)], scores[rows & (group == 1)]).statistic
+        for rows in (y <= edge, y > edge)
+    ]
+    assert report.budget["value"].item() == pytest.approx(max(gaps))

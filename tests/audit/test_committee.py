@@ -1,0 +1,244 @@
+"""The baseline, the drivers, calibration and periods, against calculations without the library."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special, stats
+from sklearn import metrics
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.svm import LinearSVC
+
+from fairipm import FairBoostingClassifier, FairBoostingRegressor, FairnessWarning, Grouping
+from fairipm.audit import _contributions
+from fairipm.metrics import make_fairness_scorer
+from tests.audit.pages import (
+    AGE,
+    BOOSTING,
+    MODEL,
+    PROBA,
+    SEX,
+    VALUE,
+    F,
+    M,
+    X,
+    Y,
+    audit,
+    audit_model,
+)
+
+OLD = special.expit(1.5 * X[:, 0] + 0.5 * X[:, 1])
+WEIGHTS = 1.0 + np.arange(1200) % 3
+TABLE = pd.DataFrame(X, columns=list("abcd")).assign(job=AGE)
+RATIO = make_fairness_scorer("ratio", threshold=0.5)
+
+
+def gap(scores, weights=None):
+    repeats = 1 if weights is None else weights.astype(int)
+    scores, is_f = np.repeat(scores, repeats), np.repeat(F, repeats)
+    return stats.ks_2samp(scores[is_f], scores[~is_f]).statistic
+
+
+@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["unweighted", "weighted"])
+def test_the_comparison_and_the_swaps(weights):
+    page = audit(PROBA, y=Y, baseline=OLD, threshold=0.5, sample_weight=weights, max_unfairness=0.1)
+    table, swaps = page.report.comparison.set_index("measure"), page.report.swaps.set_index("group")
+    w = np.ones(1200) if weights is None else weights
+    for column, scores in ("baseline", OLD), ("model", PROBA):
+        assert table[column].to_dict() == pytest.approx(
+            {
+                "auc": metrics.roc_auc_score(Y, scores, sample_weight=w),
+                "log_loss": metrics.log_loss(Y, scores, sample_weight=w),
+                "positives_among_selected": np.average(Y, weights=w * (scores >= 0.5)),
+                "kolmogorov": gap(scores, weights),
+            }
+        )
+        own = metrics.roc_auc_score(Y[F], scores[F], sample_weight=w[F])
+        assert swaps.loc["f", column] == pytest.approx(own)
+    np.testing.assert_allclose(table["change"], table["model"] - table["baseline"])
+    assert (
+        (table["change_low"] < table["change"]) & (table["change"] < table["change_high"])
+    ).all()
+    before, after = OLD >= 0.5, PROBA >= 0.5
+    assert swaps.loc["m", ["gained", "lost"]].tolist() == [
+        (M & after & ~before).sum(),
+        (M & before & ~after).sum(),
+    ]
+    assert swaps.loc["m", "mean_change"] == pytest.approx(np.average(PROBA - OLD, weights=w * M))
+    assert "the model in use fails the rule" in page.found
+    assert (
+        f"AUC goes from {table['baseline']['auc']:.3f} to {table['model']['auc']:.3f} (better)"
+        in page.found
+    )
+
+
+def test_a_regression_is_compared_by_r2():
+    old, new = (LinearRegression().fit(TABLE[list(names)], VALUE) for names in ("a", "abcd"))
+    table = audit_model(new, X=TABLE[list("abcd")], y=VALUE, baseline=old).report.comparison
+    expected = [old.score(TABLE[["a"]], VALUE), new.score(TABLE[list("abcd")], VALUE)]
+    assert table.set_index("measure").loc["r2", ["baseline", "model"]].tolist() == pytest.approx(
+        expected
+    )
+
+
+def test_identical_models_do_not_differ():
+    report = audit(PROBA, y=Y, baseline=PROBA, selection_rate=0.4, metric="ratio").report
+    assert not report.comparison[["change", "change_low", "change_high"]].any(axis=None)
+    assert not report.swaps[["gained", "lost", "mean_change"]].any(axis=None)
+
+
+def test_points_are_compared_only_where_the_scale_does_not_matter():
+    points = np.rint(600 + 50 * special.logit(OLD))
+    page = audit(PROBA, y=Y, baseline=points, selection_rate=0.5)
+    assert page.report.comparison["measure"].tolist() == [
+        "auc",
+        "positives_among_selected",
+        "kolmogorov",
+    ]
+    assert page.report.swaps["mean_change"].isna().all()
+    assert "on different scales" in page.text
+    for y in Y, None:
+        with pytest.raises(ValueError, match="one threshold cannot serve both"):
+            audit(PROBA, y=y, baseline=points, threshold=0.5)
+    with pytest.warns(FairnessWarning, match="run the other way"):
+        assert "run the other way" in audit(PROBA, y=Y, baseline=-points).found
+
+
+def test_logged_decisions_can_be_the_baseline():
+    before = (OLD >= 0.5).astype(int)
+    table = audit(PROBA, y=Y, baseline=before, metric=RATIO).report.comparison.set_index("measure")
+    assert table.loc["ratio", "baseline"] == pytest.approx(1 - before[F].mean() / before[M].mean())
+
+
+@pytest.mark.parametrize("kind", [RandomForestClassifier(5, random_state=0), LinearSVC()], ids=str)
+def test_any_classifier_can_be_the_baseline(kind):
+    old = kind.fit(X[::2], Y[::2])
+    report = audit_model(MODEL, baseline=old).report
+    accuracy = report.comparison.set_index("measure").loc["accuracy"]
+    assert accuracy[["baseline", "model"]].tolist() == pytest.approx(
+        [old.score(X, Y), MODEL.score(X, Y)]
+    )
+    assert report.swaps["gained"].sum() == (MODEL.predict(X) > old.predict(X)).sum()
+
+
+def test_a_linear_models_drivers_are_its_weights_times_the_gaps_in_its_features():
+    drivers = audit_model(MODEL, sample_weight=WEIGHTS).report.drivers
+    means = [np.average(X, axis=0, weights=WEIGHTS * rows) for rows in (F, M)]
+    np.testing.assert_allclose(drivers["contribution"], MODEL.coef_[0] * (means[0] - means[1]))
+    welch = stats.ttest_ind(X[F, 1], X[M, 1], equal_var=False).confidence_interval()
+    own = audit_model(MODEL).report.drivers.iloc[1]
+    np.testing.assert_allclose(
+        own[["low", "high"]].tolist(), MODEL.coef_[0, 1] * np.array(welch), rtol=0.05, atol=0.01
+    )
+
+
+@pytest.mark.parametrize("affordable", [10**9, 300], ids=["all rows", "a sample"])
+def test_the_drivers_of_trees_add_up_with_the_offset_and_the_baselines(affordable, monkeypatch):
+    monkeypatch.setattr(_contributions, "_SHAP_STEPS", 1)
+    monkeypatch.setattr(_contributions, "_FEWEST_EXPLAINED", affordable)
+    model = FairBoostingClassifier(3, offset="b", **BOOSTING).fit(TABLE, Y, sensitive_features=SEX)
+    encoder = make_column_transformer((OneHotEncoder(), ["job"]), remainder=StandardScaler())
+    old = make_pipeline(encoder, LogisticRegression()).fit(TABLE, Y)
+    page = audit_model(model, X=TABLE, baseline=old, grouping=Grouping(reference="m"))
+    drivers = page.report.drivers.set_index("feature")
+    assert drivers.index.tolist() == [*"abcd", "job"]
+    assert drivers.loc["b", "contribution"] == pytest.approx(X[F, 1].mean() - X[M, 1].mean())
+    for column, each in ("contribution", model), ("baseline", old):
+        raw = each.decision_function(TABLE)
+        assert drivers[column].sum() == pytest.approx(raw[F].mean() - raw[M].mean())
+    assert "b (the offset)" in page.text
+    assert "A driver is not a cause" in page.text
+
+
+def test_adjusted_drivers_add_up_to_the_adjusted_gap():
+    model, level = FairBoostingRegressor(0, **BOOSTING).fit(X, VALUE), np.arange(1200) % 30
+    adjusted = {
+        "control_features": level,
+        "grouping": Grouping(reference="m", over_controls="adjusted"),
+    }
+    report = audit_model(model, y=VALUE, metric="mean", **adjusted).report
+    coefficient = np.linalg.lstsq(np.c_[F, np.eye(30)[level]], model.predict(X))[0][0]
+    assert report.drivers["contribution"].sum() == pytest.approx(coefficient)
+
+
+def test_contributions_can_be_given_for_any_model():
+    parts = pd.DataFrame({"<b>": X[:, 0], "other": X[:, 1]})
+    page = audit(parts.sum(axis=1), contributions=parts)
+    assert page.row("<b>")[0] == f"{X[F, 0].mean() - X[M, 0].mean():.3f}"
+    assert audit_model(RandomForestClassifier(2).fit(X, Y)).report.drivers is None
+
+
+def test_outcomes_may_be_missing_for_the_refused():
+    known = PROBA > 0.3
+    page = audit(
+        PROBA, y=np.where(known, Y, np.nan), metric=RATIO, max_unfairness=0.2, baseline=OLD
+    )
+    whole = audit(PROBA, y=Y, metric=RATIO, max_unfairness=0.2).report
+    pd.testing.assert_frame_equal(page.report.budget, whole.budget)
+    own = page.report.groups.set_index("group").loc["f"]
+    assert own["n"] == F.sum()
+    assert own["calibration_gap"] == pytest.approx((PROBA - Y)[F & known].mean())
+    assert page.report.comparison["model"][0] == pytest.approx(
+        metrics.roc_auc_score(Y[known], PROBA[known])
+    )
+    assert f"{(~known).sum()} rows have no outcome" in page.text
+    assert [
+        "f",
+        str((F & known).sum()),
+        f"{PROBA[F & known].mean():.3f}",
+        f"{Y[F & known].mean():.3f}",
+    ] in [row[:4] for row in page.rows]
+
+
+MONTH = (np.arange(1200) * 7 + 2) % 3
+DATES = pd.to_datetime(["2025-09-01", "2025-10-01", "2026-01-01"])
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        DATES,
+        DATES.to_period("M"),
+        pd.Index(DATES.date),
+        pd.Index(["2025-9", "2025-10", "2026-1"]),
+        pd.Index(["Sep 2025", "Oct 2025", "Jan 2026"]),
+        pd.Index(["Q3 2025", "Q4 2025", "Q1 2026"]),
+        pd.Index(["week 2", "week 9", "week 10"]),
+        pd.CategoricalIndex(
+            ["pilot", "launch", "after"], ["pilot", "launch", "after"], ordered=True
+        ),
+        pd.Index([9, 10, 13]),
+    ],
+    ids=lambda labels: repr(labels[0]),
+)
+def test_periods_are_in_the_order_of_time_under_one_threshold(labels):
+    table = audit(PROBA, metric=RATIO, max_unfairness=0.2, period=labels[MONTH]).report.periods
+    rates = pd.Series(PROBA >= 0.5).groupby([MONTH, SEX]).mean().unstack()
+    assert table["period"].tolist() == list(labels)
+    assert table["n"].tolist() == [400] * 3
+    np.testing.assert_allclose(table["value"], 1 - rates.min(axis=1) / rates.max(axis=1))
+
+
+def test_periods_that_cannot_be_read_are_named():
+    with pytest.raises(ValueError, match="1,200 periods.*to_period"):
+        audit(PROBA, period=pd.date_range("2026", periods=1200, freq="h"))
+    with pytest.warns(FairnessWarning, match="do not show their order"):
+        audit(PROBA, period=np.take(["01/02/2026", "02/01/2026", "03/01/2026"], MONTH))
+
+
+def test_a_period_that_drifts_fails_and_one_without_a_group_does_not_hold():
+    rng, month = np.random.default_rng(0), np.repeat([1, 2, 3], 3000)
+    group = np.where(month == 3, rng.integers(2, size=9000), rng.integers(3, size=9000))
+    scores = rng.normal(size=9000) + (month == 2) * group
+    with pytest.warns(FairnessWarning, match="In the period 3: No rows for group 2"):
+        page = audit(scores, group, max_unfairness=0.15, period=month)
+    assert page.report.periods["verdict"].tolist() == ["holds", "fails", "undecided"]
+    assert "fails in 2" in page.found
+
+
+def test_a_users_own_metric_has_no_interval():
+    with pytest.raises(ValueError, match="needs one of the metrics.*your own function"):
+        audit(PROBA, metric=lambda y, p, *, sensitive_features: 0.0)
