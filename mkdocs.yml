@@ -41,14 +41,11 @@ nav:
       - improving.md
       - pipelines.md
       - streams.md
-  - Deploying:
-      - saving.md
-      - serving.md
+  - serving.md
   - Background:
       - fairlearn.md
       - limits.md
       - method.md
-      - paper.md
       - benchmarks.md
   - Reference:
       - inputs.md

@@ -11,8 +11,8 @@ from benchmarks.output import Output
 from fairipm import FairnessWarning
 
 PAPER = ["paper.hiring", "paper.biased_labels", "paper.online", "paper.drug"]
-MODELS = ["tradeoff", "rules", "trees", "search", "criteria", "speed", "scale"]
-NAMES = [*MODELS, "coverage", "proxies", "certificate", *PAPER]
+MODELS = ["tradeoff", "budgets", "rules", "trees", "pricing", "batches", "search", "criteria"]
+NAMES = [*MODELS, "speed", "scale", "coverage", "verdicts", "proxies", "certificate", *PAPER]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

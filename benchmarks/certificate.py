@@ -51,7 +51,9 @@ def trial(case, everyone, seed, confidence_level):
     rows = np.random.default_rng(seed).integers(POPULATION, size=case.n_rows)
     X, y, group, weights = (part if part is None else part[rows] for part in everyone)
     search = FairSearchCV(
-        FairRegressor(hidden_layer_sizes=(), max_iter=20, batch_size=512, random_state=seed),
+        FairRegressor(
+            hidden_layer_sizes=(), solver="adam", max_iter=20, batch_size=512, random_state=seed
+        ),
         max_unfairness=case.budget,
         metric=case.metric,
         cv=2,

@@ -1,15 +1,13 @@
 """How often the reports' 95% intervals hold the truth, and how often the test cries wolf."""
 
 import warnings
-from functools import partial
 
 import numpy as np
 import pandas as pd
 from scipy import integrate, optimize, stats
 
-from benchmarks.measure import race
 from fairipm import FairnessWarning, Grouping
-from fairipm.metrics import group_report, kolmogorov_unfairness, unfairness_report
+from fairipm.metrics import group_report, unfairness_report
 
 N_RESAMPLES = 39  # the fewest whose 95th percentile is not their largest, to keep the runs short
 
@@ -236,37 +234,3 @@ def simulate_groups(output):
 
 def holds(low, truth, high):
     return (low <= truth + 1e-12) & (truth <= high + 1e-12)
-
-
-def report_time(output):
-    """Time the report against plain calls of a metric, and many groups against two."""
-    rng = np.random.default_rng(0)
-    large, small, many = (2000, 1000, 10) if output.quick else (100_000, 20_000, 200)
-
-    def call(function, n_rows, n_groups):
-        groups = rng.integers(n_groups, size=n_rows)
-        return partial(function, None, rng.random(n_rows), sensitive_features=groups)
-
-    metric = call(kolmogorov_unfairness, large, 2)
-    races = {
-        f"`unfairness_report` against 400 calls of `kolmogorov_unfairness`, {large:,} rows": (
-            call(unfairness_report, large, 2),
-            lambda: [metric() for _ in range(400)],
-        ),
-        f"`unfairness_report` on {many} groups against 2 groups, {small:,} rows": (
-            call(unfairness_report, small, many),
-            call(unfairness_report, small, 2),
-        ),
-    }
-    rows = []
-    for name, functions in races.items():
-        first, second = race(dict(enumerate(functions)), repeats=1 if output.quick else 3).values()
-        rows.append(
-            {
-                "Comparison": name,
-                "First, seconds": f"{first:.2f}",
-                "Second, seconds": f"{second:.2f}",
-                "Ratio": f"{first / second:.2g}×",
-            }
-        )
-    output.table("report-time", rows, timed=True)

@@ -57,6 +57,7 @@ def _machine():
         "lightgbm",
         "fairlearn",
         "fairgbm",
+        "fairret",
         "oxonfair",
         "torch",
     )

@@ -28,7 +28,7 @@ def people(rng, n_rows, score_follows, separation=1.5):
 
 
 def measure(rng, n_rows, reading, criterion, world):
-    """Return the Kolmogorov gap, its interval, and whether the proxy was called weak."""
+    """Return the Kolmogorov gap, its interval, and whether there was a warning."""
     target, scores, _, probabilities = people(rng, n_rows, *world)
     if reading == "likeliest":
         groups = {"sensitive_features": probabilities.argmax(axis=1)}
@@ -40,7 +40,7 @@ def measure(rng, n_rows, reading, criterion, world):
         report = unfairness_report(
             target, scores, **groups, criterion=criterion, n_resamples=N_RESAMPLES, random_state=rng
         )
-    warned = any("almost nothing" in str(each.message) for each in caught)
+    warned = any(each.category is FairnessWarning for each in caught)
     return *report.loc["kolmogorov", ["value", "ci_low", "ci_high"]], warned
 
 
@@ -69,7 +69,7 @@ def run(output):
                     "Mean measured gap": f"{value.mean():.3f}",
                     "Coverage of the 95% interval": f"{holds(low, truth, high).mean():.0%}",
                     "Mean width of the interval": f"{np.mean(high - low):.2f}",
-                    "Warned of a weak proxy": f"{warned.mean():.0%}",
+                    "Warned": f"{warned.mean():.0%}",
                 }
             )
     output.table("proxies", rows)

@@ -54,7 +54,6 @@ class Case(NamedTuple):
 
 
 ODDS = {"criterion": "equalized_odds"}
-WITHIN = "census, R² at a mean KS of 0.07 within occupations"
 CASES = {
     "adult, accuracy at an equalized-odds KS of 0.06": Case("adult", 0.06, ODDS, ODDS),
     "adult, accuracy at KS 0.05 for sex and for race": Case(
@@ -71,12 +70,14 @@ CASES = {
     ),
     "motor, Poisson D² at KS 0.05": Case("motor", 0.05, {"loss": "poisson"}, score=poisson_d2),
     "census, R² at KS 0.05": Case("census", 0.05),
-    WITHIN: Case("census", 0.07, {}, {"grouping": Grouping(over_controls="mean")}, controlled=True),
+    "census, R² at a mean KS of 0.07 within occupations": Case(
+        "census", 0.07, {}, {"grouping": Grouping(over_controls="mean")}, controlled=True
+    ),
 }
 
 
 def sweep(case, train, test, trees, fairness_weights):
-    """Return the models, and the test unfairness and score of each."""
+    """Return the test unfairness and score of each model on the path."""
     model = ours.estimator(case.task in tasks.REGRESSION, trees, **case.params)
     if not trees:
         train, test = tasks.encode(train, test, sparse=case.task == "census")
@@ -93,16 +94,11 @@ def sweep(case, train, test, trees, fairness_weights):
     path = fairness_path(model, train.X, train.y, fairness_weights=fairness_weights, **seen)
     scorer = make_fairness_scorer(**case.measure)
     unfairness = [-scorer(each, test.X, test.y, **metadata(test, test.group)) for each in path]
-    return path, np.array(unfairness), np.array([case.score(each, test) for each in path])
-
-
-def spread_between_occupations(model, rows):
-    """Return the standard deviation, over rows, of their occupation's mean prediction."""
-    return pd.Series(model.predict(rows.X)).groupby(rows.control).transform("mean").std()
+    return np.array(unfairness), np.array([case.score(each, test) for each in path])
 
 
 def run(output):
-    rows, spreads = [], []
+    rows = []
     for name, case in CASES.items():
         print(name, file=sys.stderr, flush=True)
         ((train, test),) = tasks.splits(case.task)
@@ -112,15 +108,9 @@ def run(output):
         for column, trees in ("Boosting", True), ("Network", False):
             if output.quick and not trees:
                 continue
-            path, unfairness, score = sweep(case, train, test, trees, 2 if output.quick else 16)
+            unfairness, score = sweep(case, train, test, trees, 2 if output.quick else 16)
             row.setdefault("Boosting, no penalty", f"{score[0]:.3f} at {unfairness[0]:.2f}")
             best = score_at_budget(unfairness, score, case.budget)
             row[column] = f"misses ({unfairness.min():.3f})" if np.isnan(best) else f"{best:.3f}"
-            if name == WITHIN and trees:
-                fair = path[np.abs(unfairness - case.budget).argmin()]
-                for label, model in ("No penalty", path[0]), ("Nearest to the budget", fair):
-                    spread = spread_between_occupations(model, test)
-                    spreads.append({"Model": label, "Spread between occupations": f"{spread:.3f}"})
         rows.append(row)
     output.table("rules", rows)
-    output.table("occupations", spreads)

@@ -1,4 +1,4 @@
-"""A budget search on Adult: its result, its speed, and the README's picture."""
+"""A budget search on Adult: its result, its speed, and a picture."""
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -13,31 +13,12 @@ from fairipm import (
     FairBoostingClassifier,
     FairClassifier,
     FairSearchCV,
-    Grouping,
     best_within_budget,
 )
-from fairipm.metrics import kolmogorov_scorer, make_fairness_scorer
+from fairipm.metrics import kolmogorov_scorer
 from fairipm.plot import FrontierDisplay, GroupCDFDisplay
 
 LAMBDA = "fairclassifier__fairness_weight"
-
-
-def four_fifths():
-    ((train, test),) = tasks.splits("credit")
-    options = {"selection_rate": (0.3, 0.9), "favorable": "low", "grouping": Grouping("separate")}
-    rule = make_fairness_scorer("ratio", **options)
-    model = FairBoostingClassifier(grouping=options["grouping"], random_state=0)
-    search = FairSearchCV(model, metric=rule, max_unfairness=0.2, scoring="roc_auc")
-    search.fit(train.X, train.y, sensitive_features=train.group)
-    shortfall = -rule(search, test.X, test.y, sensitive_features=test.group)
-    return {
-        "Model": "Boosting, `FairSearchCV`",
-        "λ": f"{search.best_estimator_.fairness_weight:g}",
-        "Values tried": len(search.cv_results_["params"]),
-        "Worst ratio in the search": f"{1 - search.best_unfairness_:.3f}",
-        "Worst test ratio": f"{1 - shortfall:.3f}",
-        "Test AUC": f"{search.score(test.X, test.y):.3f}",
-    }
 
 
 @sklearn.config_context(enable_metadata_routing=True)
@@ -81,8 +62,9 @@ def run(output):
     fit("Boosting, no penalty", clone(trees).set_params(fairness_weight=0))
     if not output.quick:
         fit("Boosting, `FairSearchCV`", FairSearchCV(trees, **options))
-        rows[-1]["Seconds"] = "See [Speed](#speed)"
-        output.table("four-fifths", [four_fifths()])
+        to_budget = clone(trees).set_params(max_unfairness=budget)
+        fit("Boosting to a budget, `FairSearchCV`", FairSearchCV(to_budget))
+        rows[-1]["λ"] = ""
     output.table("search", rows, timed=True)
 
     figure, axes = plt.subplots(1, 3, figsize=(13, 3.8), layout="constrained")

@@ -12,7 +12,7 @@ from scipy import special, stats
 from sklearn.base import clone
 from sklearn.neural_network import MLPClassifier
 
-from benchmarks import coverage, tasks
+from benchmarks import tasks, verdicts
 from benchmarks.measure import race, timed
 from benchmarks.peers import exponentiated_gradient, ours
 from fairipm import (
@@ -111,10 +111,12 @@ def log_loss_by_hand(y, raw):
     return proba - y, proba * (1 - proba)
 
 
-def boosting(task, quick, repeats):
+def boosting(task, quick, repeats, one_hot=False):
     """All get categories as categoricals, and grow the same number and size of trees."""
     train = tasks.splits(task)[0][0].take(slice(2000 if quick else None))
     X = train.X.astype(dict.fromkeys(train.X.select_dtypes(exclude="number"), "category"))
+    if one_hot:
+        X = tasks.make_encoder().fit_transform(train.X)
     regression = task in tasks.REGRESSION
     size = {"max_iter": 150, "max_leaf_nodes": 16, "learning_rate": 0.1}
     peer = (lightgbm.LGBMRegressor if regression else lightgbm.LGBMClassifier)(
@@ -129,9 +131,9 @@ def boosting(task, quick, repeats):
         contenders[smooth] = partial(model.fit, X, train.y, sensitive_features=train.group)
     seconds = race(contenders, repeats)
     for smooth in False, True:
-        name = f"Boosting on {task}, `smooth_groups={smooth}`"
+        name = f"Boosting on {'one-hot ' * one_hot}{task}, `smooth_groups={smooth}`"
         yield row(name, "LightGBM's own objective", seconds[smooth], seconds["peer"], "s", 2)
-        if not (regression or smooth):
+        if not (regression or smooth or one_hot):
             other = "LightGBM with a log loss written in NumPy"
             yield row(name, other, seconds[smooth], seconds["by hand"], "s", 2)
 
@@ -148,6 +150,52 @@ def budget_search():
         "s",
         1,
     )
+
+
+def to_a_budget(repeats):
+    """The four-fifths rule by sex and race on adult, with the top 10% to 30% selected."""
+    ((train, _),) = tasks.splits("adult_sex_white")
+    rule = metrics.make_fairness_scorer("ratio", selection_rate=(0.1, 0.3))
+    by_weight = ours.estimator(False, True, fairness_weight=3, grouping=Grouping("separate"))
+    by_budget = clone(by_weight).set_params(fairness_weight=1.0, max_unfairness=0.2, metric=rule)
+
+    def fit(model):
+        return partial(model.fit, train.X, train.y, sensitive_features=train.group)
+
+    seconds = race({0: fit(by_budget), 1: fit(by_weight)}, repeats)
+    yield row("A boosted fit to a budget", "A fit at one λ", *seconds.values(), "s", 2)
+    searches = [
+        FairSearchCV(by_budget, scoring="roc_auc"),
+        FairSearchCV(by_weight, max_unfairness=0.2, metric=rule, scoring="roc_auc"),
+    ]
+    seconds = [timed(fit(search)) for search in searches]
+    budgets, weights = (len(search.cv_results_["params"]) for search in searches)
+    yield row(
+        f"A search of {budgets} budgets", f"A search of {weights} values of λ", *seconds, "s", 1
+    )
+
+
+def network_search(train):
+    model, groups = FairClassifier(random_state=0), {"sensitive_features": train.group}
+    search = FairSearchCV(model, max_unfairness=0.05)
+    contenders = {
+        0: partial(search.fit, train.X, train.y, **groups),
+        1: partial(fairness_path, model, train.X, train.y, fairness_weights=8, **groups),
+    }
+    names = "`FairSearchCV` over a network on adult", "A path of 8 on all rows"
+    yield row(*names, *race(contenders, 1).values(), "s", 1)
+
+
+def finish(repeats):
+    train, _ = tasks.encode(*tasks.splits("motor")[0])
+    options = {"sensitive_features": train.group, "sample_weight": train.weight}
+    model = FairRegressor(10, loss="poisson", hidden_layer_sizes=(), random_state=0)
+    contenders = {
+        solver: partial(clone(model).set_params(solver=solver).fit, train.X, train.y, **options)
+        for solver in ("auto", "adam")
+    }
+    names = "A finished linear fit on motor", "Its SGD alone"
+    yield row(*names, *race(contenders, repeats).values(), "s", 2)
 
 
 def many_comparisons(train, repeats):
@@ -197,6 +245,27 @@ def distances(n_rows, repeats):
         yield row(name, f"SciPy's `{peer.__name__}`", *milliseconds, "ms")
 
 
+def reports(quick):
+    large, small, many = (2000, 1000, 10) if quick else (100_000, 20_000, 200)
+    rng, repeats = np.random.default_rng(0), 1 if quick else 3
+
+    def call(function, n_rows, n_groups):
+        groups = rng.integers(n_groups, size=n_rows)
+        return partial(function, None, rng.random(n_rows), sensitive_features=groups)
+
+    metric = call(metrics.kolmogorov_unfairness, large, 2)
+    report = partial(call, metrics.unfairness_report)
+    seconds = race({0: report(large, 2), 1: lambda: [metric() for _ in range(400)]}, repeats)
+    names = f"`unfairness_report`, {large:,} rows", "400 calls of `kolmogorov_unfairness`"
+    yield row(*names, *seconds.values(), "s", 2)
+    seconds = race({0: report(small, many), 1: report(small, 2)}, repeats)
+    names = f"`unfairness_report`, {small:,} rows in {many} groups", "In 2 groups"
+    yield row(*names, *seconds.values(), "s", 2)
+    if not quick:
+        names = "An audit page with every section, 1,000,000 rows", "100,000 rows"
+        yield row(*names, verdicts.page_seconds(10**6), verdicts.page_seconds(10**5), "s", 1)
+
+
 def streams(repeats):
     from benchmarks.peers import eager_torch
 
@@ -226,11 +295,13 @@ def run(output):
         *penalty_cost(train, n_epochs, repeats),
         *sparse_path(output.quick),
         *boosting("adult", output.quick, repeats),
+        *([] if output.quick else boosting("adult", False, repeats, one_hot=True)),
         *([] if output.quick else boosting("census", False, 3)),
+        *([] if output.quick else [*to_a_budget(3), *network_search(train), *finish(3)]),
         *([] if output.quick else [*budget_search(), *many_comparisons(train, 3)]),
         *cold_start(repeats),
         *distances(10**4 if output.quick else 10**6, 2 * repeats),
         *([] if output.quick else streams(repeats)),
+        *reports(output.quick),
     ]
     output.table("speed", rows, timed=True)
-    coverage.report_time(output)

@@ -89,6 +89,25 @@ def credit():
     return Rows(X, y.to_numpy(), pd.DataFrame({"age": age, "sex": sex}))
 
 
+def lending(n_rows=24_000):
+    """The lending tutorial's simulated applicants, with their true race. `y` is a default."""
+    rng = np.random.default_rng(0)
+    race = rng.multinomial(1, rng.dirichlet([0.5, 0.25, 0.25], n_rows)).argmax(axis=1)
+    sex = rng.choice(["female", "male"], n_rows)
+    wealth = rng.normal(size=n_rows) + 0.4 * (sex == "male") - np.array([0, 0.9, 0.3])[race]
+    X = pd.DataFrame(
+        {
+            "income": pd.Series(np.exp(10.6 + 0.4 * wealth)).where(rng.random(n_rows) > 0.05),
+            "debt_ratio": rng.beta(2, 5, n_rows),
+            "late_payments": rng.poisson(0.6, n_rows),
+            "housing": np.where(wealth + rng.normal(size=n_rows) > 0, "owns", "rents"),
+        }
+    )
+    risk = 5 * X["debt_ratio"] + 0.7 * X["late_payments"] - 0.8 * wealth
+    y = risk + rng.logistic(size=n_rows) > 3.6
+    return Rows(X, y.to_numpy(), pd.DataFrame({"sex": sex, "race": race}))
+
+
 def motor():
     """Claims a year, weighted by the years of exposure, in four bands of age."""
     table = _read_rda("pg15training")
@@ -112,13 +131,13 @@ def census():
 def splits(task, seeds=range(5)):
     """Return (train, test) pairs.
 
-    Adult has its published split. Credit, motor and census are large enough for one random split,
-    whatever `seeds` is. The other tasks have a random split for each seed.
+    Adult has its published split. Lending, credit, motor and census are large enough for one
+    random split, whatever `seeds` is. The other tasks have a random split for each seed.
     """
     if task.startswith("adult"):
         read = {"adult": adult, "adult_sex_white": adult_sex_white}[task]
         return [(read("adult.data"), read("adult.test"))]
-    if read := {"credit": credit, "motor": motor, "census": census}.get(task):
+    if read := {"lending": lending, "credit": credit, "motor": motor, "census": census}.get(task):
         return [split(read(), 0)]
     if task.startswith("student"):
         rows = student(task[-3:])

@@ -245,13 +245,17 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
                 for index, value in enumerate(stack):
                     model = clone(self).set_params(**{self._swept: value})
                     vars(model).update(deepcopy(set_up), **as_attributes(run.fitted(index)))
-                    model._trained_as |= model._current_settings()
-                    remember_parameters(model)
+                    model._remember_own_value()
                     models.append(model)
         self._warn_if_no_groups("fit", max(model.fairness_weight for model in models))
         for model in models:
             model._warn_if_collapsed(Features(problem.X, problem.offset), problem.target)
         return models
+
+    def _remember_own_value(self) -> None:
+        """A path's model shares the template's record, but for its own λ or budget."""
+        self._trained_as |= self._current_settings()
+        remember_parameters(self)
 
     def _prepare(self, X: Any, y: Any, metadata: Metadata, part: Part | None) -> Problem:
         """Validate everything, and record the parameters, columns, classes, groups and strata."""

@@ -1,5 +1,7 @@
 """The two tasks: how `y` is read, and what is predicted, whatever the kind of model."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

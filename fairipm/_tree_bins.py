@@ -1,5 +1,7 @@
 """Supervised step features for numeric columns."""
 
+from __future__ import annotations
+
 from numbers import Number
 from typing import Any, Self
 

@@ -1,56 +1,53 @@
 """Every Python block in the manual runs, and bears out what the page says of it."""
 
+import pydoc
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from threadpoolctl import threadpool_limits
 
 import fairipm
 from docs.run import PAGES, ROOT, blocks, run
 from fairipm._data.checks import LIMITS
-from fairipm.metrics import unfairness_report
 
-SLOW = {"README", "insurance", "lending", "pay", "search", "streams"}
+SLOW = {"README", "insurance", "lending", "pay", "search", "improving", "pipelines", "training"}
+NUMBER = re.compile(r"-?\d+\.\d*")
 
 
-def readme(search, ordinary, X_test, y_test, sex_test, grid, **_):
-    before, after = (
-        unfairness_report(
-            y_test, model.predict_proba(X_test), sensitive_features=sex_test, random_state=0
-        ).loc["kolmogorov"]
-        for model in (ordinary, search)
-    )
-    assert before["ci_low"] > 3 * search.max_unfairness
-    # An uncertified budget holds on new rows only to within their noise.
-    assert after["value"] < search.max_unfairness + after["noise_floor"] / 2
+def readme(report, grid, **_):
+    ratio = report.comparison.set_index("measure").loc["ratio"]
+    assert ratio["baseline"] > 0.2 > report.budget["ci_high"].item()
     assert grid.best_params_["fairness_weight"] > 0
     assert Path("audit.html").exists()
 
 
-def lending(before, after, worst, search, changes, **_):
-    assert before.set_index("group").loc["Black", "impact_ratio_high"] < 0.8
-    assert after["impact_ratio"].min() >= worst > 0.8
-    assert search.best_unfairness_ <= search.max_unfairness
-    assert changes.min() >= 0 < changes.max()
+def lending(before, report, ratios, race, people_test, risk, cut_off, **_):
+    assert list(before.budget["verdict"]) == ["holds", "fails"]
+    assert set(report.budget["verdict"]) == {"holds"}
+    assert ratios[0.2] < 0.8 < ratios[0.7]
+    approved = pd.Series(risk < cut_off).groupby(race[people_test.index]).mean()
+    assert approved.min() / approved.max() > 0.8  # by the true race, which the lender never saw
 
 
-def insurance(before, after, search, rates, balance, **_):
+def insurance(search, report, rates, relativities, balance, **_):
     assert search.certified_
-    assert after[1] < search.max_unfairness < before[1] / 2
-    assert 0 < after[0] < before[0]
-    assert list(np.sign(rates["fair"] - rates["observed"]).iloc[[0, -1]]) == [-1, 1]
+    assert report.budget["value"].item() < search.max_unfairness
+    assert list(np.sign(rates["calibration_gap"]).iloc[[0, -1]]) == [-1, 1]
+    before, after = relativities.loc["licence_decades"]
+    assert before < 1 < after
     assert balance == pytest.approx(1, abs=0.05)
 
 
-def pay(before, after, mistake, **_):
-    assert after["gap within"] < before["gap within"] / 3
-    assert after["spread"] > 0.9 * before["spread"]
-    assert mistake["spread"] < 0.3 * before["spread"]
-    assert mistake["R2"] < after["R2"] - 0.2
+def pay(by_sex, by_both, **_):
+    gap = by_sex[by_sex["group"] == "female"]["percent"]
+    assert gap["ordinary"] == pytest.approx(gap["paid"], abs=1)
+    assert gap["ordinary"] < -6 < -2.5 < gap["fair"]
+    assert by_both["by sex"].min() < by_both["crossed"].min()
 
 
 def search(search, **_):
@@ -66,20 +63,27 @@ CLAIMS = {
 }
 
 
-def verdicts(output):
-    """Return the part of an output that does not vary with the machine."""
-    return bool(output), re.findall(r"FairnessWarning|True|False", output or "")
+def assert_shown(printed, shown):
+    """Verdicts must agree, and each decimal figure to within what varies with the machine."""
+    words = r"FairnessWarning|True|False|holds|fails|undecided"
+    assert re.findall(words, printed) == re.findall(words, shown)
+    assert bool(printed) == bool(shown)
+    found, expected = (list(map(float, NUMBER.findall(text))) for text in (printed, shown))
+    assert found == pytest.approx(expected, rel=0.1, abs=0.03)
 
 
 @pytest.mark.parametrize(
     "page", [pytest.param(page, marks=[pytest.mark.slow] * (page in SLOW)) for page in PAGES]
 )
 def test_page(page, tmp_path, monkeypatch):
+    if page == "training":
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     variables = {}
     with threadpool_limits(1, "openmp"):  # LightGBM's threads crawl beside other tests
         outputs = list(run(page, variables))
-    assert [*map(verdicts, outputs)] == [verdicts(block["shown"]) for block in blocks(page)]
+    for printed, block in zip(outputs, blocks(page), strict=True):
+        assert_shown(printed, block["shown"] or "")
     if page in CLAIMS:
         CLAIMS[page](**variables)
 
@@ -91,8 +95,8 @@ def test_the_example_programs_are_the_readmes_blocks():
 
 
 @pytest.mark.slow
-def test_the_grid_search_example_needs_no_extras():
-    blocked = dict.fromkeys(["lightgbm", "matplotlib", "skl2onnx"])
+def test_the_grid_search_example_imports_only_what_it_uses():
+    blocked = dict.fromkeys(["jinja2", "lightgbm", "matplotlib", "skl2onnx"])
     program = (ROOT / "docs/examples/grid_search.py").read_text("utf-8")
     code = f"import sys; sys.modules.update({blocked})\n{program}"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
@@ -112,3 +116,10 @@ def test_every_size_limit_is_listed():
     page = (ROOT / "docs/inputs.md").read_text("utf-8")
     for name, limit in LIMITS.items():
         assert re.search(rf"^\| `{name}` \| {limit:,}(?!,?\d)", page, re.M), name
+
+
+def test_signatures_are_readable_in_help():
+    for module in fairipm, fairipm.audit, fairipm.metrics, fairipm.plot, fairipm.penalty:
+        for name in module.__all__:
+            text = pydoc.render_doc(getattr(module, name))
+            assert "_SupportsArray" not in text, name

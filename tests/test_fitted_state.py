@@ -58,7 +58,7 @@ def target_of(model):
 def behaviour(model, y):
     methods = [m for m in ("predict", "predict_proba", "decision_function") if hasattr(model, m)]
     scorers = (
-        make_fairness_scorer("ratio", threshold=0.5),
+        make_fairness_scorer("ratio", threshold=float(np.mean(y))),
         make_fairness_scorer(criterion="risk_parity"),
     )
     return [

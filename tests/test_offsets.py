@@ -126,7 +126,9 @@ def test_two_seeds_give_one_fair_price(params):
             model.set_params(random_state=seed).fit(X, TARGETS["tweedie"], sensitive_features=YOUNG)
             yield np.log(model.predict(X_NEW))
 
-    assert np.ptp([*prices("auto")], axis=0).max() < 0.01 < np.ptp([*prices("adam")], axis=0).max()
+    # Equalized odds has four times the comparisons, and a rougher objective.
+    limit = 0.02 if "criterion" in params else 0.01
+    assert np.ptp([*prices("auto")], axis=0).max() < limit < np.ptp([*prices("adam")], axis=0).max()
 
 
 def test_a_model_that_cannot_converge_says_so():

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 from sklearn.model_selection import train_test_split
 
-from fairipm import FairBoostingClassifier, FairSearchCV
+from fairipm import FairBoostingClassifier
 from fairipm.audit import AuditReport
-from fairipm.metrics import kolmogorov_unfairness
+from fairipm.metrics import make_fairness_scorer
 
 # Made-up applicants. The model never sees sex, but income and job give it away.
 rng, n = np.random.default_rng(0), 20_000
@@ -17,13 +17,15 @@ repaid = 3 * (np.log(income) - 10) - 6 * debt + rng.logistic(size=n) > 0
 X = pd.DataFrame({"income": income, "debt": debt, "job": job})
 X, X_test, y, y_test, sex, sex_test = train_test_split(X, repaid, sex, random_state=0)
 
-ordinary = FairBoostingClassifier(fairness_weight=0).fit(X, y)
-search = FairSearchCV(FairBoostingClassifier(random_state=0), max_unfairness=0.05, cv=3)
-search.fit(X, y, sensitive_features=sex)
+# The four-fifths rule, when 50% to 70% are approved, is a budget of 0.2. Train with a margin.
+rule = make_fairness_scorer("ratio", selection_rate=(0.5, 0.7))
+fair = FairBoostingClassifier(max_unfairness=0.1, metric=rule, random_state=0)
+fair.fit(X, y, sensitive_features=sex)
 
-for name, model in {"ordinary": ordinary, "fair": search}.items():
-    gap = kolmogorov_unfairness(y_test, model.predict_proba(X_test), sensitive_features=sex_test)
-    print(f"{name}: test accuracy {model.score(X_test, y_test):.3f}, unfairness {gap:.3f}")
-
-AuditReport.from_estimator(search, X_test, y_test, sensitive_features=sex_test).save("audit.html")
-print("Saved audit.html")
+in_use = FairBoostingClassifier(fairness_weight=0).fit(X, y)
+report = AuditReport.from_estimator(
+    fair, X_test, y_test, sensitive_features=sex_test, max_unfairness=0.2, baseline=in_use
+)
+report.save("audit.html")
+print(report.comparison[["measure", "baseline", "model"]].round(3).to_string(index=False))
+print("The rule", report.budget["verdict"].item())

@@ -54,7 +54,9 @@ def _column(column: nw.Series) -> Any:
 
 
 def count_rows(values: Any) -> int:
-    return values.shape[0] if hasattr(values, "shape") else len(values)
+    if hasattr(values, "shape"):
+        return values.shape[0]
+    return len(values if hasattr(values, "__len__") else np.asarray(values))
 
 
 def take_rows(values: Any, rows: np.ndarray) -> Any:

@@ -59,7 +59,7 @@ class Finisher:
             return value, (gradient @ whitening.T).ravel()
 
         # The penalty's slope jumps a little at each row, so its gradient never quite vanishes.
-        tolerance = 1e-14 if grids is None else 1e-11
+        tolerance = 1e-14 if grids is None else 1e-10
         options = {"maxiter": _MOST_ITERATIONS, "maxcor": 30, "ftol": tolerance, "gtol": 1e-7}
         result = optimize.minimize(
             objective, np.zeros(start.size), jac=True, method="L-BFGS-B", options=options

@@ -16,9 +16,10 @@ from sklearn.model_selection import (
     check_cv,
 )
 from sklearn.utils import indexable
+from sklearn.utils.validation import column_or_1d
 
 from fairipm._data.attributes import EncodedGroups
-from fairipm._data.checks import check_count, check_length, check_values
+from fairipm._data.checks import as_array, check_count, check_length, check_values
 from fairipm._data.frames import count_rows, take_rows
 from fairipm._data.metadata import Metadata, drop_weightless
 
@@ -44,8 +45,10 @@ class Data:
         if y is None:
             raise ValueError("The search requires y to be passed, but the target y is None.")
         (X,) = indexable(X)
-        target = check_values("y", y)
+        target = check_values("y", column_or_1d(as_array(y), warn=True))
         check_length("y", len(target), count_rows(X))
+        if len(target) == 1:
+            raise ValueError("A search needs rows for its folds, but got 1 sample.")
         metadata = metadata.as_tables(len(target))
         if isinstance(X, pd.DataFrame | pd.Series):
             tables = metadata.without(["sample_weight"]).given()

@@ -180,8 +180,8 @@ class BudgetRun:
                     alone = self._rule.unfairness(self._ground.start)[index]
                     advice = offset_is_unfair(alone) if alone > budget else advice
                 warn(
-                    f"{MISSED_IN_TRAINING} of {budget:.3g} for {name!r}: the "
-                    f"unfairness is {value:.3g}. {advice}"
+                    f"{MISSED_IN_TRAINING} of {budget:g} for {name!r}: the "
+                    f"unfairness is {value:.4g}. {advice}"
                 )
 
     def _binding(self) -> dict[str, list[Any]]:

@@ -1,5 +1,7 @@
 """A table with a row for each group."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Every distance at once, with error bars."""
 
+from __future__ import annotations
+
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike

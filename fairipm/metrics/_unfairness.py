@@ -1,5 +1,7 @@
 """The metrics. Each is the worst over attributes, pairs of groups, strata and classes."""
 
+from __future__ import annotations
+
 from typing import Literal
 
 from numpy.typing import ArrayLike

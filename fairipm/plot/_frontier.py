@@ -1,5 +1,7 @@
 """A search's candidates: score against unfairness."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -89,7 +91,7 @@ class FrontierDisplay:
         groups: ArrayLike | None = None,
         score: str | None = None,
         unfairness: str | None = None,
-        ax: "Axes | None" = None,
+        ax: Axes | None = None,
     ) -> Self:
         """Plot a fitted `FairSearchCV`, `GridSearchCV` or `RandomizedSearchCV`.
 
@@ -119,7 +121,7 @@ class FrontierDisplay:
             arguments["noise_floor"] = mean_fold_noise_floor(search, scorer, data)
         return cls(**arguments).plot(ax=ax)
 
-    def plot(self, ax: "Axes | None" = None) -> Self:
+    def plot(self, ax: Axes | None = None) -> Self:
         """Draw on `ax`, or else on a new figure."""
         if ax is None:
             _, ax = pyplot().subplots(layout="constrained")

@@ -1,5 +1,7 @@
 """Each group's distribution of scores."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, Self
@@ -78,7 +80,7 @@ class GroupCDFDisplay:
         control_features: Columns | None = None,
         grouping: Grouping | None = None,
         sample_weight: ArrayLike | None = None,
-        ax: "Axes | ArrayLike | None" = None,
+        ax: Axes | ArrayLike | None = None,
         **params: object,
     ) -> Self:
         """Plot any model's predictions. The arguments are those of `kolmogorov_unfairness`."""
@@ -103,7 +105,7 @@ class GroupCDFDisplay:
         grouping: Grouping | None = None,
         sample_weight: ArrayLike | None = None,
         response_method: ResponseMethod = "auto",
-        ax: "Axes | ArrayLike | None" = None,
+        ax: Axes | ArrayLike | None = None,
         **params: object,
     ) -> Self:
         """Plot a fitted estimator's scores on `X`: its probabilities, if it has them."""
@@ -117,7 +119,7 @@ class GroupCDFDisplay:
         )
         return cls(**_arguments(scorer.compare(estimator, X, y, metadata))).plot(ax=ax)
 
-    def plot(self, ax: "Axes | ArrayLike | None" = None) -> Self:
+    def plot(self, ax: Axes | ArrayLike | None = None) -> Self:
         """Draw on `ax`, which holds one Axes a panel, or else on a new figure."""
         plt, n_panels = pyplot(), len(self.curves)
         legends = self._legends()

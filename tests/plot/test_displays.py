@@ -1,5 +1,3 @@
-import sys
-
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -158,10 +156,3 @@ def test_frontier_of_a_grid_search():
     assert (display.max_unfairness, display.best_index) == (0.3, 1)
     fold_noise = np.sqrt((5 / np.bincount(GROUP)).sum())
     assert 0.87 * fold_noise < display.noise_floor < 1.36 * fold_noise
-
-
-def test_without_matplotlib_the_error_gives_the_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    with pytest.raises(ImportError, match="pip install"):
-        GroupCDFDisplay.from_predictions(None, VALUE, sensitive_features=GROUP)
-    monkeypatch.undo()

@@ -231,7 +231,11 @@ def test_a_search_tightens_the_budget_until_it_holds_on_new_rows(level):
     metric = rule("ratio", selection_rate=(0.4, 0.7))
     model = FairBoostingClassifier(max_unfairness=0.2, metric=metric, **QUICK)
     search = FairSearchCV(
-        make_pipeline(StandardScaler(), model), scoring="roc_auc", cv=3, confidence_level=level
+        make_pipeline(StandardScaler(), model),
+        scoring="roc_auc",
+        cv=3,
+        confidence_level=level,
+        random_state=0,
     )
     results = search.fit(TRAIN["X"], TRAIN["label"], sensitive_features=TRAIN["sex"]).cv_results_
     assert results["max_unfairness"][0] == np.inf
