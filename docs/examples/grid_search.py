@@ -1,4 +1,4 @@
-"""Choose λ with scikit-learn's own search. This needs none of the extras."""
+"""Choose λ with scikit-learn's own search."""
 
 import sklearn
 from sklearn.model_selection import GridSearchCV

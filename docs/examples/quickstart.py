@@ -10,7 +10,7 @@ from fairipm.metrics import make_fairness_scorer
 
 # Made-up applicants. The model never sees sex, but income and job give it away.
 rng, n = np.random.default_rng(0), 20_000
-sex = rng.choice(["female", "male"], n)
+sex = pd.Series(rng.choice(["female", "male"], n), name="sex")
 income, debt = rng.lognormal(10.4 + 0.3 * (sex == "male"), 0.4), rng.beta(2, 5, n)
 job = np.where(rng.random(n) < 0.25 + 0.5 * (sex == "male"), "trade", "office")
 repaid = 3 * (np.log(income) - 10) - 6 * debt + rng.logistic(size=n) > 0
@@ -23,9 +23,8 @@ fair = FairBoostingClassifier(max_unfairness=0.1, metric=rule, random_state=0)
 fair.fit(X, y, sensitive_features=sex)
 
 in_use = FairBoostingClassifier(fairness_weight=0).fit(X, y)
-report = AuditReport.from_estimator(
-    fair, X_test, y_test, sensitive_features=sex_test, max_unfairness=0.2, baseline=in_use
-)
+question = {"sensitive_features": sex_test, "max_unfairness": 0.2, "baseline": in_use}
+report = AuditReport.from_estimator(fair, X_test, y_test, **question, random_state=0)
 report.save("audit.html")
 print(report.comparison[["measure", "baseline", "model"]].round(3).to_string(index=False))
 print("The rule", report.budget["verdict"].item())
