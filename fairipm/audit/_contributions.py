@@ -24,8 +24,8 @@ from fairipm.metrics._comparison import Comparison
 
 _MOST_VALUES = 10**8
 # SHAP takes about this many steps in ten seconds. A row takes its trees' leaves times their depth².
-_SHAP_STEPS = 4 * 10**9
-_FEWEST_EXPLAINED = 5000
+_SHAP_STEPS = 6 * 10**8
+_FEWEST_EXPLAINED = 2000
 
 
 def read_contributions(contributions: Any) -> pd.DataFrame:

@@ -22,6 +22,7 @@ _RISK_FOR_CUTS = 0.2
 # The steps in which two groups share the risk, and the counts at which their limits are tabulated.
 # Both round outward, so the coarse choice, for many pairs, is only less tight.
 _FINE, _COARSE = (24, 2000), (8, 400)
+_MOST_FINE_PAIRS, _MOST_FINE_PAIRS_IN_ALL = 12, 100
 
 
 class Limits(NamedTuple):
@@ -38,10 +39,13 @@ class Limits(NamedTuple):
         return 1 - self.upper(self.size - counts)
 
 
-def upper_bounds(comparison: Comparison, decision: Decision | None, level: float) -> np.ndarray:
+def upper_bounds(
+    comparison: Comparison, decision: Decision | None, level: float, n_calls: int = 1
+) -> np.ndarray:
     """Bound each attribute's Kolmogorov unfairness or, given a decision, its ratio unfairness.
 
     The rows must be independent and unweighted, and the model must not depend on them.
+    `n_calls` is the number of such bounds that the caller needs, since many are made more coarsely.
     """
     risk, cuts = 1 - level, None
     if decision is not None and decision.selection_rate is not None:
@@ -49,7 +53,8 @@ def upper_bounds(comparison: Comparison, decision: Decision | None, level: float
         risk *= 1 - _RISK_FOR_CUTS
     elif decision is not None:
         cuts = decision.cuts(comparison)
-    is_fine = sum(len(panel.pairs[0]) for panel in comparison.panels if panel.column == 0) <= 12
+    n_pairs = sum(len(panel.pairs[0]) for panel in comparison.panels if panel.column == 0)
+    is_fine = n_pairs <= _MOST_FINE_PAIRS and n_pairs * n_calls <= _MOST_FINE_PAIRS_IN_ALL
     bounds = [_bound(panel, cuts, risk, is_fine) for panel in comparison.panels]
     return comparison.by_attribute(np.array(bounds))
 

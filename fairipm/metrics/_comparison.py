@@ -157,6 +157,7 @@ def _panels(all_terms: list[Terms], values: np.ndarray, names: list[str]) -> lis
                 attribute=index,
                 stratum=stratum,
                 column=column,
+                is_only_column=len(names) == 1,
                 rows=rows,
                 values=take(values[:, column], rows),
                 title=prefix + terms.stratum_names[stratum] + name,

@@ -18,6 +18,7 @@ class Panel:
     attribute: int
     stratum: int
     column: int
+    is_only_column: bool
     rows: np.ndarray
     values: np.ndarray
     title: str
@@ -49,9 +50,14 @@ class Panel:
         return (codes if compared.all() else (np.cumsum(compared) - 1)[codes]).astype(np.uint8)
 
     @cached_property
+    def sizes(self) -> np.ndarray:
+        """Each group's number of rows. Not for estimated groups."""
+        return self.terms.size[self.stratum, self.groups].astype(int)
+
+    @cached_property
     def by_group(self) -> list[np.ndarray]:
         """Each group's positions among the rows. Not for estimated groups."""
-        stops = np.cumsum(self.terms.size[self.stratum, self.groups].astype(int))
+        stops = np.cumsum(self.sizes)
         return np.split(np.argsort(self.members, kind="stable"), stops[:-1])
 
     @cached_property

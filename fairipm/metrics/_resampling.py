@@ -1,7 +1,8 @@
 """Permutation and bootstrap draws of a panel's statistics, for all pairs of groups at once.
 
 A draw needs only each group's CDF on a grid, so its cost is linear in the rows. With few distinct
-values the grid holds them all, and nothing is approximated.
+values the grid holds them all, and nothing is approximated. A large panel is first reduced to
+histograms, from which each draw is much cheaper.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,10 @@ from fairipm.metrics._binomial import lower_limit, upper_limit
 from fairipm.metrics._comparison import Comparison
 from fairipm.metrics._measures import Grid, Measure, Statistic
 from fairipm.metrics._panel import Panel
+
+# Histograms pay from this many rows for each group. With more groups, they take too much memory.
+_MANY_ROWS, _FEW_GROUPS = 10_000, 16
+_N_BUCKETS = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +54,12 @@ class Resampler:
         self._blocks = None if adjustment is None else adjustment.block[panel.rows]
         self.cdfs = self._cdfs(self._bins[None])
         self._at_once = max(1, 2**19 // max(len(panel.values), self.cdfs.size * 4, n_pairs * 8))
+        n_groups = len(panel.groups)
+        self._is_large = (
+            adjustment is None
+            and n_groups <= _FEW_GROUPS
+            and len(panel.values) >= _MANY_ROWS * n_groups
+        )
 
     @property
     def pooled(self) -> np.ndarray:
@@ -66,7 +77,11 @@ class Resampler:
 
         A weight stays with its group, since a group's weights decide how noisy its CDF is.
         """
-        rng = np.random.default_rng([*self._seed, 0])
+        rng, panel = np.random.default_rng([*self._seed, 0]), self._panel
+        are_rows_alike = panel.weights is None and panel.terms.membership is None
+        if self._is_large and are_rows_alike and panel.is_only_column:
+            yield from (self._dealt(rng)[None] for _ in range(n_resamples))
+            return
         for n_draws in self._batches(n_resamples):
             if self._blocks is None:
                 yield self._cdfs(rng.permuted(np.tile(self._bins, (n_draws, 1)), axis=1))
@@ -76,9 +91,22 @@ class Resampler:
             bins[:, np.argsort(self._blocks, kind="stable")] = self._bins[order]
             yield self._cdfs(bins)
 
+    def _dealt(self, rng: np.random.Generator) -> np.ndarray:
+        """Shuffle without the rows: each group in turn draws its counts from what is left."""
+        left, sizes = np.bincount(self._bins, minlength=len(self.grid.tops)), self._panel.sizes
+        counts = []
+        for size in sizes:
+            counts.append(rng.multivariate_hypergeometric(left, size))
+            left = left - counts[-1]
+        return np.cumsum(counts, axis=1) / sizes[:, None]
+
     def errors(self, n_resamples: int) -> Iterator[np.ndarray]:
         """Yield the CDFs' sampling errors, by giving each row a normal multiplier."""
         rng, widening = np.random.default_rng([*self._seed, 1]), self._widening()
+        if self._is_large:
+            for sums in self._bucketed_sums(rng, n_resamples):
+                yield (sums - self.cdfs * sums[..., -1:]) * widening
+            return
         for n_draws in self._batches(n_resamples):
             multipliers = rng.standard_normal((n_draws, len(self._bins)), dtype=np.float32)
             if self._blocks is not None:
@@ -86,6 +114,18 @@ class Resampler:
                 continue
             sums = self._sums(np.broadcast_to(self._bins, multipliers.shape), multipliers)
             yield (sums - self.cdfs * sums[..., -1:]) * widening
+
+    def _bucketed_sums(self, rng: np.random.Generator, n_resamples: int) -> Iterator[np.ndarray]:
+        """Let the rows of a random bucket share a multiplier, each with a random sign.
+
+        The signs keep the covariance unbiased, and the rows are summed only once.
+        """
+        n_rows = len(self._bins)
+        buckets, signs = rng.integers(_N_BUCKETS, size=n_rows), rng.choice([-1.0, 1.0], n_rows)
+        histograms = self._histograms(self._bins, signs, buckets, _N_BUCKETS)
+        multipliers = rng.standard_normal((n_resamples, _N_BUCKETS))
+        for some in np.array_split(multipliers, 1 + n_resamples // 32):
+            yield np.tensordot(some, histograms, axes=1).cumsum(axis=-1)
 
     def _adjusted_errors(self, multipliers: np.ndarray) -> np.ndarray:
         """A row errs only by how far it lies from the others of its control level."""
@@ -136,20 +176,27 @@ class Resampler:
         return sums / sums[..., -1:]  # shares sum to 1 only up to rounding, which would be a gap
 
     def _sums(self, bins: np.ndarray, multipliers: np.ndarray) -> np.ndarray:
-        panel, n_draws = self._panel, len(bins)
+        draws = np.arange(len(bins))[:, None]
+        return self._histograms(bins, multipliers, draws, len(bins)).cumsum(axis=-1)
+
+    def _histograms(
+        self, bins: np.ndarray, multipliers: np.ndarray, layers: np.ndarray, n_layers: int
+    ) -> np.ndarray:
+        """Add each row's share, times its multiplier, into an array of (layers, groups, bins)."""
+        panel = self._panel
         n_groups, n_bins = len(panel.groups), len(self.grid.tops)
-        keys = bins + (np.arange(n_draws) * n_groups * n_bins)[:, None]
+        keys = bins + layers * (n_groups * n_bins)
 
         def histogram(groups: np.ndarray | int, shares: np.ndarray) -> np.ndarray:
             weights = np.broadcast_to(multipliers * shares, keys.shape).ravel()
             cells = keys + np.multiply(groups, n_bins, dtype=np.intp)
-            return np.bincount(cells.ravel(), weights, n_draws * n_groups * n_bins)
+            return np.bincount(cells.ravel(), weights, n_layers * n_groups * n_bins)
 
         if panel.terms.membership is None:
             total = histogram(panel.members, panel.shares)
         else:
-            total = np.sum([histogram(*each) for each in enumerate(panel.shares)], axis=0)
-        return total.reshape(n_draws, n_groups, n_bins).cumsum(axis=-1)
+            total = sum(histogram(*each) for each in enumerate(panel.shares))
+        return np.reshape(total, (n_layers, n_groups, n_bins))
 
 
 def has_uneven_weights(comparison: Comparison) -> bool:

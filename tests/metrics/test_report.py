@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 from fairipm import FairnessWarning, Grouping
-from fairipm.metrics import unfairness_report
+from fairipm.metrics import _resampling, unfairness_report
 from fairipm.metrics._resampling import critical_value
 from tests.helpers import METRICS, toy
 
@@ -172,3 +172,19 @@ def test_the_mean_over_many_small_levels_is_not_mistaken_for_a_gap():
     assert (fair["p_value"] > 0.05).all()
     low, high = unfair.loc["kolmogorov", ["ci_low", "ci_high"]]
     assert 0 < low < 2 * stats.norm.cdf(0.75) - 1 < high
+
+
+@pytest.mark.parametrize("kind", ["smooth", "rare", "weighted"])
+def test_draws_from_histograms_match_draws_from_rows(kind, monkeypatch):
+    rng = np.random.default_rng(0)
+    group, scores = rng.choice(3, 3000, p=[0.7, 0.28, 0.02]), rng.normal(size=3000)
+    scores = (scores > 2.3) * 1 if kind == "rare" else scores + 0.3 * group
+    options = {"sensitive_features": group, "n_resamples": 1000, "random_state": 0}
+    options["sample_weight"] = rng.lognormal(0, 0.5, 3000) if kind == "weighted" else None
+    by_rows = unfairness_report(None, scores, **options)
+    monkeypatch.setattr(_resampling, "_MANY_ROWS", 1)
+    by_histograms = unfairness_report(None, scores, **options)
+    assert not by_rows.equals(by_histograms)
+    for column in "ci_high", "noise_floor":
+        np.testing.assert_allclose(by_histograms[column], by_rows[column], rtol=0.1)
+    np.testing.assert_allclose(by_histograms["p_value"], by_rows["p_value"], atol=0.06)
