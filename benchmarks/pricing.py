@@ -78,7 +78,9 @@ def postcodes(n_levels, skew, sizes):
         level = rng.choice(n_levels, n_rows, p=frequency / frequency.sum())
         group, x = rng.random(n_rows) < share[level], rng.normal(size=n_rows)
         y = 0.9 * x + effect[level] + 0.5 * group - 0.3 + rng.logistic(size=n_rows) > 0
-        yield tasks.Rows(pd.DataFrame({"x": x, "postcode": level.astype(str)}), y, group)
+        yield tasks.Rows(
+            pd.DataFrame({"x": x, "postcode": np.char.add("p", level.astype(str))}), y, group
+        )
 
 
 def postcode_search(n_levels, skew, n_rows):

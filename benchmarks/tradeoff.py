@@ -125,7 +125,8 @@ def run(output):
             results = {m: swept(m, task, aware, seeds) for m in methods if applies(m, task, aware)}
             curves = {m: curve for m, (curve, _) in results.items()}
             title = f"{task}, {setting}"
-            times[title] = {m: f"{seconds:.2f}" for m, (_, seconds) in results.items()}
+            if task == "adult" or output.quick:
+                times[title] = {m: f"{seconds:.2f}" for m, (_, seconds) in results.items()}
             areas.setdefault(
                 title, {m: f"{area(c[measure], c['score']):.3f}" for m, c in curves.items()}
             )

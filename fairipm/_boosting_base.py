@@ -18,8 +18,8 @@ from fairipm._trainer import Trainer
 from fairipm._trees import backend, export
 from fairipm._trees.budget import BudgetTrainer
 from fairipm._trees.constraints import Constraints, read_interactions, read_monotonic
+from fairipm._trees.context import TreeContext
 from fairipm._trees.fit import PenaltyTrainer
-from fairipm._trees.ground import Ground
 from fairipm._trees.settings import TreeSettings
 from fairipm._trees.table import Schema, as_features, encode, learn
 from fairipm._types import Budget, MatrixLike
@@ -102,7 +102,7 @@ class BoostingEstimator(FairEstimator):
 
     def _make_trainer(self, problem: Problem, part: Part | None) -> Trainer:
         interactions = read_interactions(self.interaction_cst, self._column_names())
-        ground = Ground(
+        context = TreeContext(
             problem,
             self._objective(),
             self._settings(),
@@ -113,8 +113,8 @@ class BoostingEstimator(FairEstimator):
         for name in "training_unfairness_", "_binding":  # of an earlier fit
             self.__dict__.pop(name, None)
         if self.max_unfairness is None:
-            return PenaltyTrainer(ground)
-        return BudgetTrainer(ground, self._specification())
+            return PenaltyTrainer(context)
+        return BudgetTrainer(context, self._specification())
 
     def _forward(self, X: Any) -> np.ndarray:
         return backend.raw_output(self.booster_, X, backend.count_threads(self.n_jobs, X))

@@ -115,7 +115,8 @@ class NetworkEstimator(FairEstimator):
 
         self._check_params()
         check_alignment(X=X, y=y, **metadata.given())
-        fresh, grouping = not self.__sklearn_is_fitted__(), check_grouping(self.grouping)
+        fresh = not self.__sklearn_is_fitted__()
+        grouping = check_grouping(self.grouping)
         if not fresh:
             self._check_unchanged(group_labels)
         self._trained_as = self._current_settings() | self._structure()

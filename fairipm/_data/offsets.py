@@ -73,5 +73,6 @@ def _is_factor(offset: np.ndarray, mean_target: float) -> bool:
     if offset.min() <= 0:
         return False
     typical = np.median(offset)
-    as_log, as_amount = abs(typical - np.log(mean_target)), abs(np.log(typical / mean_target))
+    as_log = abs(typical - np.log(mean_target))
+    as_amount = abs(np.log(typical / mean_target))
     return as_log > min(as_amount, 0.5) and (offset.min() <= 1 or as_amount < 0.7)

@@ -83,10 +83,8 @@ class Finisher:
         slopes = first * self._shares
         if grids is not None and self._objective.penalise_loss:
             penalty, in_losses = self._penalty.on_grids(losses[None], grids)
-            value, slopes = (
-                value + fairness_weight * penalty,
-                slopes + fairness_weight * in_losses * first,
-            )
+            value = value + fairness_weight * penalty
+            slopes = slopes + fairness_weight * in_losses * first
         elif grids is not None:
             penalty, in_scores = self._penalty.on_grids(scores, grids)
             value += fairness_weight * penalty

@@ -156,7 +156,8 @@ class Stream(NamedTuple):
         )
 
     def _empty(self, layers: list[Layer], X: Any) -> dict[str, Any]:
-        state, recent = initial_state(layers, self.settings.optimiser), np.zeros(stream.WINDOW, int)
+        state = initial_state(layers, self.settings.optimiser)
+        recent = np.zeros(stream.WINDOW, int)
         nobody = Waiting(X[:0].copy(), np.zeros(0, np.float32), np.zeros(0, int), None)
         saved = _saved(state, recent, nobody)
         return {"stream": saved, "loss_curve_": [], "penalty_curve_": [], "n_iter_": 0}

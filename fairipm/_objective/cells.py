@@ -11,8 +11,8 @@ from fairipm._data.terms import Terms
 _ROWS_AT_ONCE = 2**17
 
 
-class _Layer(NamedTuple):
-    """Gives each row a share of one cell. Known groups need one layer, and others one a group."""
+class _Membership(NamedTuple):
+    """Gives each row a share of one cell. Known groups need one, and others one for each group."""
 
     cell: np.ndarray | int  # one past the last cell for a row that is in none
     shares: np.ndarray | None  # None if a cell's rows have equal shares
@@ -38,16 +38,16 @@ class Cells:
             self.reference = self._index[self.stratum, terms.attribute.reference]
         self._per_row = 1 / terms.size[self.stratum, self.group, None]
 
-        self._layers = self._carriers = self._own_layers()
+        self._memberships = self._carriers = self._own_memberships()
         carriers = None
         if expected is not None:
             carriers = _expected_shares(terms, expected)
         elif terms.membership is not None:
-            carriers = np.array([layer.shares for layer in self._layers])
+            carriers = np.array([each.shares for each in self._memberships])
         if carriers is not None:
             # A family's witnesses sum to zero, which saves looking up the first.
             self._carriers = [
-                _Layer(self._cell_of(group), carriers[group] - carriers[0])
+                _Membership(self._cell_of(group), carriers[group] - carriers[0])
                 for group in range(1, terms.n_groups)
             ]
 
@@ -60,12 +60,12 @@ class Cells:
     ) -> np.ndarray:
         """Return each cell's distribution over the bins, with each row's share times its factor."""
         table = np.zeros((self.size + 1) * n_bins)
-        for rows, keys, shares in self._pieces(self._layers, codes, n_bins):
+        for rows, keys, shares in self._pieces(self._memberships, codes, n_bins):
             if factors is not None:
                 shares = factors[rows] if shares is None else shares * factors[rows]
             table += np.bincount(keys, shares, len(table))
         table = table.reshape(-1, n_bins)[:-1]
-        return table * self._per_row if self._layers[0].shares is None else table
+        return table * self._per_row if self._memberships[0].shares is None else table
 
     def add_slopes(self, witness: np.ndarray, codes: np.ndarray, slopes: np.ndarray) -> None:
         """Add to each row its share of each cell times that cell's witness at the row's bin."""
@@ -78,12 +78,12 @@ class Cells:
             slopes[rows] += values
 
     def _pieces(
-        self, layers: list[_Layer], codes: np.ndarray, n_bins: int
+        self, memberships: list[_Membership], codes: np.ndarray, n_bins: int
     ) -> Iterator[tuple[slice, np.ndarray, np.ndarray | None]]:
         step = max(_ROWS_AT_ONCE, self.size * n_bins)
         for first in range(0, len(codes), step):
             rows = slice(first, first + step)
-            for cell, shares in layers:
+            for cell, shares in memberships:
                 start = (cell if isinstance(cell, int) else cell[rows]) * n_bins
                 keys = (start + codes[rows]).astype(np.intp)
                 yield rows, keys, None if shares is None else shares[rows]
@@ -92,7 +92,7 @@ class Cells:
         stratum = self.terms.stratum
         return self._index[stratum, group] if stratum.any() else int(self._index[0, group])
 
-    def _own_layers(self) -> list[_Layer]:
+    def _own_memberships(self) -> list[_Membership]:
         terms = self.terms
         per_mass = np.append(1 / terms.mass[self.stratum, self.group], 0)
         weights = 1.0 if terms.weights is None else terms.weights
@@ -100,10 +100,10 @@ class Cells:
             codes = terms.attribute.codes
             cell = self._index[np.where(codes < 0, -1, terms.stratum), codes]
             shares = (weights * per_mass[cell]).astype(np.float32)
-            return [_Layer(cell, None if terms.weights is None else shares)]
+            return [_Membership(cell, None if terms.weights is None else shares)]
         cells = map(self._cell_of, range(terms.n_groups))
         return [
-            _Layer(cell, (weights * members * per_mass[cell]).astype(np.float32))
+            _Membership(cell, (weights * members * per_mass[cell]).astype(np.float32))
             for cell, members in zip(cells, terms.membership.T, strict=True)
         ]
 

@@ -72,7 +72,8 @@ class Penalty:
                     pull = -2 * below[:, :-1]
                 else:
                     potential = excess @ gram
-                    part, pull = (histograms * potential).sum(), np.diff(potential) / np.diff(grid)
+                    part = (histograms * potential).sum()
+                    pull = np.diff(potential) / np.diff(grid)
                 value += share * float(part)
                 cells.add_slopes(2 * share * pull, codes, column_slopes)
         return value, slopes

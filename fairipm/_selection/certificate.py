@@ -139,10 +139,9 @@ class Certifier:
 def _check_provable(evaluator: Evaluator) -> None:
     encoded, specification = evaluator.encoded, evaluator.specification
     provable = " and ".join(repr(name) for name, each in METRICS.items() if each.can_certify)
+    can_certify = metric_of(specification, "confidence_level").can_certify
     refused = {
-        f"the metric {specification.metric!r}: only {provable} have a bound": not metric_of(
-            specification, "confidence_level"
-        ).can_certify,
+        f"the metric {specification.metric!r}: only {provable} have a bound": not can_certify,
         "estimated groups, whose reading rests on an assumption": any(
             attribute.probabilities is not None for attribute in encoded.attributes
         ),

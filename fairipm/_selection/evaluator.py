@@ -125,7 +125,8 @@ class OwnEvaluator(Evaluator):
 def mean_fold_noise_floor(search: GridSearchCV, scorer: FairnessScorer, data: Data) -> float:
     """Return the noise floor of a scikit-learn search's unfairness, which is a mean over folds."""
     specification = resolve(describe(search.best_estimator_), scorer.settings)
-    evaluator, measure = Evaluator(specification, data, set()), measure_of(specification)
+    evaluator = Evaluator(specification, data, set())
+    measure = measure_of(specification)
     y_pred = evaluator.respond(search.best_estimator_, data.X, data.metadata)
     splitter = check_cv(search.cv, data.y, classifier=is_classifier(search))
     draws = [

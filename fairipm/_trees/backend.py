@@ -50,8 +50,8 @@ def _lightgbm() -> Any:
     except (ImportError, OSError) as error:  # an OSError means that OpenMP is missing
         raise ImportError(
             f"The boosting estimators need LightGBM, which could not be loaded ({error}). Install "
-            "it with `pip install lightgbm`. It also needs "
-            "OpenMP: `brew install libomp` on macOS, or `apt-get install libgomp1` on Debian."
+            "it with `pip install lightgbm`. It also needs OpenMP: `brew install libomp` on "
+            "macOS, or `apt-get install libgomp1` on Debian."
         ) from error
     return lightgbm
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from fairipm._objective.cells import Cells
 from fairipm._trainer import Tick
+from fairipm._trees.context import TreeContext
 from fairipm._trees.forest import Forest, Stage
-from fairipm._trees.ground import Ground
 from fairipm._trees.pulls import Histogram, Pull
 from fairipm._trees.rule import Reading, Rule
 from fairipm._types import Budget
@@ -40,30 +40,30 @@ class _Best(NamedTuple):
 class BudgetTrainer:
     stacks = False
 
-    def __init__(self, ground: Ground, specification: Specification) -> None:
-        if not ground.problem.terms:
+    def __init__(self, context: TreeContext, specification: Specification) -> None:
+        if not context.problem.terms:
             raise ValueError(
                 "max_unfairness needs sensitive_features: the groups to compare. Pass them to fit; "
                 "on a pipeline, turn metadata routing on, or prefix the step's name."
             )
-        self.ground, self.rule = ground, Rule(ground, specification)
+        self.context, self.rule = context, Rule(context, specification)
 
     def start(self, budgets: Sequence[Budget]) -> "BudgetRun":
         (budget,) = budgets
-        names = [terms.attribute.name for terms in self.ground.problem.terms]
+        names = [terms.attribute.name for terms in self.context.problem.terms]
         specification = replace(self.rule.specification, max_unfairness=budget)
         return BudgetRun(self, specification.budgets(names, finite=False))
 
     @cached_property
     def early(self) -> Ordinary:
-        return self._ordinary(int(_SHARED_ROUNDS * self.ground.n_rounds))
+        return self._ordinary(int(_SHARED_ROUNDS * self.context.n_rounds))
 
     @cached_property
     def final(self) -> Ordinary:
-        return self._ordinary(self.ground.n_rounds)
+        return self._ordinary(self.context.n_rounds)
 
     def _ordinary(self, n_rounds: int) -> Ordinary:
-        forest = Forest(self.ground, sees_groups=False)
+        forest = Forest(self.context, sees_groups=False)
         while forest.size < n_rounds:
             forest.grow(forest.point.loss_gradient)
         return Ordinary(forest.stage(), self.rule.unfairness(forest.point.raw))
@@ -72,7 +72,7 @@ class BudgetTrainer:
 class BudgetRun:
     def __init__(self, trainer: BudgetTrainer, budgets: np.ndarray) -> None:
         self._trainer, self._budgets = trainer, budgets
-        self._ground, self._rule = trainer.ground, trainer.rule
+        self._context, self._rule = trainer.context, trainer.rule
         self._is_over = np.zeros(len(budgets), dtype=bool)
         if np.isfinite(budgets).any():
             self._is_over = trainer.early.unfairness > _FAR_OVER * budgets
@@ -80,8 +80,8 @@ class BudgetRun:
             self._is_over = trainer.final.unfairness > budgets
         self._is_needed = bool(self._is_over.any())
         start = trainer.early if self._is_needed else trainer.final
-        self._forest = Forest(self._ground, sees_groups=self._is_needed, start=start.stage)
-        self.n_rounds, self._done = max(self._ground.n_rounds - self._forest.size, 1), 0
+        self._forest = Forest(self._context, sees_groups=self._is_needed, start=start.stage)
+        self.n_rounds, self._done = max(self._context.n_rounds - self._forest.size, 1), 0
         self._pulls: dict[int, list[Pull]] = {}  # by attribute, one for each reading
         self._best: _Best | None = None
 
@@ -93,13 +93,13 @@ class BudgetRun:
             tick(1 / self.n_rounds)
 
     def _gradient(self) -> np.ndarray:
-        ground, point = self._ground, self._forest.point
+        context, point = self._context, self._forest.point
         readings, gradient = self._rule.readings(point.raw), point.loss_gradient.copy()
         self._start_pulls(readings, point.raw)
         for index, reading in enumerate(readings):
             pulls, histogram = np.zeros(gradient.shape[1], np.float32), None
             if not self._rule.compares_means:
-                histogram = Histogram(reading, point.hessian, ground.weights, self._n_bins)
+                histogram = Histogram(reading, point.hessian, context.weights, self._n_bins)
             for own in self._pulls.values():
                 own[index].add(reading, histogram, point.hessian, pulls)
             gradient[reading.outputs] += pulls * reading.slopes
@@ -108,24 +108,24 @@ class BudgetRun:
 
     @cached_property
     def _n_bins(self) -> int:
-        terms = self._ground.problem.terms
+        terms = self._context.problem.terms
         n_cells = max(int(each.compared.sum()) for each in terms)
         return int(np.clip(max(len(terms[0].stratum), 2**17) // n_cells, 128, 1024))
 
     def _start_pulls(self, readings: list[Reading], raw: np.ndarray) -> None:
         """Take on the attributes that are over their budgets. Others' pulls can put one there."""
-        ground, is_over = self._ground, self._is_over
+        context, is_over = self._context, self._is_over
         is_idle = [k not in self._pulls and np.isfinite(b) for k, b in enumerate(self._budgets)]
         if any(is_idle) and self._done in {self.n_rounds * k // 5 for k in (1, 2, 3, 4)} - {0}:
             is_over = self._rule.unfairness(raw) > 0.9 * self._budgets
         for index in np.flatnonzero(is_over & is_idle).tolist():
-            cells = Cells(ground.problem.terms[index], ground.expected(index))
+            cells = Cells(context.problem.terms[index], context.expected(index))
             self._pulls[index] = [
                 Pull(
                     self._rule,
                     cells,
                     self._budgets[index],
-                    ground.learning_rate,
+                    context.learning_rate,
                     each.threshold is not None,
                     self.n_rounds - self._done,
                 )
@@ -147,22 +147,22 @@ class BudgetRun:
         if self._done < self.n_rounds:
             pass  # a callback asks for the model as it stands
         elif not binding["group"] and (self._trainer.final.unfairness <= self._budgets).all():
-            forest = Forest(self._ground, sees_groups=False)
+            forest = Forest(self._context, sees_groups=False)
             stage, unfairness = self._trainer.final
         elif self._best is not None and (unfairness > self._budgets).any():
             earlier = self._rule.unfairness(self._best.raw)
             if _misses(earlier, self._budgets) < _misses(unfairness, self._budgets):
                 stage, unfairness = stage.cut_to(self._best.n_rounds, self._best.raw), earlier
-        fitted, ground = forest.fitted(stage), self._ground
-        if ground.small_levels:
-            raw = (ground.output_of(fitted["booster_"]) - ground.center) / ground.scale
+        fitted, context = forest.fitted(stage), self._context
+        if context.small_levels:
+            raw = (context.output_of(fitted["booster_"]) - context.center) / context.scale
             unfairness = self._rule.unfairness(raw)
         if self._done == self.n_rounds:
             self._warn_of_misses(unfairness)
         return fitted | {"training_unfairness_": float(unfairness.max()), "binding": binding}
 
     def _warn_of_misses(self, unfairness: np.ndarray) -> None:
-        problem = self._ground.problem
+        problem = self._context.problem
         for index, terms in enumerate(problem.terms):
             name, value, budget = terms.attribute.name, unfairness[index], self._budgets[index]
             if np.isnan(value):
@@ -177,7 +177,7 @@ class BudgetRun:
                     "merge small groups, or add features that tell tied rows apart."
                 )
                 if problem.offset is not None:
-                    alone = self._rule.unfairness(self._ground.start)[index]
+                    alone = self._rule.unfairness(self._context.start)[index]
                     advice = offset_is_unfair(alone) if alone > budget else advice
                 warn(
                     f"{MISSED_IN_TRAINING} of {budget:g} for {name!r}: the "

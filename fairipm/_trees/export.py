@@ -27,7 +27,7 @@ class Encoding(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Columns:
+class ModelColumns:
     """What the finished model must know of its columns."""
 
     names: list[str]
@@ -43,7 +43,7 @@ def trees_of(text: str) -> list[str]:
 def standalone(
     text: str,
     trees: list[str],
-    columns: Columns,
+    columns: ModelColumns,
     *,
     objective: str,
     scale: float,
@@ -97,7 +97,7 @@ def reading_nan_as_zero(text: str) -> list[int]:
     return sorted(found)
 
 
-def _header(text: str, columns: Columns, objective: str) -> str:
+def _header(text: str, columns: ModelColumns, objective: str) -> str:
     title, lines = text.strip().split("\n", 1)
     header, n_columns = _parsed(lines), len(columns.names)
     ranges = header["feature_infos"].split()[:n_columns]
@@ -128,7 +128,7 @@ def _rescale(tree: Tree, scale: float, shift: float) -> None:
             tree[name] = " ".join(repr(float(v) * scale + shift) for v in tree[name].split())
 
 
-def _reroute(tree: Tree, columns: Columns, complete: set[int]) -> None:
+def _reroute(tree: Tree, columns: ModelColumns, complete: set[int]) -> None:
     """Split on the levels in place of their encodings, and give NaN a way in complete columns.
 
     LightGBM would read that NaN as 0. As in scikit-learn, it goes to the child with more rows.
@@ -165,8 +165,12 @@ def _reroute(tree: Tree, columns: Columns, complete: set[int]) -> None:
         n_words = n_levels // 32 + 1
         sets.append(list(struct.unpack(f"<{n_words}I", levels.to_bytes(4 * n_words, "little"))))
 
-    lists = {"split_feature": feature, "decision_type": kind, "left_child": left}
-    lists["right_child"] = right
+    lists = {
+        "split_feature": feature,
+        "decision_type": kind,
+        "left_child": left,
+        "right_child": right,
+    }
     if sets:
         lists["cat_boundaries"] = [0, *accumulate(map(len, sets))]
         lists["cat_threshold"] = [word for each in sets for word in each]

@@ -7,29 +7,29 @@ from fairipm._objective.kernels import KERNELS
 from fairipm._objective.penalty import Penalty
 from fairipm._trainer import Tick
 from fairipm._trees import steps
+from fairipm._trees.context import TreeContext
 from fairipm._trees.forest import Forest
-from fairipm._trees.ground import Ground
 
 
 class PenaltyTrainer:
     stacks = False
 
-    def __init__(self, ground: Ground) -> None:
-        self._ground = ground
+    def __init__(self, context: TreeContext) -> None:
+        self._context = context
 
     def start(self, fairness_weights: Sequence[float]) -> "PenaltyRun":
         (fairness_weight,) = fairness_weights
-        return PenaltyRun(self._ground, fairness_weight if self._ground.problem.terms else 0.0)
+        return PenaltyRun(self._context, fairness_weight if self._context.problem.terms else 0.0)
 
 
 class PenaltyRun:
-    def __init__(self, ground: Ground, fairness_weight: float) -> None:
-        self._fairness_weight, self.n_rounds = float(fairness_weight), ground.n_rounds
-        objective, terms, penalty = ground.objective, ground.problem.terms, None
+    def __init__(self, context: TreeContext, fairness_weight: float) -> None:
+        self._fairness_weight, self.n_rounds = float(fairness_weight), context.n_rounds
+        objective, terms, penalty = context.objective, context.problem.terms, None
         if terms:
-            expected = [ground.expected(k) for k in range(len(terms))] if fairness_weight else None
+            expected = [context.expected(k) for k in range(len(terms))] if fairness_weight else None
             penalty = Penalty(terms, objective.kernel, objective.bandwidth, expected)
-        self._forest = Forest(ground, sees_groups=fairness_weight > 0, penalty=penalty)
+        self._forest = Forest(context, sees_groups=fairness_weight > 0, penalty=penalty)
         self._steepness = KERNELS[objective.kernel].steepness(objective.bandwidth)
         self._damping = 1.0
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from fairipm._objective.penalty import Penalty
 from fairipm._trees import backend, export
+from fairipm._trees.context import TreeContext
 from fairipm._trees.gradient import Gradient
-from fairipm._trees.ground import Ground
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,21 +36,21 @@ class Forest:
 
     def __init__(
         self,
-        ground: Ground,
+        context: TreeContext,
         *,
         sees_groups: bool,
         penalty: Penalty | None = None,
         start: Stage | None = None,
     ) -> None:
-        self._ground, self._sees_groups = ground, sees_groups
-        self._start = start or Stage(trees=[], raw=ground.start, losses=[], penalties=[])
-        self._gradient = Gradient(ground.objective, ground.target, ground.weights, penalty)
+        self._context, self._sees_groups = context, sees_groups
+        self._start = start or Stage(trees=[], raw=context.start, losses=[], penalties=[])
+        self._gradient = Gradient(context.objective, context.target, context.weights, penalty)
         self.point = self._gradient.at(self._start.raw)
         self._losses, self._penalties = list(self._start.losses), list(self._start.penalties)
 
     @cached_property
     def _grower(self) -> backend.Grower:
-        return self._ground.grower(self._sees_groups)
+        return self._context.grower(self._sees_groups)
 
     @property
     def size(self) -> int:
@@ -76,9 +76,9 @@ class Forest:
 
     def fitted(self, stage: Stage) -> dict[str, Any]:
         """Return the fitted attributes of this forest at one of its stages."""
-        ground, header = self._ground, self._grower.header()
+        context, header = self._context, self._grower.header()
         return {
-            "booster_": ground.to_booster(header, stage.trees, stage.raw, self._sees_groups),
+            "booster_": context.to_booster(header, stage.trees, stage.raw, self._sees_groups),
             "loss_curve_": list(stage.losses),
             "penalty_curve_": list(stage.penalties),
             "n_iter_": len(stage.losses),

@@ -59,5 +59,6 @@ class Gradient(NamedTuple):
         if self.weights is not None or loss.multiple != 1:
             factor = (1.0 if self.weights is None else self.weights) / loss.multiple
             first, second = first * factor, second * factor
-        first, second = first.astype(raw.dtype, copy=False), second.astype(raw.dtype, copy=False)
+        first = first.astype(raw.dtype, copy=False)
+        second = second.astype(raw.dtype, copy=False)
         return Point(raw, mean_loss, penalty, first, slopes, second)

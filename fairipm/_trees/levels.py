@@ -68,7 +68,8 @@ def encoded_table(
     positions = iter([*columns, *range(X.shape[1], table.shape[1])])
     for signal in signals:
         for column in columns:
-            position, n_levels = next(positions), len(schema.categories[column] or []) + 1
+            position = next(positions)
+            n_levels = len(schema.categories[column] or []) + 1
             table[:, position], values = _effects(
                 _codes(X, column, schema), n_levels, signal, folds
             )

@@ -126,17 +126,15 @@ class Multipliers:
             high_slope += 1 - band.ratio
             high += band.width if band.has_ceiling else 1e30
             low_slope[own], high_slope[own], low[own], high[own], place = 1, 1, 0, 0, rates[own]
+
+        def edges(place: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return low_slope * place[cells.family] + low, high_slope * place[cells.family] + high
+
         for _ in range(4):
-            floor, ceiling = (
-                low_slope * place[cells.family] + low,
-                high_slope * place[cells.family] + high,
-            )
+            floor, ceiling = edges(place)
             slopes = low_slope * (rates <= floor) + high_slope * (rates > ceiling)
             beyond = rates - np.minimum(np.maximum(rates, floor), ceiling)
             curvature = cells.total(weights * slopes**2)
             place = place + cells.total(weights * slopes * beyond) / np.maximum(curvature, 1e-300)
-        floor, ceiling = (
-            low_slope * place[cells.family] + low,
-            high_slope * place[cells.family] + high,
-        )
+        floor, ceiling = edges(place)
         return np.minimum(np.maximum(rates, floor), ceiling)

@@ -78,7 +78,8 @@ class Pull:
     ) -> None:
         """Update the multipliers, and add to each row the slope of the constraints in its value."""
         if histogram is None:
-            codes, witness = np.zeros(len(pulls), np.int32), self._on_means(reading, hessian)
+            codes = np.zeros(len(pulls), np.int32)
+            witness = self._on_means(reading, hessian)
         else:
             codes, witness = histogram.codes, self._on_rates(histogram)
         if witness.any():
@@ -101,11 +102,9 @@ class Pull:
             cuts = np.array([[histogram.cut]])
         else:  # a selection rate counts all rows; a Kolmogorov gap can lie among any compared rows
             cuts = _cuts_at(histogram.mass if self._rule.is_ratio else strata @ pooled, self.levels)
-        rates = (
-            _selected(shares)[:, cuts].clip(0, 1)
-            if self._rule.is_ratio
-            else _selected(shares)[:, cuts]
-        )
+        rates = _selected(shares)[:, cuts]
+        if self._rule.is_ratio:
+            rates = rates.clip(0, 1)
         self._observe(rates.reshape(cells.size, -1))
         worst = self.multipliers.excess(rates, self._band).argmax(axis=-1)
         rates = np.take_along_axis(rates, worst[cells.family, :, None], axis=-1)[..., 0]

@@ -7,7 +7,7 @@ from scipy import special
 
 from fairipm._data.strata import positive_class
 from fairipm._objective.losses import REGRESSION_LOSSES, regression_loss
-from fairipm._trees.ground import Ground
+from fairipm._trees.context import TreeContext
 from fairipm._warnings import held_warnings
 from fairipm.metrics._comparison import compare_rows
 from fairipm.metrics._decision import NobodySelected
@@ -27,13 +27,13 @@ class Reading(NamedTuple):
 
 
 class Rule:
-    def __init__(self, ground: Ground, specification: Specification) -> None:
-        self._ground, self._loss = ground, ground.objective.loss
+    def __init__(self, context: TreeContext, specification: Specification) -> None:
+        self._context, self._loss = context, context.objective.loss
         self.specification = specification
         self._labels = (
             None if specification.labels is None else np.asarray(specification.labels).tolist()
         )
-        metric_of(specification, "A budget on the estimator")
+        _check_metric(specification)
         self._method = specification.response_method
         if self._labels is None or (
             measure_of(specification).needs.labels and self._method == "auto"
@@ -45,7 +45,7 @@ class Rule:
             specification.metric_params.get("relative")
         )
         self._check()
-        encoded = ground.problem.encoded
+        encoded = context.problem.encoded
         self.averages_levels = encoded is not None and encoded.over_controls == "mean"
         self._positive = 1
         if self._labels is not None and (self.is_ratio or specification.pos_label is not None):
@@ -53,13 +53,6 @@ class Rule:
 
     def _check(self) -> None:
         specification, n_classes = self.specification, len(self._labels or [])
-        trainable = [name for name, metric in METRICS.items() if metric.can_train]
-        if not metric_of(specification, "A budget on the estimator").can_train:
-            raise ValueError(
-                f"A budget on the estimator takes the metrics {trainable}; got "
-                f"{specification.metric!r}. For another, give FairSearchCV the budget and the "
-                "metric, and leave the estimator's max_unfairness at None."
-            )
         by_loss = specification.criterion == "risk_parity"
         refused = {
             "sensitive_columns or control_columns: pass the groups to fit": bool(
@@ -76,7 +69,7 @@ class Rule:
             ),
             "another target_type or, under risk parity, another loss than the model's own": (
                 (specification.target_type == "classification") != self._loss.bounded
-                or (by_loss and not _is_own_loss(specification, self._ground))
+                or (by_loss and not _is_own_loss(specification, self._context))
             ),
         }
         for what, is_used in refused.items():
@@ -105,13 +98,13 @@ class Rule:
         return self.specification.threshold if self.specification.metric == "ratio" else None
 
     def _of_numbers(self, raw: np.ndarray) -> Reading:
-        values, threshold = self._ground.in_user_units(raw)[0], self._threshold
+        values, threshold = self._context.in_user_units(raw)[0], self._threshold
         if self._loss.link == "log" and self.compares_means:
             values = np.exp(values)
             return Reading(values, slice(1), values)
         if self._loss.link == "log" and threshold is not None:
             threshold = np.log(max(threshold, 1e-300))
-        return Reading(values, slice(1), self._ground.scale, threshold)
+        return Reading(values, slice(1), self._context.scale, threshold)
 
     def _of_two_classes(self, raw: np.ndarray) -> Reading:
         sign = 1.0 if self._positive == 1 else -1.0
@@ -140,19 +133,19 @@ class Rule:
         )
 
     def _of_losses(self, raw: np.ndarray) -> Reading:
-        ground = self._ground
-        _, losses, first, _ = self._loss.expand(ground.in_user_units(raw), ground.problem.target)
+        context = self._context
+        _, losses, first, _ = self._loss.expand(context.in_user_units(raw), context.problem.target)
         if self.compares_means:
-            return Reading(losses, slice(None), first * ground.scale)
+            return Reading(losses, slice(None), first * context.scale)
         # Most losses are near 0, and their roots are spread more evenly.
         roots = np.sqrt(np.maximum(losses, 1e-12 * losses.mean()))
         threshold = None if self._threshold is None else np.sqrt(max(self._threshold, 0))
-        return Reading(roots, slice(None), first * ground.scale / (2 * roots), threshold)
+        return Reading(roots, slice(None), first * context.scale / (2 * roots), threshold)
 
     def unfairness(self, raw: np.ndarray) -> np.ndarray:
         """Return each attribute's exact value, or NaN if nobody is selected."""
-        raw = self._ground.in_user_units(raw)
-        problem, specification = self._ground.problem, self.specification
+        raw = self._context.in_user_units(raw)
+        problem, specification = self._context.problem, self.specification
         assert problem.encoded is not None
         y_true, y_pred = problem.target, self._loss.predict(raw)
         if self._labels is not None:
@@ -173,8 +166,18 @@ class Rule:
                 return np.full(len(problem.terms), np.nan)
 
 
-def _is_own_loss(specification: Specification, ground: Ground) -> bool:
-    loss = ground.objective.loss
+def _check_metric(specification: Specification) -> None:
+    if not metric_of(specification, "A budget on the estimator").can_train:
+        trainable = [name for name, metric in METRICS.items() if metric.can_train]
+        raise ValueError(
+            f"A budget on the estimator takes the metrics {trainable}; got "
+            f"{specification.metric!r}. For another, give FairSearchCV the budget and the "
+            "metric, and leave the estimator's max_unfairness at None."
+        )
+
+
+def _is_own_loss(specification: Specification, context: TreeContext) -> bool:
+    loss = context.objective.loss
     if loss.bounded:
         return specification.loss in ("auto", "log_loss")
     name = "squared_error" if specification.loss == "auto" else specification.loss

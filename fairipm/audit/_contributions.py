@@ -96,15 +96,15 @@ def _of_trees(
     chances = _chances(comparison, max(_SHAP_STEPS / steps, _FEWEST_EXPLAINED))
     rows = np.flatnonzero(make_rng(seed).random(len(chances)) < chances)
     values = backend.shap_values(booster, table[rows], threads)[:, output]
+    offset = None
+    if (key := trained_with(model)["offset"]) is not None:
+        whole = as_features(to_pandas(X))
+        position = column_position(column_names(whole), key, "offset", "X")
+        offset = split_offset(whole, position, key).offset
     if len(rows) < len(chances):
-        raw = backend.raw_output(booster, table, threads)[output]
-        values = _extended(values, rows, chances[rows], raw)
-    if (key := trained_with(model)["offset"]) is None:
-        return values
-    whole = as_features(to_pandas(X))
-    position = column_position(column_names(whole), key, "offset", "X")
-    offset = np.asarray(split_offset(whole, position, key).offset)
-    return np.insert(values, position, offset, axis=1)
+        of_trees = model._raw_output(X)[output] - (0 if offset is None else offset)
+        values = _extended(values, rows, chances[rows], of_trees)
+    return values if offset is None else np.insert(values, position, offset, axis=1)
 
 
 def _chances(comparison: Comparison, affordable: float) -> np.ndarray:

@@ -53,11 +53,8 @@ def make_curves(comparison: Comparison, groups: pd.DataFrame, favorable: str) ->
             cdfs = {panel.label(k): Line(grid, panel.samples[k].at(grid)) for k in drawn}
             ratios = _ratios(panel, cuts, favorable) if comparison.quantity == "Score" else {}
             lines = {panel.label(k): Line(selected, ratios[k]) for k in drawn if k in ratios}
-            result.append(
-                Curves(
-                    name, comparison.place(panel.terms, panel.stratum, panel.column), cdfs, lines
-                )
-            )
+            place = comparison.place(panel.terms, panel.stratum, panel.column)
+            result.append(Curves(name, place, cdfs, lines))
     return result
 
 
@@ -71,9 +68,8 @@ def lowest_ratio_curves(comparison: Comparison, favorable: str) -> dict[Hashable
         panels = [
             p for p in comparison.panels if p.attribute == index and len(_large_enough(p)) > 1
         ]
-        if ratios := [
-            line for panel in panels for line in _ratios(panel, cuts, favorable).values()
-        ]:
+        ratios = [line for panel in panels for line in _ratios(panel, cuts, favorable).values()]
+        if ratios:
             lines[name] = Line(selected, np.fmin.reduce(ratios))
     return lines
 
@@ -81,10 +77,8 @@ def lowest_ratio_curves(comparison: Comparison, favorable: str) -> dict[Hashable
 def calibration_curves(comparison: Comparison) -> dict[Hashable, dict[Hashable, Line]]:
     """Return each group's mean outcome against its mean score, in the deciles of all scores."""
     predictions = comparison.predictions
-    scores, truth = (
-        predictions.scores_of(predictions.positive),
-        predictions.truth_of(predictions.positive),
-    )
+    scores = predictions.scores_of(predictions.positive)
+    truth = predictions.truth_of(predictions.positive)
     bands = np.searchsorted(quantile_edges(scores, comparison.weights, 10), scores)
     result: dict[Hashable, dict[Hashable, Line]] = {}
     for terms, whole in overall_cells(comparison):
@@ -93,10 +87,11 @@ def calibration_curves(comparison: Comparison) -> dict[Hashable, dict[Hashable, 
         mass, squares = np.bincount(band, shares), np.bincount(band, shares**2)
         is_drawn = (mass > 0) & (mass**2 >= _FEWEST_IN_BAND * squares)
         if is_drawn.any() and len(result.setdefault(terms.attribute.name, {})) < MOST_CURVES:
-            sums = (np.bincount(band, shares * each[cell.rows]) for each in (scores, truth))
-            result[terms.attribute.name][cell.label] = Line(
-                *(s[is_drawn] / mass[is_drawn] for s in sums)
+            predicted, observed = (
+                np.bincount(band, shares * each[cell.rows])[is_drawn] / mass[is_drawn]
+                for each in (scores, truth)
             )
+            result[terms.attribute.name][cell.label] = Line(predicted, observed)
     return result
 
 

@@ -24,7 +24,8 @@ def driver_table(
     if of_baseline is None:
         rows = [(*key, *estimate) for key, estimate in own.items()]
         return pd.DataFrame(rows, columns=[*_KEYS, "contribution", "low", "high"])
-    old, unused = dict(_drivers(comparison, references, of_baseline, level)), Estimate(0, 0, 0)
+    old = dict(_drivers(comparison, references, of_baseline, level))
+    unused = Estimate(0, 0, 0)
     rows = [(*key, *own.get(key, unused), *old.get(key, unused)) for key in own | old]
     figures = ["contribution", "low", "high", "baseline", "baseline_low", "baseline_high"]
     return pd.DataFrame(rows, columns=[*_KEYS, *figures])

@@ -52,7 +52,7 @@ class Rows:
         if known.all() or not known.any():
             return cls(y_true=y_true, known=None, metadata=metadata, others=others, **facts)
         rows = np.flatnonzero(known)
-        if criterion == "statistical_parity":  # which needs no outcome, so every row facts
+        if criterion == "statistical_parity":  # which needs no outcome, so every row counts
             filled = take_rows(y_true, np.where(known, np.arange(n_rows), rows[0]))
             return cls(
                 y_true=as_array(filled), known=known, metadata=metadata, others=others, **facts

@@ -164,7 +164,8 @@ def _axes_with(lines: dict[Hashable, Line], groups: list[Hashable], is_wide: boo
 
 def _source(ax: "Axes") -> str:
     """Return an image's address. Inline, the SVG would restyle the page and share its ids."""
-    buffer, unsigned = io.BytesIO(), dict.fromkeys(["Date", "Creator", "Format", "Type"])
+    buffer = io.BytesIO()
+    unsigned = dict.fromkeys(["Date", "Creator", "Format", "Type"])
     ax.figure.savefig(buffer, format="svg", metadata=unsigned)  # type: ignore[union-attr]
     svg = buffer.getvalue()
     svg = svg[svg.index(b"<svg") :]  # without the doctype, which names a file on the web

@@ -72,7 +72,8 @@ def find(
 ) -> Findings:
     specification, names = model.specification, model.ruled.encoded.names
     budgets = _budgets(model, is_budget_inherited)
-    groups, distances = _groups(model, resampling), distance_table(model.whole, resampling)
+    groups = _groups(model, resampling)
+    distances = distance_table(model.whole, resampling)
 
     def judged(index: int, estimate: Estimate) -> dict[str, Any]:
         budget = budgets.get(names[index], np.nan)

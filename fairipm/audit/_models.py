@@ -3,6 +3,7 @@
 Arguments override the search's settings, which override the estimator's.
 """
 
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ import pandas as pd
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.linear_model import GammaRegressor, PoissonRegressor, TweedieRegressor
 
+from fairipm._base import last_output_kept
 from fairipm._data.checks import check_option
 from fairipm._data.frames import to_pandas
 from fairipm._data.metadata import Metadata
@@ -61,6 +63,12 @@ def with_searched_columns(
     return with_columns(seen, given, specification)
 
 
+def predicting_once(estimator: BaseEstimator) -> AbstractContextManager[None]:
+    """Let a fair model's scores, decisions and drivers share one pass over the rows."""
+    *_, model = nested(estimator)
+    return last_output_kept(model)
+
+
 def outputs(
     estimator: BaseEstimator, X: Any, metadata: Metadata, specification: Specification
 ) -> tuple[Any, Any]:
@@ -86,12 +94,8 @@ def baseline_outputs(
             "In from_estimator, baseline must be a fitted model. If you have only its scores, pass "
             "both models' scores to from_predictions."
         )
-    own = describe(baseline).get("labels")
-    if (
-        own is not None
-        and specification.labels is not None
-        and own != np.asarray(specification.labels).tolist()
-    ):
+    own, labels = describe(baseline).get("labels"), specification.labels
+    if own is not None and labels is not None and own != np.asarray(labels).tolist():
         raise ValueError(
             f"The baseline's classes are {own}, but the model's are {specification.labels}. Pass "
             "both models' scores for the same class to from_predictions."
@@ -107,6 +111,17 @@ def columns_for(baseline: BaseEstimator, X: Any) -> Any:
     if names is None or not isinstance(table, pd.DataFrame) or list(names) == list(table.columns):
         return X
     return table[list(names)] if set(names) <= set(table.columns) else X
+
+
+def offset_name(estimator: BaseEstimator) -> str | None:
+    """Return what the table of drivers calls the model's offset."""
+    *_, model = nested(estimator)
+    key = trained_with(model).get("offset")
+    if key is None or isinstance(key, str):
+        return key
+    if hasattr(model, "feature_names_in_"):
+        return model.feature_names_in_[key]
+    return f"x{key % model.n_features_in_}"
 
 
 def has_same_link(model: BaseEstimator, baseline: BaseEstimator) -> bool:

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Self
 
+import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
@@ -25,7 +26,6 @@ from fairipm._types import (
     TargetType,
 )
 from fairipm._warnings import held_warnings, warn
-from fairipm._wrappers import trained_with
 from fairipm.audit import _models
 from fairipm.audit._changes import Changes
 from fairipm.audit._contributions import contributions_of, read_contributions
@@ -197,17 +197,18 @@ class AuditReport:
             others = {"baseline": baseline, "contributions": contributions, "period": period}
             rows = Rows.checked(y_true, metadata, specification.criterion, y_pred=y_pred, **others)
             model = Compared.of(rows.others["y_pred"], None, rows, specification)
+            changes = parts = None
+            if baseline is not None:
+                changes = Changes(model, rows.others["baseline"], None, rows)
+            if contributions is not None:
+                parts = read_contributions(rows.others["contributions"])
             findings = find(
                 model,
                 rows,
                 resampling,
                 is_budget_inherited=False,
-                changes=None
-                if baseline is None
-                else Changes(model, rows.others["baseline"], None, rows),
-                contributions=None
-                if contributions is None
-                else read_contributions(rows.others["contributions"]),
+                changes=changes,
+                contributions=parts,
             )
         warn(*messages)
         settings = audit_settings(
@@ -319,24 +320,19 @@ class AuditReport:
             others = {"contributions": contributions, "period": period}
             rows = Rows.checked(y, metadata, specification.criterion, X=X, **others)
             X, metadata = rows.others["X"], rows.metadata
-            model = Compared.of(
-                *_models.outputs(estimator, X, metadata, specification), rows, specification
-            )
+            with _models.predicting_once(estimator):
+                outputs = _models.outputs(estimator, X, metadata, specification)
+                model = Compared.of(*outputs, rows, specification)
+                if contributions is None:
+                    parts = contributions_of(estimator, X, metadata, model.table, resampling.seed)
+                else:
+                    parts = read_contributions(rows.others["contributions"])
             warn_of_absent_groups(estimator, model.table)
-            if contributions is None:
-                parts = contributions_of(estimator, X, metadata, model.table, resampling.seed)
-            else:
-                parts = read_contributions(rows.others["contributions"])
             changes = old_parts = None
             if baseline is not None:
-                old_X = _models.columns_for(baseline, X)
-                changes = Changes(
-                    model, *_models.baseline_outputs(baseline, old_X, metadata, specification), rows
+                changes, old_parts = _against(
+                    baseline, estimator, specification, model, rows, resampling.seed
                 )
-                if changes.is_same_scale and _models.has_same_link(estimator, baseline):
-                    old_parts = contributions_of(
-                        baseline, old_X, metadata, model.table, resampling.seed
-                    )
             findings = find(
                 model,
                 rows,
@@ -356,13 +352,12 @@ class AuditReport:
             confidence_level=confidence_level,
             random_state=random_state,
         )
-        offset = trained_with(estimator).get("offset")
         return cls(
             Contents(
                 title=str(title),
                 findings=findings,
                 search=search,
-                offset=f"x{offset}" if isinstance(offset, int) else offset,
+                offset=_models.offset_name(estimator),
                 warnings=messages,
                 settings=settings,
                 versions=installed_versions(),
@@ -384,6 +379,24 @@ class AuditReport:
 
     def __repr__(self) -> str:
         return f"<AuditReport {self.title!r}, of {self._contents.findings.scope.n_rows:,} rows>"
+
+
+def _against(
+    baseline: BaseEstimator,
+    estimator: BaseEstimator,
+    specification: Specification,
+    model: Compared,
+    rows: Rows,
+    seed: int,
+) -> tuple[Changes, pd.DataFrame | None]:
+    """Return what changes from the model in use, and its contributions if they are comparable."""
+    X, metadata = _models.columns_for(baseline, rows.others["X"]), rows.metadata
+    with _models.predicting_once(baseline):
+        outputs = _models.baseline_outputs(baseline, X, metadata, specification)
+        changes = Changes(model, *outputs, rows)
+        if changes.is_same_scale and _models.has_same_link(estimator, baseline):
+            return changes, contributions_of(baseline, X, metadata, model.table, seed)
+    return changes, None
 
 
 def _resampling(n_resamples: int, confidence_level: float, random_state: Seed) -> Resampling:

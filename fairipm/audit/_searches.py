@@ -73,13 +73,10 @@ def searched_for(search: AnySearch | None) -> Specification | None:
 
 def _rule_of(search: Any) -> BudgetRule | None:
     """`refit` may have been replaced since the fit, which shows if it would now choose another."""
+    if not isinstance(search.refit, BudgetRule):
+        return None
     with held_warnings():
-        is_rule = isinstance(search.refit, BudgetRule)
-        return (
-            search.refit
-            if is_rule and search.refit(search.cv_results_) == search.best_index_
-            else None
-        )
+        return search.refit if search.refit(search.cv_results_) == search.best_index_ else None
 
 
 def read_search(

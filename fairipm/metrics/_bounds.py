@@ -64,7 +64,8 @@ def _widened_cuts(comparison: Comparison, decision: Decision, risk: float) -> Cu
     values, (low, high) = comparison.values[:, 0], decision.rate_range
     n = len(values)
     # The population's quantile lies between these two order statistics.
-    first, last = stats.binom.ppf(risk / 2, n, low), stats.binom.ppf(1 - risk / 2, n, high) + 1
+    first = stats.binom.ppf(risk / 2, n, low)
+    last = stats.binom.ppf(1 - risk / 2, n, high) + 1
     cuts, _ = cuts_at_rates(values, None, (first / n, min(last / n, 1)), decision.favorable)
     # A sample too small to reach the strictest cut cannot rule out that it selects none of it.
     is_open = (first < 1, last > n) if decision.favorable == "low" else (last > n, first < 1)

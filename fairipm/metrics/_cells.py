@@ -73,9 +73,9 @@ class CellDescriber:
         self._scores, self._truth = predictions.scores_of(label), None
         if predictions.target is not None:
             self._truth = predictions.truth_of(label)
-            errors = (self._scores - self._truth)[
-                slice(None) if self._known is None else self._known
-            ]
+            errors = self._scores - self._truth
+            if self._known is not None:
+                errors = errors[self._known]
             self._typical_error = typical_size(errors - errors.mean())
 
     def __call__(self, cell: Cell, cut: Cuts | None) -> dict[str, float]:

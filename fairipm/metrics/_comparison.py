@@ -74,10 +74,8 @@ class Comparison:
         """Compare some of the rows, in the same strata."""
         encoded, predictions = self.encoded.take(rows), self.predictions.take(rows)
         weights = None if self.weights is None else self.weights[rows]
-        terms, values = (
-            make_terms(encoded, self.strata, predictions.target, weights),
-            self.values[rows],
-        )
+        terms = make_terms(encoded, self.strata, predictions.target, weights)
+        values = self.values[rows]
         return replace(
             self,
             panels=_panels(terms, values, self.column_names),

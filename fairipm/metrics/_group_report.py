@@ -187,11 +187,9 @@ def _records(
     comparison: Comparison, index: int, column: int, decision: Decision, resampling: Resampling
 ) -> Iterator[dict[str, Any]]:
     """Yield the rows for one attribute and one column of scores."""
-    terms, values, weights = (
-        comparison.terms[index],
-        comparison.values[:, column],
-        comparison.weights,
-    )
+    terms = comparison.terms[index]
+    values = comparison.values[:, column]
+    weights = comparison.weights
     panels = {p.stratum: p for p in comparison.panels if (p.attribute, p.column) == (index, column)}
     cuts = decision.cuts(comparison, column) if decision.applies_to(comparison) else None
     spread = np.sqrt(np.cov(values, aweights=weights, ddof=0)) or np.nan

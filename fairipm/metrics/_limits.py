@@ -119,6 +119,7 @@ def _of_means(
                 high = np.inf
                 continue
             wide, narrow = (statistic.limits(first, second, r) for r in (lower_risk, upper_risk))
-            low, high = max(low, wide.low, -wide.high), max(high, narrow.high, -narrow.low)
+            low = max(low, wide.low, -wide.high)
+            high = max(high, narrow.high, -narrow.low)
         by_panel.append([low, high])
     return comparison.by_attribute(np.array(by_panel))[0]

@@ -132,10 +132,8 @@ class GroupMeans:
 
 class MeanGap(Statistic):
     def __init__(self, panel: Panel, relative: bool) -> None:
-        self.means, self._has_reference = (
-            GroupMeans(panel, panel.values),
-            panel.reference is not None,
-        )
+        self.means = GroupMeans(panel, panel.values)
+        self._has_reference = panel.reference is not None
         self._relative = relative
         if relative and (self.divisors(*panel.pairs) <= 0).any():
             raise ValueError(

@@ -62,9 +62,8 @@ def read_classification(
     true = None if y_true is None else _factorize("y_true", y_true, declared)
     if labels is not None:
         named = check_values("labels", labels).tolist()
-        classes = sorted_labels(
-            named
-        )  # so that the order of the columns never moves the positive class
+        # Sorted, so that the order of the columns never moves the positive class.
+        classes = sorted_labels(named)
         if y_pred.shape[1:] == (len(named),):
             y_pred = y_pred[:, [named.index(label) for label in classes]]
         if len(set(classes)) < max(len(classes), 2):

@@ -5,10 +5,12 @@ import numpy as np
 from fairipm._data.checks import listed
 from fairipm._types import SelectionRate
 from fairipm._warnings import warn
-from fairipm.metrics._comparison import Comparison, Needs, Panel
+from fairipm.metrics._comparison import Comparison
 from fairipm.metrics._decision import Cuts, Decision, NobodySelected
 from fairipm.metrics._distances import Gap
 from fairipm.metrics._measures import Grid, Measure, Pairs, Statistic
+from fairipm.metrics._panel import Panel
+from fairipm.metrics._target_type import Needs
 
 
 def shortfall(rate: np.ndarray, other: np.ndarray, to_reference: bool) -> np.ndarray:

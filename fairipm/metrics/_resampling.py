@@ -95,10 +95,10 @@ class Resampler:
         """Shuffle without the rows: each group in turn draws its counts from what is left."""
         left, sizes = np.bincount(self._bins, minlength=len(self.grid.tops)), self._panel.sizes
         counts = []
-        for size in sizes:
+        for size in sizes[:-1]:
             counts.append(rng.multivariate_hypergeometric(left, size))
             left = left - counts[-1]
-        return np.cumsum(counts, axis=1) / sizes[:, None]
+        return np.cumsum([*counts, left], axis=1) / sizes[:, None]
 
     def errors(self, n_resamples: int) -> Iterator[np.ndarray]:
         """Yield the CDFs' sampling errors, by giving each row a normal multiplier."""
@@ -146,7 +146,8 @@ class Resampler:
         """
         panel, cdfs = self._panel, np.clip(self.cdfs[0, :, :-1], 0, 1)
         sizes = panel.terms.effective_size[panel.stratum, panel.groups, None]
-        above, below = upper_limit(cdfs, sizes, 1 - level), lower_limit(cdfs, sizes, 1 - level)
+        above = upper_limit(cdfs, sizes, 1 - level)
+        below = lower_limit(cdfs, sizes, 1 - level)
         return np.maximum(above - cdfs, cdfs - below)
 
     def _widening(self) -> np.ndarray | float:

@@ -21,6 +21,7 @@ SHARED = (
     *("target_type", "n_strata", "loss", "power"),
 )
 OF_DECISION = "threshold", "selection_rate", "favorable"
+_OF_BINS = "criterion", "n_strata"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,12 +108,14 @@ def resolve(*layers: Mapping[str, Any]) -> Specification:
         stale = set()
         if given.keys() & {"threshold", "selection_rate"}:
             stale |= {"threshold", "selection_rate"}
-        if given.get("metric", merged.get("metric")) != merged.get("metric"):
-            stale |= {"metric_params", "max_unfairness"} if "metric" in merged else set()
-        if any(given.get(name, merged.get(name)) != merged.get(name) for name in _OF_BINS):
+        replaced = {
+            name
+            for name in ("metric", *_OF_BINS)
+            if name in given and given[name] != merged.get(name)
+        }
+        if "metric" in replaced and "metric" in merged:
+            stale |= {"metric_params", "max_unfairness"}
+        if replaced.intersection(_OF_BINS):
             stale.add("bin_edges")
         merged = {name: value for name, value in merged.items() if name not in stale} | given
     return Specification(**merged)
-
-
-_OF_BINS = "criterion", "n_strata"

@@ -153,6 +153,20 @@ def test_the_drivers_of_trees_add_up_with_the_offset_and_the_baselines(affordabl
     assert "A driver is not a cause" in page.text
 
 
+@pytest.mark.parametrize(("table", "name"), [(X, "x1"), (TABLE, "b")], ids=["array", "frame"])
+def test_an_offset_given_by_position_is_marked(table, name):
+    model = FairBoostingClassifier(0, offset=1, **BOOSTING).fit(table, Y)
+    assert f"{name} (the offset)" in audit_model(model, X=table).text
+
+
+def test_a_page_on_means_gives_their_units_and_speaks_of_no_selection():
+    model = FairBoostingRegressor(0, **BOOSTING).fit(X, VALUE)
+    text = audit_model(model, y=VALUE, metric="mean", max_unfairness=0.1, baseline=model).text
+    assert "The gap is in the units of the scores" in text
+    assert "are selected" not in text
+    assert "impact ratio at each cut-off" not in text
+
+
 def test_adjusted_drivers_add_up_to_the_adjusted_gap():
     model, level = FairBoostingRegressor(0, **BOOSTING).fit(X, VALUE), np.arange(1200) % 30
     adjusted = {

@@ -146,7 +146,8 @@ def _steps(
 
     def step(index: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
         (layers, moments), history = carry
-        batch, pairs = _select(chunk, index), first_pairs if constant else pairs_at(index)
+        batch = _select(chunk, index)
+        pairs = first_pairs if constant else pairs_at(index)
         eased = batch.rates.eased(fairness_weights)
         gradient, values = jax.grad(objective, has_aux=True)(
             _turned(layers, -turns), batch, pairs, eased, bandwidth, spec

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _LONGEST_STEP = 5.0
 
 
-class Ground:
+class TreeContext:
     """Training sees `(raw - center) / scale`, where `raw` is in the user's units."""
 
     def __init__(
@@ -93,7 +93,7 @@ class Ground:
     ) -> "Booster":
         """Return a plain model in the user's units, given the trees and their training output."""
         encodings = self._table(sees_groups).encodings
-        columns = export.Columns(names=self._names, schema=self._schema, encodings=encodings)
+        columns = export.ModelColumns(names=self._names, schema=self._schema, encodings=encodings)
 
         def build(shift: float) -> "Booster":
             model = export.standalone(
