@@ -102,7 +102,7 @@ def _of_trees(
         position = column_position(column_names(whole), key, "offset", "X")
         offset = split_offset(whole, position, key).offset
     if len(rows) < len(chances):
-        of_trees = model._raw_output(X)[output] - (0 if offset is None else offset)
+        of_trees = backend.raw_output(booster, table, threads)[output]
         values = _extended(values, rows, chances[rows], of_trees)
     return values if offset is None else np.insert(values, position, offset, axis=1)
 

@@ -196,7 +196,7 @@ class Resampler:
         if panel.terms.membership is None:
             total = histogram(panel.members, panel.shares)
         else:
-            total = sum(histogram(*each) for each in enumerate(panel.shares))
+            total = np.sum([histogram(*each) for each in enumerate(panel.shares)], axis=0)
         return np.reshape(total, (n_layers, n_groups, n_bins))
 
 

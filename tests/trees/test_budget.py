@@ -239,7 +239,8 @@ def test_a_search_tightens_the_budget_until_it_holds_on_new_rows(level):
     )
     results = search.fit(TRAIN["X"], TRAIN["label"], sensitive_features=TRAIN["sex"]).cv_results_
     assert results["max_unfairness"][0] == np.inf
-    assert 2 <= len(results["params"]) <= 4
+    # A certificate's first candidate must be far inside the budget, which may take two more.
+    assert 2 <= len(results["params"]) <= (6 if level else 4)
     assert search.best_params_["fairboostingclassifier__max_unfairness"] <= 0.2
     assert search.certified_ == bool(level)
     assert -metric(search, NEW["X"], sensitive_features=NEW["sex"]) < (0.2 if level else 0.23)
