@@ -103,6 +103,11 @@ def last_output_kept(model: FairEstimator) -> Iterator[None]:
         _kept.reset(token)
 
 
+def raw_output(model: FairEstimator, X: Any) -> np.ndarray:
+    """Return the scores before any link, of shape (outputs, rows), with the offset."""
+    return model._raw_output(X)
+
+
 class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
     """A subclass joins a task, which reads `y`, to a kind of model, which reads `X`."""
 

@@ -9,6 +9,7 @@ import pandas as pd
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.pipeline import Pipeline
 
+from fairipm._base import raw_output
 from fairipm._boosting_base import BoostingEstimator
 from fairipm._data.checks import check_values, make_rng
 from fairipm._data.features import dense
@@ -102,7 +103,7 @@ def _of_trees(
         position = column_position(column_names(whole), key, "offset", "X")
         offset = split_offset(whole, position, key).offset
     if len(rows) < len(chances):
-        of_trees = backend.raw_output(booster, table, threads)[output]
+        of_trees = raw_output(model, X)[output] - (0 if offset is None else offset)
         values = _extended(values, rows, chances[rows], of_trees)
     return values if offset is None else np.insert(values, position, offset, axis=1)
 

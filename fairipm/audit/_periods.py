@@ -94,6 +94,7 @@ def period_limits(
     """Return the period, the attribute's position, the number of rows and the unfairness."""
     codes, labels = read_periods(period)
     n_tests, records, problems = len(labels) * len(comparison.terms), [], []
+    resampling = resampling.shared_by(len(labels))
     for code, label in enumerate(labels):
         rows = np.flatnonzero(codes == code)
         for index, terms in enumerate(comparison.terms):

@@ -32,8 +32,11 @@ class Limits(NamedTuple):
     counts: np.ndarray
     table: np.ndarray
 
+    def column(self, counts: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.counts, counts)
+
     def upper(self, counts: np.ndarray) -> np.ndarray:
-        return self.table[:, np.searchsorted(self.counts, counts)]
+        return self.table[:, self.column(counts)]
 
     def lower(self, counts: np.ndarray) -> np.ndarray:
         return 1 - self.upper(self.size - counts)
@@ -86,12 +89,14 @@ def _bound(panel: Panel, cuts: Cuts | None, risk: float, is_fine: bool) -> float
         limits = _pair_limits(len(a), len(b), risk, is_fine)
         # Against a reference, which comes second, only the ratio of the first to it counts.
         for worse in (0,) if cuts is not None and panel.reference is not None else (0, 1):
-            for start in range(0, len(at), 2**16):
-                piece = slice(start, start + 2**16)
-                low = limits[worse].lower(counts[worse][piece])
-                high = limits[1 - worse].upper(counts[1 - worse][piece])
-                gap = high - low if cuts is None else shortfall(low, high, to_reference=True)
-                bound = max(bound, gap.max())
+            own, other = limits[worse], limits[1 - worse]
+            own_counts, other_counts = counts[worse], counts[1 - worse]
+            # Neighbouring cut-offs mostly share their limits, and one of them stands for all.
+            columns = own.column(own.size - own_counts), other.column(other_counts)
+            is_new = np.diff(columns, prepend=-1).any(axis=0)
+            low, high = own.lower(own_counts[is_new]), other.upper(other_counts[is_new])
+            gap = high - low if cuts is None else shortfall(low, high, to_reference=True)
+            bound = max(bound, gap.max(initial=0))
     return bound
 
 

@@ -61,7 +61,7 @@ def summarise(
     pairs, draws = [], []
     for panel, each in zip(comparison.panels, statistics, strict=True):
         norms = cast(Sequence[Norm], each)
-        resampler = Resampler(panel, norms, seed)
+        resampler = Resampler(panel, norms, seed, resampling.most_bins)
         pairs.append(_describe_pairs(panel, norms, resampler, level, ceiling))
         sources = resampler.permuted(n_resamples), resampler.errors(n_resamples)
         draws.append([_largest(resampler, cdfs, pairs[-1].noise) for cdfs in sources])

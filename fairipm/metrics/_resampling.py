@@ -6,7 +6,7 @@ histograms, from which each draw is much cheaper.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from fairipm.metrics._panel import Panel
 # Histograms pay from this many rows for each group. With more groups, they take too much memory.
 _MANY_ROWS, _FEW_GROUPS = 10_000, 16
 _N_BUCKETS = 512
+_MOST_BINS = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,7 @@ class Resampling:
     n_resamples: int
     level: float
     seed: int
+    most_bins: int = _MOST_BINS
 
     @classmethod
     def of(cls, n_resamples: int, confidence_level: float, random_state: Seed) -> "Resampling":
@@ -37,19 +39,24 @@ class Resampling:
         seed = int(make_rng(random_state).integers(2**31))
         return cls(n_resamples=n_resamples, level=confidence_level, seed=seed)
 
+    def shared_by(self, n_parts: int) -> "Resampling":
+        """Return a coarser grid, for each of several parts of the rows."""
+        return replace(self, most_bins=max(self.most_bins // n_parts, 256))
+
 
 class Resampler:
     """Bins, bandwidths and cut-offs stay as observed."""
 
-    def __init__(self, panel: Panel, statistics: Sequence[Statistic], seed: int) -> None:
+    def __init__(
+        self, panel: Panel, statistics: Sequence[Statistic], seed: int, most_bins: int = _MOST_BINS
+    ) -> None:
         self._panel, self._statistics = panel, statistics
         # A stratum's columns hold the same rows, which must be resampled alike.
         self._seed = [seed, panel.attribute, panel.stratum]
         n_pairs = len(panel.pairs[0])
         cuts = np.concatenate([statistic.cuts for statistic in statistics])
-        self.grid, self._bins = _make_grid(
-            panel.values, cuts, min(max(2**21 // n_pairs, 128), 2048)
-        )
+        n_bins = min(max(2**21 // n_pairs, 128), most_bins)
+        self.grid, self._bins = _make_grid(panel.values, cuts, n_bins)
         adjustment = panel.terms.adjustment
         self._blocks = None if adjustment is None else adjustment.block[panel.rows]
         self.cdfs = self._cdfs(self._bins[None])
@@ -80,7 +87,8 @@ class Resampler:
         rng, panel = np.random.default_rng([*self._seed, 0]), self._panel
         are_rows_alike = panel.weights is None and panel.terms.membership is None
         if self._is_large and are_rows_alike and panel.is_only_column:
-            yield from (self._dealt(rng)[None] for _ in range(n_resamples))
+            totals = np.bincount(self._bins, minlength=len(self.grid.tops))
+            yield from (self._dealt(rng, totals)[None] for _ in range(n_resamples))
             return
         for n_draws in self._batches(n_resamples):
             if self._blocks is None:
@@ -91,10 +99,9 @@ class Resampler:
             bins[:, np.argsort(self._blocks, kind="stable")] = self._bins[order]
             yield self._cdfs(bins)
 
-    def _dealt(self, rng: np.random.Generator) -> np.ndarray:
+    def _dealt(self, rng: np.random.Generator, totals: np.ndarray) -> np.ndarray:
         """Shuffle without the rows: each group in turn draws its counts from what is left."""
-        left, sizes = np.bincount(self._bins, minlength=len(self.grid.tops)), self._panel.sizes
-        counts = []
+        left, sizes, counts = totals, self._panel.sizes, []
         for size in sizes[:-1]:
             counts.append(rng.multivariate_hypergeometric(left, size))
             left = left - counts[-1]
