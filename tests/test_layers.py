@@ -120,6 +120,7 @@ with pytest.raises(ImportError, match="jax"):
 """
 
 
+@pytest.mark.slow
 def test_auditing_and_serving_need_no_jax():
     boosted = FairBoostingClassifier(max_iter=5, random_state=0)
     saved = pickle.dumps(boosted.fit(X, LABEL, sensitive_features=GROUP))

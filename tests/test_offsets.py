@@ -59,6 +59,7 @@ def make(trees, loss, *args, **params):
     return kind(*args, loss=loss, random_state=0, **params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", TARGETS)
 @pytest.mark.parametrize("trees", [False, True], ids=["network", "trees"])
 def test_the_final_prediction_is_fair_and_the_offset_has_a_coefficient_of_one(trees, loss):
@@ -89,6 +90,7 @@ def test_trees_agree_with_lightgbms_init_score():
     np.testing.assert_allclose(model.decision_function(X), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
 @pytest.mark.parametrize(("loss", "power"), [("poisson", 1), ("tweedie", 1.5), ("gamma", 2)])
 def test_a_glm_with_an_offset(loss, power, container):
@@ -101,6 +103,7 @@ def test_a_glm_with_an_offset(loss, power, container):
     np.testing.assert_allclose(model.coef_, np.insert(peer.coef_, 1, 1), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_least_squares_and_logistic_regression_converge():
     table = np.c_[FEATURES + np.array([1e7, 0]), YOUNG, ~YOUNG]  # far from 0, and collinear
     y = TARGETS["squared_error"]
@@ -114,6 +117,7 @@ def test_least_squares_and_logistic_regression_converge():
         np.testing.assert_allclose(model.predict_proba(X), peer.predict_proba(X), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "params",
     [{}, {"kernel": "gaussian"}, {"kernel": "linear"}, {"criterion": "equalized_odds"}],
@@ -147,6 +151,7 @@ def test_a_stream_keeps_the_offsets_of_its_waiting_rows():
     assert whole.coef_[1] == 1
 
 
+@pytest.mark.slow
 def test_paths_and_certified_searches_carry_the_offset():
     model, y = (
         FairRegressor(loss="poisson", offset="scale", hidden_layer_sizes=(), random_state=0),
@@ -176,6 +181,7 @@ def test_a_bad_offset_is_named(kind):
         kind(offset=X["scale"]).fit(X, y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trees", [False, True], ids=["network", "trees"])
 def test_an_offset_on_the_wrong_scale_is_doubted(trees):
     with pytest.raises(ValueError, match="needs two classes"):

@@ -156,6 +156,7 @@ def test_a_row_that_python_refuses_gives_nan(kind, hidden):
     np.testing.assert_array_equal(np.isnan(out).all(axis=1), np.isnan(GAPPY).any(axis=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_pipeline", [False, True])
 @pytest.mark.parametrize("kind", [FairClassifier, FairRegressor])
 def test_search(kind, in_pipeline):
@@ -167,6 +168,7 @@ def test_search(kind, in_pipeline):
         assert_close(run(search, X, zipmap=False)[1], search.predict_proba(X), np.float64)
 
 
+@pytest.mark.slow
 def test_importing_leaves_skl2onnx_alone():
     code = "import sys, fairipm.onnx; print({'onnx', 'skl2onnx'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -69,12 +69,14 @@ def test_a_code_out_of_range_is_never_ignored(kernel):
     assert np.isnan(jax.jit(lambda g: kernel_penalty(SCORES, g, kernel=kernel))(GROUPS))
 
 
+@pytest.mark.slow
 def test_half_precision_is_promoted(kernel):
     scores, groups = jnp.sin(jnp.arange(1024.0)).astype(jnp.bfloat16), np.arange(1024) < 701
     expected = float(kernel_penalty(scores.astype("f"), groups, kernel=kernel))
     assert float(kernel_penalty(scores, groups, kernel=kernel)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("unbiased", [True, False])
 def test_pytorch_agrees_with_jax(kernel, unbiased, dtype):
@@ -93,6 +95,7 @@ def test_pytorch_agrees_with_jax(kernel, unbiased, dtype):
     np.testing.assert_allclose(scores.grad.float(), slopes, rtol=tolerance, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_pytorch_needs_no_jax_and_checks_its_input(kernel):
     torch = pytest.importorskip("torch")
     code = (

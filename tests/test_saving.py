@@ -34,6 +34,7 @@ def models():
     return make_models()
 
 
+@pytest.mark.slow
 def test_round_trips_in_a_new_process(tmp_path):
     models, files = make_models(), [tmp_path / name for name in ("pickle", "joblib", "skops")]
     files[0].write_bytes(pickle.dumps(models))

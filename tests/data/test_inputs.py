@@ -101,6 +101,7 @@ def spoiled(values, value):
     return values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", TRAINERS)
 def test_every_container_of_X_gives_the_same_model(entry, tmp_path):
     np.save(tmp_path / "X.npy", X)
@@ -117,6 +118,7 @@ def test_every_container_of_X_gives_the_same_model(entry, tmp_path):
         np.testing.assert_allclose(run(entry, X=form), expected, atol=1e-12)
 
 
+@pytest.mark.slow
 @everywhere
 def test_every_form_of_groups_gives_the_same_result(entry):
     forms = [

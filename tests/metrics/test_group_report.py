@@ -215,6 +215,7 @@ def test_large_groups_get_the_textbook_intervals(level):
     assert row[["impact_ratio_low", "impact_ratio_high"]].tolist() == pytest.approx(ratio, abs=5e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rates", "sizes", "weight"),
     [((0.03, 0.01), (200, 100), 1), ((0.02, 0.15), (100, 12), 1), ((0.3, 0.2), (200, 100), 10)],

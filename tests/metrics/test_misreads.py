@@ -270,6 +270,7 @@ def test_a_warning_points_at_the_users_line(wrap):
     assert [warning.filename for warning in caught] == [__file__]
 
 
+@pytest.mark.slow
 def test_the_penalty_on_no_rows_a_zero_bandwidth_and_strict_types():
     assert kernel_penalty(np.zeros(0), np.zeros(0, int)) == kernel_penalty([], []) == 0
     for zero in np.float32(0), np.zeros(()), jax.numpy.zeros(()):

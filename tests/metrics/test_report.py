@@ -44,6 +44,7 @@ def test_groups_are_shuffled_within_strata():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shift", [0, 0.1, 1])
 def test_coverage_and_false_alarms(shift):
     rng, groups = np.random.default_rng(0), np.arange(200) < 60
@@ -174,6 +175,7 @@ def test_the_mean_over_many_small_levels_is_not_mistaken_for_a_gap():
     assert 0 < low < 2 * stats.norm.cdf(0.75) - 1 < high
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["smooth", "rare", "weighted"])
 def test_draws_from_histograms_match_draws_from_rows(kind, monkeypatch):
     rng = np.random.default_rng(0)

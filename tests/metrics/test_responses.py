@@ -41,6 +41,7 @@ def test_a_column_that_is_only_guessed_to_be_positive_is_named():
         ratio_unfairness(None, frame, sensitive_features=GROUP, threshold=0.5)
 
 
+@pytest.mark.slow
 def test_a_margin_can_be_read_as_a_number():
     model = LogisticRegression().fit(X, Y)
     scorer = make_fairness_scorer(
@@ -66,6 +67,7 @@ def test_a_regressor_read_as_a_classifier_has_the_log_loss():
     assert -scorer(model, X, Y, sensitive_features=GROUP) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "values", "words"),
     [("control_features", X[:, 3] > 0, "the controls"), ("sample_weight", 1 + Y, "the weights")],

@@ -92,6 +92,7 @@ def test_a_bad_scorer_fails_when_it_is_made(params):
         make_fairness_scorer(**params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [GridSearchCV, RandomizedSearchCV])
 def test_searches(kind, either_routing):
     scorer, params = kolmogorov_scorer, {"sensitive_features": FRAME["sex"]}

@@ -63,6 +63,7 @@ def test_density_decides_whether_rows_are_expanded(levels, revisited, expected):
     assert type(served) is expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hidden", [(), (5, 5)])
 def test_split_rows_give_the_dense_path(hidden):
     X, value, _, group = toy()
@@ -74,6 +75,7 @@ def test_split_rows_give_the_dense_path(hidden):
         np.testing.assert_allclose(actual.predict_proba(X), expected.predict_proba(X), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_old_programs_are_freed_and_the_users_are_kept(monkeypatch):
     X, y, _, _ = toy()
     users = jax.jit(lambda x: x + 1)
@@ -90,6 +92,7 @@ def test_old_programs_are_freed_and_the_users_are_kept(monkeypatch):
     assert not seen
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forking is only safe on Linux")
 def test_a_fork_trains_unless_its_parent_has():
     output = subprocess.check_output([sys.executable, "-c", FORK], text=True, timeout=120)
@@ -99,6 +102,7 @@ def test_a_fork_trains_unless_its_parent_has():
     assert all(remedy in fit for remedy in ("spawn", "forkserver", "joblib"))
 
 
+@pytest.mark.slow
 def test_strict_dtype_promotion_gives_the_same_model():
     X, value, _, group = toy()
     y = np.digitize(value, [0, 1])

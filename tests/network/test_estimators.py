@@ -16,6 +16,7 @@ both = pytest.mark.parametrize("kind", ESTIMATORS)
 LINEAR = {"hidden_layer_sizes": (), "standardize": False, "batch_size": 512, "random_state": 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ["adam", "sgd"])
 def test_linear_regressor_is_ridge(solver):
     X, y, _, group = toy(shares=(0.9, 0.1))
@@ -27,6 +28,7 @@ def test_linear_regressor_is_ridge(solver):
     assert model.intercept_ == pytest.approx(ridge.intercept_, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_linear_classifier_is_logistic_regression(n_classes):
     X, value, _, group = toy(shares=(0.9, 0.1))
@@ -38,6 +40,7 @@ def test_linear_classifier_is_logistic_regression(n_classes):
     np.testing.assert_allclose(model.predict_proba(X), logistic.predict_proba(X), atol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["energy", "gaussian", "laplacian"])
 def test_fit_reaches_the_minimum_of_the_stated_objective(kernel):
     X, y, _, group = toy(120)
@@ -54,6 +57,7 @@ def test_fit_reaches_the_minimum_of_the_stated_objective(kernel):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "criterion"),
     [
@@ -163,6 +167,7 @@ def test_rows_of_zero_weight_count_nowhere(kind):
     np.testing.assert_array_equal(scores(model, X), expected)
 
 
+@pytest.mark.slow
 def test_wide_sparse_rows_give_the_dense_model(monkeypatch):
     X, y, _, group = toy(300)
     noise = sparse.csr_array(np.random.default_rng(0).random((300, 1100)) < 0.01)
@@ -225,6 +230,7 @@ def test_a_bad_parameter_is_named(kind, bad):
         kind(**bad).fit(X, y, sensitive_features=group)
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("solver", ["adam", "sgd"])
 @pytest.mark.parametrize("method", ["fit", "partial_fit"])
@@ -236,6 +242,7 @@ def test_divergence_names_the_learning_rate(kind, solver, method):
     assert not hasattr(model, "coefs_")
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("method", ["fit", "partial_fit"])
 def test_collapse_is_reported(kind, method):

@@ -25,6 +25,7 @@ def test_a_grid_compiles_once():
     assert len(seen) == 1
 
 
+@pytest.mark.slow
 def test_a_stream_costs_few_compilations_and_few_calls(monkeypatch):
     X, y, _, group = toy(40_000, shares=(0.95, 0.05))
     calls, run_chunk = [], loop._run_chunk
@@ -45,6 +46,7 @@ def test_full_and_partial_chunks_of_a_stream_share_a_compilation():
     assert len(seen) == 1
 
 
+@pytest.mark.slow
 def test_strict_and_64_bit_jax_settings_give_the_same_model():
     X, value, _, group = toy()
     y, model = np.digitize(value, [0, 1]), FairClassifier(max_iter=5, random_state=0)

@@ -18,6 +18,7 @@ def feed(model, X, y, group, cuts=(), reload=False, **declared):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "criterion", "solver"),
     [
@@ -44,6 +45,7 @@ def test_cuts_and_reloads_do_not_change_the_model(kind, criterion, solver):
         assert cut.loss_curve_ == whole.loss_curve_
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [4, 1100])
 def test_sparse_chunks_give_the_dense_model(width):
     X, y, _, group = toy(200)
@@ -68,6 +70,7 @@ def test_a_stream_learns_a_fair_model_in_constant_memory(kind):
     assert len(pickle.dumps(feed(fair, X, y, group))) < size + 4000 < 20_000
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*collapsed")  # as the biased model does
 def test_small_unbiased_batches_beat_biased_ones():
     objectives = np.zeros(2)
@@ -199,6 +202,7 @@ def test_what_a_stream_cannot_train_without_bias_is_refused_by_name(grouping, co
         model.partial_fit(X, y, sensitive_features=np.c_[group, 1 - group], **metadata)
 
 
+@pytest.mark.slow
 def test_a_stream_takes_a_reference_and_missing_groups():
     X, y, _, group = toy(30_000, shares=(0.4, 0.3, 0.3))
     grouping = Grouping(reference=0, missing="ignore")

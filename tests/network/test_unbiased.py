@@ -62,6 +62,7 @@ def z_against(sampled, whole_objective):
     return np.abs(sampled.mean(0) - exact) / (sampled.std(0) / np.sqrt(len(sampled)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unbiased", [True, False])
 @pytest.mark.parametrize(
     ("sizes", "n_groups", "batch_size", "weighted", "kernel", "by_loss"),
@@ -86,6 +87,7 @@ def test_fit_batches(sizes, n_groups, batch_size, weighted, kernel, by_loss, unb
     assert z.max() < 4 if unbiased else z.max() > 8
 
 
+@pytest.mark.slow
 def test_large_fit_batches():
     X, y, cells = population({0: 40, 1: 4, 2: 9})
     spec = Spec(SquaredError(), False, "energy", True, "sgd")
@@ -118,6 +120,7 @@ def naive_objective(X, y, weights, attributes, levels):
 ESTIMATED = {"race": {0: "p0", 1: "p1", 2: "p2"}}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::fairipm.FairnessWarning")  # the cells are tiny
 @pytest.mark.parametrize("unbiased", [True, False])
 @pytest.mark.parametrize(
@@ -186,6 +189,7 @@ def test_fit_batches_hold_two_of_each_cell_at_its_true_share(batch_size):
         np.testing.assert_allclose(shares, np.bincount(cells + 1) / len(cells), rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unbiased", [True, False])
 @pytest.mark.parametrize(
     ("sizes", "shape", "longest_block"),

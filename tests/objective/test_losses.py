@@ -73,6 +73,7 @@ def test_a_kernels_slope_is_its_derivative(kernel):
     np.testing.assert_allclose(kernel.slope(gaps, 0.7, np), expected, atol=1e-7)
 
 
+@pytest.mark.slow
 @log_links
 def test_the_linear_model_is_scikit_learns(loss):
     X, y, _, exposure = claims(loss)
@@ -85,6 +86,7 @@ def test_the_linear_model_is_scikit_learns(loss):
     assert model.intercept_ == pytest.approx(peer.intercept_, abs=0.01)
 
 
+@pytest.mark.slow
 @log_links
 @regressors
 def test_a_path_is_fair_positive_and_balanced(kind, loss):
@@ -100,6 +102,7 @@ def test_a_path_is_fair_positive_and_balanced(kind, loss):
     assert d2_tweedie_score(y, fair.predict(X), sample_weight=exposure, power=POWERS[loss]) > 0.03
 
 
+@pytest.mark.slow
 @log_links
 def test_a_stream_learns_the_rate(loss):
     X, y, group, _ = claims(loss, 40_000)
@@ -110,6 +113,7 @@ def test_a_stream_learns_the_rate(loss):
         model.set_params(loss="squared_error").partial_fit(X, y, sensitive_features=group)
 
 
+@pytest.mark.slow
 @regressors
 def test_risk_parity_compares_deviances(kind):
     X, y, group, _ = claims("poisson")
@@ -124,6 +128,7 @@ def test_risk_parity_compares_deviances(kind):
     assert gaps[1] < gaps[0] / 2
 
 
+@pytest.mark.slow
 @regressors
 def test_a_search_scores_the_deviance(kind):
     X, y, group, exposure = claims("tweedie", 1000)

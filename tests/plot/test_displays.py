@@ -132,6 +132,7 @@ def test_frontier_of_a_certified_search_shows_the_bounds():
     assert lines["Upper bound"].get_xdata()[search.best_index_] == search.unfairness_bound_
 
 
+@pytest.mark.slow
 def test_frontier_of_a_fair_search():
     search = FairSearchCV(MODEL, max_unfairness=0.25, fairness_weights=[0, 10], cv=3)
     ax = FrontierDisplay.from_estimator(search.fit(X, Y, sensitive_features=GROUP)).ax_

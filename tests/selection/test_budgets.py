@@ -39,6 +39,7 @@ def fresh_gap(model, X, group):
     return stats.ks_2samp(values[group == 0], values[group == 1], method="asymp").statistic
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [FairRegressor(**LINEAR), FairBoostingRegressor(random_state=0)])
 def test_tied_scores_do_not_hide_a_gap(model):
     X, y, group = tied(3000, 0)
@@ -82,6 +83,7 @@ def rare(n, seed):
     return X, (np.random.default_rng(seed + 9).random(n) < chance).astype(int), group
 
 
+@pytest.mark.slow
 def test_when_accuracy_ties_the_loss_decides():
     X, y, group = rare(10_000, 0)
     search = FairSearchCV(FairClassifier(**LINEAR), max_unfairness=0.9, fairness_weights=[0, 5, 50])
@@ -98,6 +100,7 @@ def test_the_budget_rule_warns_when_every_score_ties():
         rule({"mean_test_accuracy": [0.995] * 3, "mean_test_ks": [-0.3, -0.2, -0.1]})
 
 
+@pytest.mark.slow
 def test_a_budget_on_decisions_that_select_nobody():
     X, y, group = rare(4000, 0)
     search = FairSearchCV(FairClassifier(**LINEAR), max_unfairness=0.05, scoring="roc_auc")
@@ -143,6 +146,7 @@ def test_placing_stops_when_it_is_not_needed_or_does_not_help(stacks):
     assert 50 <= max(tried) < 2500
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model", [FairRegressor(**LINEAR), FairBoostingRegressor(max_iter=60, random_state=0)]
 )
@@ -173,6 +177,7 @@ def two_attributes(n, seed):
     return X, X.sum(axis=1) + rng.normal(size=n), people
 
 
+@pytest.mark.slow
 def test_a_budget_for_each_attribute(either_routing):
     X, y, people = two_attributes(6000, 0)
     model = FairRegressor(grouping=Grouping("separate"), **LINEAR)
@@ -192,6 +197,7 @@ def test_a_budget_for_each_attribute(either_routing):
         search.set_params(max_unfairness={"sex": 0.1}).fit(X, y, sensitive_features=people)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [FairRegressor, FairBoostingRegressor])
 def test_controls_keep_the_levels_apart(kind, either_routing):
     def wages(n, seed):
@@ -215,6 +221,7 @@ def test_controls_keep_the_levels_apart(kind, either_routing):
     assert fresh_gap(search, X, metadata["sensitive_features"]) > 0.3
 
 
+@pytest.mark.slow
 def test_a_group_just_over_min_size_is_trained_on_in_every_fold():
     X, _, _, group = toy(4000, shares=(0.43, 0.42, 0.15))
     X[:, 0] += 2 * (group == 2) - 1.5 * group

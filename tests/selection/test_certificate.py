@@ -97,6 +97,7 @@ def test_no_model_trains_on_the_rows_held_out(rows_a_customer):
         assert gap < search.unfairness_bound_ < gap + 0.045
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "criterion", "metric", "budget"),
     [

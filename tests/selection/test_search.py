@@ -77,6 +77,7 @@ def test_a_transformer_gets_the_weights_it_requests(fits):
     np.testing.assert_array_equal(fits[0][1], 1 + Y)
 
 
+@pytest.mark.slow
 def test_results_match_scikit_learns_cross_validation():
     model, cv = FairRegressor(criterion="equalized_odds", n_strata=2, **QUICK), KFold(3)
     search = search_over(model, metric="wasserstein", max_unfairness=5, cv=cv)
@@ -151,6 +152,7 @@ def test_repeated_folds_do_not_lower_the_noise_floor():
     assert repeated == pytest.approx(once, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_class_absent_from_a_training_fold():
     y = np.where(np.arange(900) < 30, -1, Y)
     search = search_over(FairClassifier(**QUICK), cv=KFold(3), max_unfairness=0.4)
@@ -176,6 +178,7 @@ def test_a_budget_below_the_noise_floor():
     assert search.best_index_ == 1 + search.cv_results_["mean_test_score"][1:].argmax()
 
 
+@pytest.mark.slow
 def test_nested(either_routing):
     search = search_over(make_pipeline(StandardScaler(), FairClassifier(**QUICK)), n_jobs=2)
     nested = cross_validate(
@@ -249,6 +252,7 @@ def test_a_scorers_columns_decide_the_groups_that_are_measured():
     assert search.best_unfairness_ == pytest.approx(expected, abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_group_in_no_validation_fold_is_named():
     search = search_over(FairClassifier(**QUICK), cv=TimeSeriesSplit(2), max_unfairness=1)
     with pytest.warns(FairnessWarning, match="No rows for group 2"):

@@ -114,6 +114,7 @@ def test_parameters_mean_what_they_do_in_scikit_learn(task):
     np.testing.assert_allclose(scores(make(task, 0, **params).fit(X, y), X), expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "criterion"),
     [("binary", "equal_opportunity")]
@@ -559,6 +560,7 @@ def test_threads_respect_threadpoolctl():
         assert backend.count_threads(None, X) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forking is safe only on Linux")
 def test_a_forked_process_does_not_hang():
     code = """if True:

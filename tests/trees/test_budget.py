@@ -100,6 +100,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_budget_is_met_and_used(name):
     budget, metric, params = CASES[name]
