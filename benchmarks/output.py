@@ -20,15 +20,14 @@ class Output:
     def table(self, name, rows, *, timed=False):
         """Print rows as Markdown, and put them between their markers in the docs.
 
-        A table of times also rewrites the description of the machine.
+        A table of times names its machine, since benchmarks can be run one by one.
         """
         frame = pd.DataFrame(rows).fillna("")
         lines = [frame.columns, ["---"] * frame.shape[1], *frame.itertuples(index=False)]
         text = "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
         print(f"\n{name}\n{text}", flush=True)
-        self._write(name, text)
-        if timed:
-            self._write("machine", _machine())
+        self._write(name, f"{text}\n\n{_machine()}" if timed else text)
+        self._write("software", _software())
 
     def _write(self, name, text):
         start = f"<!-- table: {name} -->"
@@ -49,6 +48,10 @@ def _machine():
     info = Path("/proc/cpuinfo")
     models = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
     hardware = f"{models[0] if models else platform.processor()}, {os.cpu_count()} cores"
+    return f"Timed on {hardware}, with JAX on the {jax.default_backend().upper()}."
+
+
+def _software():
     names = (
         "jax",
         "numpy",
@@ -62,10 +65,7 @@ def _machine():
         "torch",
     )
     software = ", ".join(f"{name} {_version(name)}" for name in names)
-    return (
-        f"Times were taken on {hardware}, with JAX on the {jax.default_backend().upper()}.\n"
-        f"Python {platform.python_version()}, {software}."
-    )
+    return f"The figures are for Python {platform.python_version()}, {software}."
 
 
 def _version(name):
