@@ -150,6 +150,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @allow_small_cells
 @pytest.mark.filterwarnings("ignore:1 of the 3 control levels")
 @pytest.mark.parametrize(

@@ -115,6 +115,7 @@ def test_searches(kind, either_routing):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("routing")
 def test_nested_cv_and_validation_curve():
     scoring, params = (
