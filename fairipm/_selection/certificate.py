@@ -36,7 +36,7 @@ class Certifier:
     ) -> None:
         _check_provable(evaluator)
         self._evaluator, self._share, self._level = evaluator, share, level
-        self._holds_last_rows = holds_last_rows
+        self.holds_last_rows = holds_last_rows
         ranks, rng = holdout.lottery(data, seed)
         order = np.arange(len(ranks)) if holds_last_rows else np.argsort(ranks)
         clusters = holdout.numbered_clusters(
@@ -106,7 +106,7 @@ class Certifier:
         return covered(self._everyone) | {
             "confidence_level": self._level,
             "certify_size": self._share,
-            "held_out": "last rows" if self._holds_last_rows else "random rows",
+            "held_out": "last rows" if self.holds_last_rows else "random rows",
         }
 
     def refusal(self, bounds: np.ndarray, values: np.ndarray, budgets: np.ndarray) -> str:

@@ -16,7 +16,7 @@ from fairipm._selection.path import PreparedPath
 from fairipm._selection.pipelines import fair_step, last_step, transformed
 from fairipm._selection.proposals import GivenWeights, PlacedWeights, Proposer, TrainingBudgets
 from fairipm._selection.scoring import Scoring
-from fairipm._selection.splits import Data, make_splits, within
+from fairipm._selection.splits import Data, make_splits, shrunk, within
 from fairipm._trainer import Tick
 from fairipm._trees.budget import MISSED_IN_TRAINING
 from fairipm._types import Budget
@@ -54,7 +54,10 @@ class Search:
         elif getattr(fair_step(estimator), "max_unfairness", None) is not None:
             self.proposer = TrainingBudgets(evaluator.names)
 
-        cv = within(cv, len(data.y), None if certifier is None else self._rows)
+        if certifier is not None and certifier.holds_last_rows:
+            cv = shrunk(cv, len(data.y), len(self._rows))
+        elif certifier is not None:
+            cv = within(cv, len(data.y), self._rows)
         encoded = evaluator.encoded.take(self._rows)
         splits = make_splits(cv, training, encoded, by_class=is_classifier(estimator), seed=seed)
         task = Task(

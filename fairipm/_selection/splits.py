@@ -76,7 +76,21 @@ def within(cv: Any, n_rows: int, rows: np.ndarray | None) -> Any:
     if rows is None:
         return splits
     splits = [tuple(np.flatnonzero(np.isin(rows, part)) for part in split) for split in splits]
-    return [(train, test) for train, test in splits if len(train) and len(test)]
+    splits = [(train, test) for train, test in splits if len(train) and len(test)]
+    if not splits:
+        raise ValueError(
+            "No split of cv has both training and validation rows, once those of weight zero and "
+            "those held out to certify are left out. Give the splits more rows."
+        )
+    return splits
+
+
+def shrunk(cv: Any, n_rows: int, n_left: int) -> Any:
+    """Scale splits that name positions down to fewer rows, in the same proportions.
+
+    Cutting the last rows off a time series' splits would leave them little or nothing to validate.
+    """
+    return within(cv, n_rows, np.arange(n_left) * n_rows // n_left)
 
 
 def runs_forward(cv: Any, data: Data) -> bool:

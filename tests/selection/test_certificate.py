@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import PredefinedSplit, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
@@ -247,6 +248,25 @@ def test_a_time_series_is_certified_on_its_last_rows(as_list):
     X, y, _, group = toy(400)
     cv = list(TimeSeriesSplit(4).split(X)) if as_list else TimeSeriesSplit(2)
     assert rows_trained_on(X, y, group, cv=cv) == set(X[:300, 0])
+
+
+def test_one_split_that_validates_on_the_last_rows_is_scaled_down_to_the_earlier_ones():
+    X, y, _, group = toy(4000)
+    model = FairRegressor(hidden_layer_sizes=(), alpha=0, random_state=0)
+    last_fifth = PredefinedSplit(np.where(np.arange(4000) < 3200, -1, 0))
+    search = certifying(model, 0.9, cv=last_fifth, fairness_weights=[0])
+    search.fit(X, y, sensitive_features=group)
+    by_hand = LinearRegression().fit(X[:2400], y[:2400]).score(X[2400:3000], y[2400:3000])
+    assert search.certified_
+    assert search.certificate_["held_out"] == "last rows"
+    assert search.best_score_ == pytest.approx(by_hand, abs=2e-4)
+
+
+def test_splits_whose_validation_rows_all_weigh_nothing_are_refused():
+    X, y, _, group = toy(400)
+    search = certifying(FairRegressor(**LINEAR), 0.9, cv=[(np.arange(300), np.arange(300, 400))])
+    with pytest.raises(ValueError, match="No split of cv has both"):
+        search.fit(X, y, sensitive_features=group, sample_weight=1.0 * (np.arange(400) < 300))
 
 
 def test_an_audit_reuses_the_bins_that_were_certified():
