@@ -48,8 +48,7 @@ class Metadata:
             if table.shape[1] > 1:
                 given[name] = table
             else:  # a column that had no name is called 0, which fairlearn's scorers refuse
-                title = getattr(given[name], "name", table.columns[0] or None)
-                given[name] = table.iloc[:, 0].rename(title)
+                given[name] = table.iloc[:, 0].rename(table.columns[0] or None)
         if "sample_weight" in given:
             check_weights(self.sample_weight, n_rows)
             given["sample_weight"] = check_values("sample_weight", self.sample_weight)

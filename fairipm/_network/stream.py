@@ -92,8 +92,9 @@ class Stream(NamedTuple):
         units = measure_units(features.X, target, None, loss, settings.standardize)
         offset = units.scaling.rescaled_offset(features.offset)
         # A classifier's offset is a score already, but a regressor's centre has the target's mean.
-        is_centred = offset is not None and settings.standardize and not loss.bounded
-        bias = -float(offset.mean()) if offset is not None and is_centred else 0.0
+        bias = 0.0
+        if offset is not None and settings.standardize and not loss.bounded:
+            bias = -float(offset.mean())
         sizes = [features.X.shape[1], *settings.hidden_layer_sizes, loss.n_outputs]
         layers = initial_layers(make_rng(settings.random_state), sizes, units.varies, bias)
         coefs, intercepts = units.scaling.to_user(layers, 0)

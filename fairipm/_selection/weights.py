@@ -4,21 +4,14 @@ A candidate's *budget ratio* is its unfairness over the budget, so it is within 
 NaN marks one that could not be measured.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 # A stack keeps one size, so that it compiles once.
 _FIRST_STACK = [0.0, 1.0, 5.0, 25.0]
 _LARGEST = 10_000.0
-
-
-class _Patience(NamedTuple):
-    most_candidates: int  # a search that has not met its budget may try half as many again
-    content_at: float  # the budget ratio that is not worth improving on
-
-
-_IN_STACKS, _ONE_AT_A_TIME = _Patience(16, 0.9), _Patience(8, 0.9)
+# The most candidates. A search that has not met its budget may try half as many again.
+_MOST_IN_STACKS, _MOST_ONE_AT_A_TIME = 16, 8
+_CONTENT = 0.9  # the budget ratio that is not worth improving on
 
 
 def propose(tried: np.ndarray, ratios: np.ndarray, stacks: bool) -> list[float]:
@@ -28,13 +21,13 @@ def propose(tried: np.ndarray, ratios: np.ndarray, stacks: bool) -> list[float]:
     order = np.argsort(tried)
     tried, ratios = tried[order], ratios[order]
     is_met = ratios <= 1
-    most, content_at = _IN_STACKS if stacks else _ONE_AT_A_TIME
+    most = _MOST_IN_STACKS if stacks else _MOST_ONE_AT_A_TIME
     if is_met[0] or len(tried) >= (most if is_met.any() else 1.5 * most):
         return []
     if is_met.any():
         first = int(is_met.argmax())
         low, high = tried[first - 1 : first + 1]
-        if ratios[first] >= content_at or high < 1.05 * low:
+        if ratios[first] >= _CONTENT or high < 1.05 * low:
             return []
         guess = _crossing(tried, ratios, first - 1)
         values = _around(guess, low, high) if stacks else [guess]

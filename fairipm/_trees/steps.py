@@ -19,5 +19,8 @@ def next_damping(damping: float, step: np.ndarray, before: np.ndarray, after: np
     # Not a dot product: the threads of BLAS would compete with LightGBM's, and change the rounding.
     slope_before, slope_after = (float(np.einsum("kn,kn->", step, g)) for g in (before, after))
     left = slope_after / slope_before if slope_before < 0 else 1.0
-    factor = 2.0 if left < 0 else 1.2 if left < 0.3 else 0.9
-    return max(damping * factor, 1.0)
+    if left < 0:  # the step overshot
+        return 2 * damping
+    if left < 0.3:  # it nearly did
+        return 1.2 * damping
+    return max(0.9 * damping, 1.0)

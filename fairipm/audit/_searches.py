@@ -172,9 +172,11 @@ def _read_sklearn(search: Any, changed: list[str]) -> SearchRecord:
     columns: dict[str, Any] = {"parameters": list(map(keywords_text, results["params"]))}
     for key in (k.removeprefix("mean_test_") for k in results if k.startswith("mean_test_")):
         scorer = _scorers(search).get(key, search.scorer_)
-        is_negated = isinstance(scorer, FairnessScorer) or key == getattr(refit, "unfairness", None)
-        name = f"unfairness: {key}" if is_negated else f"score: {key}" if is_several else "score"
-        columns[name] = results[f"mean_test_{key}"] * (-1 if is_negated else 1)
+        means = results[f"mean_test_{key}"]
+        if isinstance(scorer, FairnessScorer) or key == getattr(refit, "unfairness", None):
+            columns[f"unfairness: {key}"] = -means
+        else:
+            columns[f"score: {key}" if is_several else "score"] = means
 
     name = str(refit) if is_several else score_name(search.scoring, search.best_estimator_)
     budget, drawn, is_over = None, None, np.zeros(len(results["params"]), dtype=bool)

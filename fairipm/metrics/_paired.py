@@ -17,7 +17,7 @@ class _Draws:
     """One model's bootstrap errors. The seed decides each row's multiplier, which pairs them."""
 
     def __init__(self, comparison: Comparison, measure: Measure, resampling: Resampling) -> None:
-        self._comparison, self._n_resamples = comparison, resampling.n_resamples
+        self._comparison = comparison
         self.value = unfairness_by_attribute(comparison, measure).item()
         statistics = measure.statistics(comparison)
         self._resamplers = [

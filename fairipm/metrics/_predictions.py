@@ -112,10 +112,10 @@ def read_classification(
 def row_losses(predictions: Predictions, loss: str, power: float) -> np.ndarray:
     scores, target, classes = predictions.scores, predictions.target, predictions.classes
     assert target is not None
-    if loss == "auto":
-        loss = (
-            "squared_error" if classes is None else "zero_one" if predictions.hard else "log_loss"
-        )
+    if loss == "auto" and classes is None:
+        loss = "squared_error"
+    elif loss == "auto":
+        loss = "zero_one" if predictions.hard else "log_loss"
     if classes is None:
         if loss in ("log_loss", "zero_one"):
             raise ValueError(

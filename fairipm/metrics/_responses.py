@@ -132,9 +132,10 @@ def with_columns(X: Any, given: Metadata, specification: Specification) -> Metad
             )
         result[name] = _take_columns(X, keys, argument)
     if "sensitive_features" not in result:
-        fix = "Pass sensitive_features= to the search's fit, or in params= to cross_validate"
+        how = "sensitive_features= to the search's fit, or in params= to cross_validate"
+        fix = f"Pass {how}"
         if not is_routing_on():
-            fix = "Call sklearn.set_config(enable_metadata_routing=True) first. Then p" + fix[1:]
+            fix = f"Call sklearn.set_config(enable_metadata_routing=True) first. Then pass {how}"
         raise ValueError(
             f"The fairness scorer got no sensitive_features. {fix}. Or, if the groups are in X, "
             "use make_fairness_scorer(sensitive_columns=...), which needs no routing."
