@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fairipm._data.checks import check_count, check_option
 from fairipm._objective.kernels import KERNELS, pair_weights
 from fairipm._objective.ops import Array
@@ -68,7 +70,8 @@ def kernel_penalty(
             is_inexact=lambda array: array.is_floating_point(),
             is_known=lambda value: not torch.compiler.is_compiling(),
         )
-        return _penalty(library, scores, torch.as_tensor(groups, device=scores.device), *options)
+        codes = groups if isinstance(groups, torch.Tensor) else np.array(groups)
+        return _penalty(library, scores, torch.as_tensor(codes, device=scores.device), *options)
 
     import jax
     import jax.numpy as jnp
@@ -102,8 +105,10 @@ def _penalty(
     unbiased: bool,
 ) -> Array:
     xp, cast = library.xp, library.cast
-    if KERNELS[kernel].has_bandwidth and library.is_known(bandwidth) and not bandwidth > 0:
-        raise ValueError(f"bandwidth must be above 0; got {bandwidth!r}.")
+    if KERNELS[kernel].has_bandwidth and library.is_known(bandwidth):
+        widths = bandwidth.tolist() if hasattr(bandwidth, "tolist") else bandwidth
+        if not np.greater(widths, 0).all():
+            raise ValueError(f"bandwidth must be above 0; got {bandwidth!r}.")
     if scores.ndim not in (1, 2) or groups.shape != scores.shape[:1]:
         raise ValueError(
             "scores must have shape (n,) or (n, k), and groups shape (n,); "

@@ -5,6 +5,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 from fairipm.penalty import kernel_penalty
@@ -93,6 +94,20 @@ def test_pytorch_agrees_with_jax(kernel, unbiased, dtype):
     assert scores.grad.dtype == scores.dtype
     tolerance = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}[dtype]
     np.testing.assert_allclose(scores.grad.float(), slopes, rtol=tolerance, atol=1e-6)
+
+
+def test_each_column_may_have_its_own_bandwidth(kernel):
+    widths, options = np.array([0.5, 2.0]), {"n_groups": 3, "kernel": kernel}
+    each = [kernel_penalty(SCORES[:, k], GROUPS, bandwidth=widths[k], **options) for k in (0, 1)]
+    value = kernel_penalty(SCORES, GROUPS, bandwidth=widths[:, None, None], **options)
+    assert float(value) == pytest.approx(np.mean(each), abs=1e-6)
+
+
+def test_pytorch_takes_the_groups_as_a_series_with_any_index(kernel):
+    torch, options = pytest.importorskip("torch"), {"n_groups": 3, "kernel": kernel}
+    groups = pd.Series(GROUPS, index=range(5, 17))
+    value = kernel_penalty(torch.tensor(SCORES), groups, bandwidth=torch.tensor(1.0), **options)
+    assert value.item() == pytest.approx(float(kernel_penalty(SCORES, GROUPS, **options)), abs=1e-6)
 
 
 @pytest.mark.slow
