@@ -50,6 +50,8 @@ def contributions_of(
     names = None if columns is None else list(map(str, columns))
     sources = names
     *outer, model = nested(estimator)
+    if not (isinstance(model, BoostingEstimator) or _is_linear(model)):
+        return None
     for step in outer:
         if isinstance(step, Pipeline):
             X, names = transformed_once(step, X, metadata), _names_after(step, names)
@@ -65,7 +67,7 @@ def contributions_of(
 
     if isinstance(model, BoostingEstimator):
         values = _of_trees(model, X, output, comparison, seed)
-    elif _is_linear(model) and np.prod(np.shape(X)) <= _MOST_VALUES:
+    elif np.prod(np.shape(X)) <= _MOST_VALUES:
         coefs = np.atleast_2d(dense(model.coef_))[output]
         values = np.asarray(dense(to_pandas(X)), dtype=float) * coefs
     else:
@@ -82,9 +84,12 @@ def _only_selects(step: BaseEstimator) -> bool:
 
 
 def _is_linear(model: BaseEstimator) -> bool:
-    is_known = type(model).__module__.startswith(("sklearn.linear_model", "fairipm"))
-    is_binary_or_numeric = not is_classifier(model) or len(model.classes_) == 2
-    return hasattr(model, "coef_") and (is_known or is_binary_or_numeric)
+    """Another library's `coef_` may weigh splines or its own encoding, and not the columns."""
+    module = type(model).__module__
+    if not (module.startswith(("sklearn.", "fairipm.")) and hasattr(model, "coef_")):
+        return False
+    has_many_classes = is_classifier(model) and len(model.classes_) > 2
+    return not has_many_classes or not module.startswith("sklearn.svm")  # a row for each pair
 
 
 def _of_trees(
@@ -136,7 +141,8 @@ def _names_after(pipeline: Pipeline, names: list[str] | None) -> list[str] | Non
     if len(pipeline) == 1:
         return names
     with suppress(AttributeError, ValueError):  # a transformer that does not name its output
-        return list(pipeline[:-1].get_feature_names_out())
+        after = pipeline[:-1].get_feature_names_out()
+        return names if after is None else list(after)  # None if every step passes X through
     return None
 
 

@@ -279,7 +279,7 @@ class AuditReport:
         baseline : fitted estimator, default=None
             The model in use. It gets those columns of `X` that it was fitted on.
         contributions : array or data frame of shape (n_samples, n_features), default=None
-            By default they come from the model, if it is linear or our boosted trees.
+            By default they come from our trees, or from a linear model of ours or scikit-learn's.
         n_resamples : int, default=200
         confidence_level : float, default=0.95
         random_state : int, RandomState or None, default=None

@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 import pytest
+from imblearn.pipeline import Pipeline
+from imblearn.under_sampling import RandomUnderSampler
 from scipy import special, stats
 from sklearn import metrics
 from sklearn.compose import make_column_transformer
@@ -13,7 +15,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import LinearSVC
 
 from fairipm import FairBoostingClassifier, FairBoostingRegressor, FairnessWarning, Grouping
-from fairipm.audit import _contributions
+from fairipm.audit import AuditReport, _contributions
 from fairipm.metrics import make_fairness_scorer
 from tests.audit.pages import (
     AGE,
@@ -165,6 +167,25 @@ def test_a_page_on_means_gives_their_units_and_speaks_of_no_selection():
     assert "The gap is in the units of the scores" in text
     assert "are selected" not in text
     assert "impact ratio at each cut-off" not in text
+
+
+@pytest.mark.parametrize("step", ["passthrough", RandomUnderSampler(random_state=0)])
+def test_a_step_that_leaves_the_columns_alone_keeps_their_drivers(step):
+    table = TABLE[list("abcd")]
+    model = Pipeline([("step", step), ("linear", LogisticRegression())]).fit(table, Y)
+    drivers = AuditReport.from_estimator(model, table, sensitive_features=SEX).drivers
+    gaps = model[-1].coef_[0] * (X[F].mean(axis=0) - X[M].mean(axis=0))
+    assert drivers["feature"].tolist() == list("abcd")
+    assert drivers["contribution"].abs().tolist() == pytest.approx(np.abs(gaps))
+
+
+def test_the_coefficients_of_an_unknown_model_are_not_taken_for_drivers():
+    class OfSquares(LinearRegression):
+        def predict(self, X):
+            return super().predict(X**2)
+
+    model = OfSquares().fit(X**2, VALUE)
+    assert AuditReport.from_estimator(model, X, sensitive_features=SEX).drivers is None
 
 
 def test_adjusted_drivers_add_up_to_the_adjusted_gap():
