@@ -15,7 +15,6 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from fairipm._data.checks import check_share, make_rng
-from fairipm._data.frames import count_rows
 from fairipm._data.metadata import Metadata, drop_weightless
 from fairipm._progress import progress_bar
 from fairipm._selection.certificate import Certifier
@@ -25,7 +24,7 @@ from fairipm._selection.pipelines import fair_step, last_step, parameter_name, t
 from fairipm._selection.results import record
 from fairipm._selection.scoring import Scoring, score
 from fairipm._selection.search import Search
-from fairipm._selection.splits import Data, runs_forward, within
+from fairipm._selection.splits import Data, for_counted_rows, runs_forward
 from fairipm._state import VersionedEstimator, remember_parameters, unchanged_on_failure
 from fairipm._types import Auto, Budget, Columns, MatrixLike, Seed
 from fairipm._warnings import held_warnings, warn
@@ -210,8 +209,8 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         with unchanged_on_failure(self):
             with held_warnings() as messages:
                 data = Data.checked(X, y, metadata, groups)
-                n_given = len(data.y) if sample_weight is None else count_rows(sample_weight)
-                search = self._set_up(data, within(self.cv, n_given, metadata.counted_rows()))
+                cv = for_counted_rows(self.cv, X, data, metadata.counted_rows())
+                search = self._set_up(data, cv)
                 with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
                     chosen = search.run(tick)
                 name = parameter_name(self.estimator, search.proposer.parameter)

@@ -31,7 +31,10 @@ def _fingerprints(data: Data) -> np.ndarray:
     for part in X, data.y, *data.metadata.given().values():
         for _, column in pd.DataFrame(part).infer_objects().items():
             # Numbers are widened, and the rest is text, so that the container does not matter.
-            values = column.astype(float) if column.dtype.kind in "biuf" else column.astype(str)
+            if column.dtype.kind in "biuf":
+                values = column.astype(float)
+            else:
+                values = column.astype(object).map(str, na_action="ignore").astype(object)
             keys = keys * np.uint64(1_000_003) + pd.util.hash_array(values.to_numpy())
     return keys
 

@@ -67,15 +67,33 @@ class Data:
         )
 
 
-def within(cv: Any, n_rows: int, rows: np.ndarray | None) -> Any:
+def for_counted_rows(cv: Any, X: Any, data: Data, counted: np.ndarray | None) -> Any:
+    """Return a `cv` for `data`, which holds only the rows of `X` at the positions `counted`.
+
+    A splitter may rely on sizes or positions, so it splits all the rows, as in scikit-learn.
+    """
+    if counted is None or cv is None or isinstance(cv, Integral):
+        return within(cv, len(data.y), np.arange(len(data.y)))
+    n_rows = count_rows(X)
+    if not _names_positions(cv):
+        # A row of weight zero may lack a target or a cluster, so it borrows its neighbour's.
+        neighbour = np.minimum(np.searchsorted(counted, np.arange(n_rows)), len(counted) - 1)
+        cv = list(check_cv(cv).split(X, data.y[neighbour], take_rows(data.clusters, neighbour)))
+    return within(cv, n_rows, counted)
+
+
+def _names_positions(cv: Any) -> bool:
+    return isinstance(cv, PredefinedSplit) or np.iterable(cv)
+
+
+def within(cv: Any, n_rows: int, rows: np.ndarray) -> Any:
     """Return a `cv` for some of the rows, if the given one names positions among all of them."""
-    if not (isinstance(cv, PredefinedSplit) or np.iterable(cv)):
+    if not _names_positions(cv):
         return cv
-    positions = np.arange(n_rows)
-    splits = [(positions[train], positions[test]) for train, test in check_cv(cv).split(positions)]
-    if rows is None:
-        return splits
-    splits = [tuple(np.flatnonzero(np.isin(rows, part)) for part in split) for split in splits]
+    among_rows = np.full(n_rows, -1)
+    among_rows[rows] = np.arange(len(rows))
+    parts = ((among_rows[train], among_rows[test]) for train, test in check_cv(cv).split())
+    splits = [(train[train >= 0], test[test >= 0]) for train, test in parts]
     splits = [(train, test) for train, test in splits if len(train) and len(test)]
     if not splits:
         raise ValueError(

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import PredefinedSplit, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
@@ -231,6 +232,15 @@ def test_the_seed_and_not_the_order_decides_which_rows_are_held_out():
         kept = rows_trained_on(X, y, group, random_state=seed)
         assert kept == rows_trained_on(X[order], y[order], group[order], random_state=seed)
     assert kept != rows_trained_on(X, y, group, random_state=2)
+
+
+def test_a_column_that_the_model_drops_may_hold_anything():
+    X, y, _, group = toy(400)
+    table = pd.DataFrame({"x": X[:, 0], "id": [b"\xff" * k for k in range(400)], "note": None})
+    table["tags"] = [[k] for k in range(400)]
+    model = make_pipeline(make_column_transformer(("passthrough", ["x"])), FairBoostingRegressor())
+    search = certifying(model, 0.99, fairness_weights=[0])
+    assert search.fit(table, y, sensitive_features=group).certified_
 
 
 def test_sorted_tables_do_not_all_lose_the_same_positions():

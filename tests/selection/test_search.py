@@ -14,6 +14,7 @@ from sklearn.model_selection import (
     RepeatedKFold,
     ShuffleSplit,
     TimeSeriesSplit,
+    check_cv,
     cross_val_predict,
     cross_val_score,
     cross_validate,
@@ -23,6 +24,7 @@ from sklearn.preprocessing import StandardScaler
 
 from fairipm import (
     FairBoostingClassifier,
+    FairBoostingRegressor,
     FairClassifier,
     FairnessWarning,
     FairRegressor,
@@ -138,6 +140,30 @@ def test_any_splitter(cv):
     search.fit(X, VALUE, sensitive_features=GROUP, groups=groups, sample_weight=1 + Y)
     assert search.best_index_ == 1
     assert not hasattr(search, "predict_proba")
+
+
+@pytest.mark.parametrize(
+    "cv",
+    [
+        ShuffleSplit(2, train_size=700, test_size=200, random_state=0),
+        TimeSeriesSplit(2, test_size=400),
+        GroupKFold(2),
+        [(np.arange(900) % 200, np.arange(600, 900))],
+    ],
+    ids=["sizes", "time series", "clusters", "repeated rows"],
+)
+def test_splits_count_the_rows_of_weight_zero_and_then_lose_them(cv):
+    counts = np.arange(900) % 7 > 0
+    y, clusters = np.where(counts, VALUE, np.nan), None
+    if isinstance(cv, GroupKFold):
+        clusters = np.arange(900) // 7
+    model = FairBoostingRegressor(0, max_iter=10)
+    search = search_over(model, cv=cv, fairness_weights=[0], max_unfairness=1)
+    search.fit(X, y, sensitive_features=GROUP, sample_weight=1.0 * counts, groups=clusters)
+    for index, split in enumerate(check_cv(cv).split(X, groups=clusters)):
+        train, test = (part[counts[part]] for part in split)
+        by_hand = clone(model).fit(X[train], y[train]).score(X[test], y[test])
+        assert search.cv_results_[f"split{index}_test_score"] == pytest.approx([by_hand])
 
 
 def test_repeated_folds_do_not_lower_the_noise_floor():
