@@ -13,6 +13,7 @@ from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn import get_config
 from sklearn.base import clone
@@ -29,7 +30,7 @@ from fairipm._data.checks import (
     check_weights,
 )
 from fairipm._data.frames import to_pandas
-from fairipm._data.groups import column_position
+from fairipm._data.groups import column_position, warn_of_numbered_columns
 from fairipm._data.metadata import Metadata, drop_weightless, fit_in_progress
 from fairipm._data.offsets import Features, split_offset, warn_of_wrong_scale
 from fairipm._data.problem import Problem
@@ -106,6 +107,11 @@ def last_output_kept(model: FairEstimator) -> Iterator[None]:
 def raw_output(model: FairEstimator, X: Any) -> np.ndarray:
     """Return the scores before any link, of shape (outputs, rows), with the offset."""
     return model._raw_output(X)
+
+
+def offset_column(model: object) -> int | None:
+    """Return the position in `X` of a fitted model's offset, if it is ours and has one."""
+    return getattr(model, "_offset_column", None)
 
 
 class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
@@ -305,7 +311,13 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
                 f"X has one column too few. The model was fitted with offset={offset!r}, so it "
                 "needs that column to predict too, in the same place."
             )
+        if reset and isinstance(X, pd.DataFrame):
+            warn_of_numbered_columns(list(X.columns), self._column_keys())
         return self._read_X(X, reset=reset)
+
+    def _column_keys(self) -> list[Any]:
+        """Return every name or position by which a parameter means a column of `X`."""
+        return [self.offset]
 
     def _split_offset(self, table: Any, *, reset: bool) -> Features:
         """Call this once scikit-learn has recorded, or checked, the columns."""

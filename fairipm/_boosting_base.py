@@ -17,7 +17,7 @@ from fairipm._data.problem import Problem
 from fairipm._trainer import Trainer
 from fairipm._trees import backend, export
 from fairipm._trees.budget import BudgetTrainer
-from fairipm._trees.constraints import Constraints, read_interactions, read_monotonic
+from fairipm._trees.constraints import Constraints, named_in, read_interactions, read_monotonic
 from fairipm._trees.context import TreeContext
 from fairipm._trees.fit import PenaltyTrainer
 from fairipm._trees.settings import TreeSettings
@@ -92,6 +92,9 @@ class BoostingEstimator(FairEstimator):
         X, schema = learn(table, monotonic[is_feature], self._feature_names())
         self._schema: dict[str, Any] = vars(schema)  # a plain container, which skops trusts
         return Features(X, offset)
+
+    def _column_keys(self) -> list[Any]:
+        return [self.offset, *named_in(self.monotonic_cst, self.interaction_cst)]
 
     def _feature_names(self) -> list[Hashable]:
         return [name for k, name in enumerate(self._column_names()) if k != self._offset_column]

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.model_selection import TunedThresholdClassifierCV
 
+from fairipm._base import offset_column
 from fairipm._boosting import FairBoostingClassifier, FairBoostingRegressor
 from fairipm._classifier import FairClassifier
-from fairipm._data.groups import column_position
 from fairipm._objective.losses import has_log_link
 from fairipm._regressor import FairRegressor
 from fairipm._search import FairSearchCV
@@ -132,12 +132,9 @@ class _Graph:
 
 def _raw_output(graph: _Graph, operator: Operator) -> str:
     model, out = operator.raw_operator, graph.read(operator.inputs)
-    offset, key = None, model.__fair_settings__()["offset"]
-    if key is not None:
+    offset, position = None, offset_column(model)
+    if position is not None:
         columns = np.arange(model.n_features_in_, dtype=np.int64)
-        position = column_position(
-            list(getattr(model, "feature_names_in_", columns)), key, "offset", "X"
-        )
         offset = graph.node("Gather", out, columns[[position]], axis=1)
         out = graph.node("Gather", out, np.delete(columns, position), axis=1)
     for depth, (coef, intercept) in enumerate(zip(model.coefs_, model.intercepts_, strict=True)):

@@ -116,6 +116,17 @@ def column_position(names: Sequence[Hashable], key: Hashable, wanted_by: str, of
     raise ValueError(f"{wanted_by} holds {key!r}, but {of} has {has}.")
 
 
+def warn_of_numbered_columns(labels: list[Hashable], keys: Sequence[Any]) -> None:
+    """A model, like scikit-learn's, knows only those names of columns that are text."""
+    for key in dict.fromkeys(key for key in keys if isinstance(key, int | np.integer)):
+        if key in labels and labels.index(key) != key:
+            warn(
+                f"A parameter asks for column {key} of X, which is read as a position, but another "
+                f"column has the label {key}. Name the columns with text, e.g. with "
+                "X.rename(columns=str), and pass the name."
+            )
+
+
 def factorize(table: pd.DataFrame, role: Role, allow_missing: bool = False) -> Labelled:
     """Encode the intersections of the columns, for any rows however few."""
     first, *others = (_factorize_column(c, role, allow_missing) for _, c in table.items())

@@ -84,5 +84,14 @@ def read_interactions(constraint: Any, names: Sequence[Hashable]) -> list[list[i
     return [sorted(each) for each in sets if each]
 
 
+def named_in(monotonic: Any, interactions: Any) -> list[Any]:
+    """Return the columns that the two constraints mention, which need not be valid."""
+    monotonic = as_mapping(monotonic)
+    keys = list(monotonic) if isinstance(monotonic, Mapping) else []
+    if _is_collection(interactions):
+        keys += [key for each in interactions if _is_collection(each) for key in each]
+    return keys
+
+
 def _is_collection(value: Any) -> bool:
     return np.iterable(value) and hasattr(value, "__len__") and not isinstance(value, str)

@@ -7,18 +7,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
-from fairipm._data.checks import check_values
 from fairipm._warnings import held_warnings, warn
 from fairipm.audit._accuracy import Accuracy, accuracies, among_selected
+from fairipm.audit._baseline import read_baseline
 from fairipm.audit._evidence import Compared, Rows
 from fairipm.metrics._cells import Cell, overall_cells
 from fairipm.metrics._decision import NobodySelected
 from fairipm.metrics._limits import limits
 from fairipm.metrics._means import Estimate, interval, typical_size, with_unseen_row
 from fairipm.metrics._paired import change_in_unfairness
-from fairipm.metrics._predictions import Predictions
 from fairipm.metrics._registry import measure_of
 from fairipm.metrics._resampling import Resampling
 
@@ -30,39 +28,34 @@ class Changes:
     def __init__(self, model: Compared, scores: Any, decisions: Any, rows: Rows) -> None:
         """`scores` and `decisions` are the baseline's."""
         self._model, self._known = model, rows.known
-        own, values = model.table.predictions, check_values("baseline", scores)
-        specification = model.specification
-        is_labels = values.ndim == 1 and set(pd.unique(values)) <= set(own.classes or [0, 1])
-        if own.classes is not None:
-            labels = specification.labels if values.ndim > 1 else own.classes
-            specification = replace(specification, target_type="classification", labels=labels)
-        elif rows.y_true is not None or not is_labels:
-            specification = replace(specification, target_type="regression")
-        if is_labels and specification.target_type != "regression":  # they need no cut-off
-            specification = replace(
-                specification, threshold=None, selection_rate=None, target_type="classification"
-            )
-        with held_warnings():  # those about the groups have been given for the model
-            self.baseline = Compared.of(scores, decisions, rows, specification)
-
-        old = self.baseline.table.predictions
-        self.is_same_scale = _is_same_scale(own, old)
-        if specification.threshold is not None and not self.is_same_scale:
-            raise ValueError(
-                f"The baseline's scores run from {old.scores.min():.3g} to {old.scores.max():.3g}, "
-                f"and the model's from {own.scores.min():.3g} to {own.scores.max():.3g}, so one "
-                "threshold cannot serve both. Use selection_rate, which gives each its own "
-                "cut-off, or pass the baseline's decisions."
-            )
-        self.is_reversed = _runs_the_other_way(own, old)
+        with held_warnings():  # which the model's own tables give
+            after = _selected(model)
+        with held_warnings() as self._warnings:
+            read = read_baseline(model, scores, decisions, rows)
+            before = _selected(read.compared)
+        self.baseline, self._is_decided = read.compared, read.is_decided
+        self.is_same_scale, self.is_reversed = read.is_same_scale, read.is_reversed
         if self.is_reversed:
             warn(
                 "The baseline's scores seem to run the other way from the model's, as a "
                 "scorecard's points do beside a risk. They are compared as they are, so negate "
                 "them if a high one means what a low one of the model does."
             )
-        self._selected = _selected(self.baseline), _selected(model)
+        if model.table.quantity == "Loss" and not self.is_same_scale:
+            before = None
+        self._selected = before, after
         self._accuracies = self._shared_accuracies()
+
+    def warn_beyond(self, given: list[str]) -> None:
+        """Give the baseline's warnings, but not those that the model has drawn as well."""
+        warn(*(f"Of the baseline: {text}" for text in self._warnings if text not in given))
+
+    def shares_selected(self) -> tuple[float, float] | None:
+        """Return the baseline's and the model's, which ties or a threshold can set apart."""
+        (before, after), weights = self._selected, self._model.table.weights
+        if before is None or after is None:
+            return None
+        return float(np.average(before, weights=weights)), float(np.average(after, weights=weights))
 
     def _shared_accuracies(self) -> dict[str, tuple[Accuracy, Accuracy]]:
         old, new = (
@@ -94,7 +87,9 @@ class Changes:
         specification = self._model.specification
         if measure_of(specification).needs.units or new.quantity == "Loss":
             return self.is_same_scale
-        return old.quantity == new.quantity or specification.metric == "ratio"
+        if specification.metric == "ratio":
+            return True
+        return new.predictions.hard == (old.predictions.hard or self._is_decided)
 
     def baseline_limits(self, resampling: Resampling) -> dict[Hashable, Estimate]:
         """Return the baseline's own unfairness at each attribute, for its verdict."""
@@ -174,25 +169,4 @@ def _selected(compared: Compared) -> np.ndarray | None:
         return None
     if decision.selection_rate is not None:
         decision = replace(decision, selection_rate=sum(decision.rate_range) / 2)
-    with held_warnings():
-        return decision.cuts(comparison).selects(comparison.values[:, 0])
-
-
-def _is_same_scale(own: Predictions, old: Predictions) -> bool:
-    if own.hard or old.hard:
-        return own.hard and old.hard
-    outside = sorted(((each.scores < 0) | (each.scores > 1 + 1e-6)).mean() for each in (own, old))
-    if outside[0] == 0 and (outside[1] == 0 or outside[1] > 0.2 or own.classes is not None):
-        return bool(outside[1] == 0)  # at least one holds probabilities
-    narrow, wide = sorted([own.scores.std(), old.scores.std()])
-    means = own.scores.mean(), old.scores.mean()
-    is_near = abs(means[0] - means[1]) <= max(2 * narrow, 0.5 * min(map(abs, means)))
-    return bool(is_near and (wide <= 10 * narrow or narrow == 0))
-
-
-def _runs_the_other_way(own: Predictions, old: Predictions) -> bool:
-    step = 1 + len(own.scores) // 50_000
-    first, second = (each.scores_of(own.positive)[::step] for each in (own, old))
-    if not (np.ptp(first) and np.ptp(second)):
-        return False
-    return bool(stats.spearmanr(first, second).statistic < -3 / np.sqrt(len(first)))
+    return decision.cuts(comparison).selects(comparison.values[:, 0])

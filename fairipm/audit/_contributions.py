@@ -9,18 +9,17 @@ import pandas as pd
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.pipeline import Pipeline
 
-from fairipm._base import raw_output
+from fairipm._base import offset_column, raw_output
 from fairipm._boosting_base import BoostingEstimator
 from fairipm._data.checks import check_values, make_rng
 from fairipm._data.features import dense
-from fairipm._data.frames import column_names, to_pandas
-from fairipm._data.groups import column_position
+from fairipm._data.frames import to_pandas
 from fairipm._data.metadata import Metadata
 from fairipm._data.offsets import split_offset
 from fairipm._selection.pipelines import transformed_once
 from fairipm._trees import backend
 from fairipm._trees.table import as_features
-from fairipm._wrappers import nested, trained_with
+from fairipm._wrappers import nested
 from fairipm.metrics._comparison import Comparison
 
 _MOST_VALUES = 10**8
@@ -46,12 +45,11 @@ def contributions_of(
     estimator: BaseEstimator, X: Any, metadata: Metadata, comparison: Comparison, seed: int
 ) -> pd.DataFrame | None:
     """Return None unless the model is boosted trees or linear, perhaps in a pipeline or search."""
-    columns = getattr(to_pandas(X), "columns", None)
-    names = None if columns is None else list(map(str, columns))
-    sources = names
     *outer, model = nested(estimator)
     if not (isinstance(model, BoostingEstimator) or _is_linear(model)):
         return None
+    table, sources = to_pandas(X), _raw_names(X)
+    names: list[str] | None = sources
     for step in outer:
         if isinstance(step, Pipeline):
             X, names = transformed_once(step, X, metadata), _names_after(step, names)
@@ -73,8 +71,22 @@ def contributions_of(
     else:
         return None
     if names is None or len(names) != values.shape[1]:
-        return _summed_by_name(sign * values, _unnamed(values.shape[1]))
-    return _summed_by_name(sign * values, [_source(name, sources or []) for name in names])
+        names = [f"transformed {name}" for name in _unnamed(values.shape[1])]
+    return _summed_by_name(sign * values, [_source(name, sources, table) for name in names])
+
+
+def are_of_columns(X: Any, *contributions: pd.DataFrame | None) -> bool:
+    """Only then does a feature that one model lacks have no part in that model's scores."""
+    return all(each is not None and set(each) <= set(_raw_names(X)) for each in contributions)
+
+
+def _raw_names(X: Any) -> list[str]:
+    """Name the columns as scikit-learn does, which ignores labels that are not text."""
+    table = to_pandas(X)
+    if isinstance(table, pd.DataFrame) and all(isinstance(name, str) for name in table.columns):
+        return list(table.columns)
+    shape = table.shape if hasattr(table, "shape") else np.array(table, dtype=object).shape
+    return _unnamed(shape[1]) if len(shape) == 2 else []  # documents have no columns
 
 
 def _only_selects(step: BaseEstimator) -> bool:
@@ -102,15 +114,14 @@ def _of_trees(
     chances = _chances(comparison, max(_SHAP_STEPS / steps, _FEWEST_EXPLAINED))
     rows = np.flatnonzero(make_rng(seed).random(len(chances)) < chances)
     values = backend.shap_values(booster, table[rows], threads)[:, output]
-    offset = None
-    if (key := trained_with(model)["offset"]) is not None:
-        whole = as_features(to_pandas(X))
-        position = column_position(column_names(whole), key, "offset", "X")
-        offset = split_offset(whole, position, key).offset
+    position = offset_column(model)
+    offset = split_offset(as_features(to_pandas(X)), position, position).offset
     if len(rows) < len(chances):
         of_trees = raw_output(model, X)[output] - (0 if offset is None else offset)
         values = _extended(values, rows, chances[rows], of_trees)
-    return values if offset is None else np.insert(values, position, offset, axis=1)
+    if position is None or offset is None:
+        return values
+    return np.insert(values, position, offset, axis=1)
 
 
 def _chances(comparison: Comparison, affordable: float) -> np.ndarray:
@@ -146,13 +157,19 @@ def _names_after(pipeline: Pipeline, names: list[str] | None) -> list[str] | Non
     return None
 
 
-def _source(name: str, columns: list[str]) -> str:
+def _source(name: str, columns: list[str], table: Any) -> str:
     """Return the column that a transformer's output, such as "encoder__job_clerk", comes from."""
-    if name in columns:
-        return name
-    own = name.split("__", 1)[-1]
-    matches = [column for column in columns if re.match(re.escape(column) + r"($|[_>]| is )", own)]
+    own = name if name in columns else name.split("__", 1)[-1]
+    if own in columns:
+        return own
+    matches = [column for column in columns if re.match(re.escape(column) + "([_>]| is )", own)]
+    if len(matches) > 1:  # "job_level_2" may be a level of "job", or of "job_level"
+        matches = [c for c in matches if _has_level(table, c, own[len(c) + 1 :])] or matches
     return max(matches, key=len, default=name)
+
+
+def _has_level(table: pd.DataFrame, column: str, level: str) -> bool:
+    return level in map(str, table[column].unique())
 
 
 def _unnamed(n_columns: int) -> list[str]:

@@ -42,6 +42,7 @@ class Replacement:
     swaps: pd.DataFrame
     lowest_ratios: dict[Hashable, dict[str, Line]]  # by attribute, for "baseline" and "model"
     verdicts: dict[Hashable, str]  # the baseline's, for each attribute with a budget
+    unequal_shares: tuple[float, float] | None  # of rows selected, before and after, if they differ
     is_same_scale: bool
     is_reversed: bool
 
@@ -183,11 +184,13 @@ def _replacement(
     favorable = model.specification.favorable
     old, new = (lowest_ratio_curves(each.table, favorable) for each in (changes.baseline, model))
     own = changes.baseline_limits(resampling) if budgets else {}
+    shares = changes.shares_selected()
     return Replacement(
         verdicts={name: verdict(own[name], budgets[name]) for name in own if name in budgets},
         comparison=changes.comparison(resampling),
         swaps=changes.swaps(resampling.level),
         lowest_ratios={k: {"baseline": old[k], "model": new[k]} for k in new if k in old},
+        unequal_shares=shares if shares and abs(shares[0] - shares[1]) > 0.005 else None,
         is_same_scale=changes.is_same_scale,
         is_reversed=changes.is_reversed,
     )

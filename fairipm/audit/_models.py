@@ -12,7 +12,7 @@ import pandas as pd
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.linear_model import GammaRegressor, PoissonRegressor, TweedieRegressor
 
-from fairipm._base import last_output_kept
+from fairipm._base import last_output_kept, offset_column
 from fairipm._data.checks import check_option
 from fairipm._data.frames import to_pandas
 from fairipm._data.metadata import Metadata
@@ -73,16 +73,22 @@ def outputs(
     estimator: BaseEstimator, X: Any, metadata: Metadata, specification: Specification
 ) -> tuple[Any, Any]:
     """Return a model's scores and, if no cut-off turns those into decisions, a classifier's own."""
-    scores = respond(
-        estimator, X, replace(specification, metric="kolmogorov", metric_params={}), metadata
-    )
-    if specification.decision.has_cut_off or not is_classifier(estimator) or np.ndim(scores) == 1:
-        return scores, None
+    scores = _scores(estimator, X, metadata, specification)
     if specification.response_method != "auto" and specification.metric == "ratio":
         return scores, None
-    return scores, respond(
-        estimator, X, replace(specification, response_method="predict"), metadata
-    )
+    return scores, _decisions(estimator, X, metadata, specification, scores)
+
+
+def _scores(estimator: BaseEstimator, X: Any, metadata: Metadata, asked: Specification) -> Any:
+    return respond(estimator, X, replace(asked, metric="kolmogorov", metric_params={}), metadata)
+
+
+def _decisions(
+    estimator: BaseEstimator, X: Any, metadata: Metadata, asked: Specification, scores: Any
+) -> Any:
+    if asked.decision.has_cut_off or not is_classifier(estimator) or np.ndim(scores) == 1:
+        return None
+    return respond(estimator, X, replace(asked, response_method="predict"), metadata)
 
 
 def baseline_outputs(
@@ -102,7 +108,8 @@ def baseline_outputs(
         )
     methods = [specification.response_method, "predict_proba", "decision_function", "predict"]
     method = next(name for name in methods if hasattr(baseline, name))
-    return outputs(baseline, X, metadata, replace(specification, response_method=method))
+    scores = _scores(baseline, X, metadata, replace(specification, response_method=method))
+    return scores, _decisions(baseline, X, metadata, specification, scores)
 
 
 def columns_for(baseline: BaseEstimator, X: Any) -> Any:
@@ -116,25 +123,27 @@ def columns_for(baseline: BaseEstimator, X: Any) -> Any:
 def offset_name(estimator: BaseEstimator) -> str | None:
     """Return what the table of drivers calls the model's offset."""
     *_, model = nested(estimator)
-    key = trained_with(model).get("offset")
-    if key is None or isinstance(key, str):
-        return key
-    if hasattr(model, "feature_names_in_"):
-        return model.feature_names_in_[key]
-    return f"x{key % model.n_features_in_}"
+    if (position := offset_column(model)) is None:
+        return None
+    names = getattr(model, "feature_names_in_", None)
+    return f"x{position}" if names is None else names[position]
 
 
 def has_same_link(model: BaseEstimator, baseline: BaseEstimator) -> bool:
     """Tell whether two models' raw scores are in the same units, given that their scores are."""
-    return _has_log_link(model) == _has_log_link(baseline)
+    return _link(model) == _link(baseline)
 
 
-def _has_log_link(estimator: BaseEstimator) -> bool:
+def _link(estimator: BaseEstimator) -> str:
     *_, model = nested(estimator)
+    if is_classifier(model):
+        return "logit" if hasattr(model, "predict_proba") else "margin"
     if isinstance(model, TweedieRegressor):
-        return model.link == "log" or (model.link == "auto" and model.power > 0)
-    is_glm = isinstance(model, PoissonRegressor | GammaRegressor)
-    return is_glm or has_log_link(trained_with(model).get("loss"))
+        is_log = model.link == "log" or (model.link == "auto" and model.power > 0)
+    else:
+        is_glm = isinstance(model, PoissonRegressor | GammaRegressor)
+        is_log = is_glm or has_log_link(trained_with(model).get("loss"))
+    return "log" if is_log else "identity"
 
 
 def model_settings_text(estimator: BaseEstimator, baseline: BaseEstimator | None) -> dict[str, str]:

@@ -28,7 +28,7 @@ from fairipm._types import (
 from fairipm._warnings import held_warnings, warn
 from fairipm.audit import _models
 from fairipm.audit._changes import Changes
-from fairipm.audit._contributions import contributions_of, read_contributions
+from fairipm.audit._contributions import are_of_columns, contributions_of, read_contributions
 from fairipm.audit._evidence import Compared, Rows
 from fairipm.audit._findings import find
 from fairipm.audit._page import Contents, render
@@ -210,6 +210,8 @@ class AuditReport:
                 changes=changes,
                 contributions=parts,
             )
+            if changes is not None:
+                changes.warn_beyond(messages)
         warn(*messages)
         settings = audit_settings(
             specification,
@@ -333,6 +335,8 @@ class AuditReport:
                 changes, old_parts = _against(
                     baseline, estimator, specification, model, rows, resampling.seed
                 )
+            if not are_of_columns(X, parts, old_parts):
+                old_parts = None
             findings = find(
                 model,
                 rows,
@@ -342,6 +346,8 @@ class AuditReport:
                 contributions=parts,
                 baseline_contributions=old_parts,
             )
+            if changes is not None:
+                changes.warn_beyond(messages)
             search = read_search(estimator, model, metadata)
         warn(*messages)
         settings = _models.model_settings_text(estimator, baseline)

@@ -8,10 +8,12 @@ from imblearn.under_sampling import RandomUnderSampler
 from scipy import special, stats
 from sklearn import metrics
 from sklearn.compose import make_column_transformer
+from sklearn.decomposition import PCA
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from sklearn.svm import LinearSVC
 
 from fairipm import FairBoostingClassifier, FairBoostingRegressor, FairnessWarning, Grouping
@@ -115,6 +117,109 @@ def test_logged_decisions_can_be_the_baseline():
     assert table.loc["ratio", "baseline"] == pytest.approx(1 - before[F].mean() / before[M].mean())
 
 
+def lowest_ratio(selected):
+    low, high = sorted([selected[F].mean(), selected[M].mean()])
+    return low / high
+
+
+@pytest.mark.parametrize("cut_off", [{"selection_rate": 0.7}, {"threshold": 0.5}], ids=str)
+@pytest.mark.parametrize(
+    ("y", "options"),
+    [
+        (np.where(Y, "yes", "no"), {}),
+        (np.where(Y, "bad", "good"), {"pos_label": "bad"}),
+        (2 * Y - 1, {}),
+        (Y + 1, {"pos_label": 2}),
+        (VALUE, {}),
+        (None, {}),
+    ],
+    ids=["text", "the first class", "signs", "one and two", "numbers", "no outcomes"],
+)
+def test_true_and_false_are_decisions_however_the_outcome_is_spelled(y, options, cut_off):
+    before = OLD >= 0.7
+    page = audit(PROBA, y=y, baseline=before, metric="ratio", **options, **cut_off)
+    table = page.report.comparison.set_index("measure")
+    assert table.loc["ratio", "baseline"] == pytest.approx(1 - lowest_ratio(before))
+    assert not {"log_loss", "r2"} & set(table.index)
+    assert f"The share selected goes from {before.mean():.1%} to" in page.found
+    assert "for the same share" not in page.text
+
+
+def test_the_gap_in_decisions_is_not_compared_with_the_gap_in_scores():
+    assert audit(VALUE, y=VALUE, baseline=OLD >= 0.7).report.comparison.empty
+
+
+@pytest.mark.parametrize("y", [Y, VALUE, None], ids=["classes", "numbers", "no outcomes"])
+def test_bands_count_by_rank_and_their_ties_are_reported(y):
+    bands = pd.qcut(OLD, 4, labels=list("DCBA"))
+    with pytest.warns(FairnessWarning, match="Of the baseline: Many rows share a score"):
+        page = audit(PROBA, y=y, baseline=bands, metric="ratio", selection_rate=0.3)
+    value = page.report.comparison.set_index("measure").loc["ratio", "baseline"]
+    assert value == pytest.approx(1 - lowest_ratio(np.median(OLD) < OLD))
+    assert "selects 50.0% of the rows, and this model 30.0%" in page.text
+    assert "for the same share" not in page.text
+
+
+def test_a_baseline_that_cannot_be_read_is_named():
+    with pytest.raises(ValueError, match="The baseline cannot be read"):
+        audit(PROBA, y=Y, baseline=np.where(OLD > 0.5, "approve", "refuse"))
+
+
+def test_a_weak_regression_shares_the_scale_and_two_scorecards_do_not():
+    target = 1000 + 100 * VALUE
+    weak = target.mean() + 0.01 * (target - target.mean())
+    table = audit(target, y=target, baseline=weak).report.comparison.set_index("measure")
+    assert table.loc["r2", "baseline"] == pytest.approx(metrics.r2_score(target, weak))
+    new, old = 600 + 40 * special.logit(PROBA), 750 + 90 * special.logit(OLD)
+    with pytest.raises(ValueError, match="one threshold cannot serve both"):
+        audit(new, y=Y, baseline=old, threshold=620)
+
+
+@pytest.mark.parametrize("kind", [LogisticRegression(C=0.001), LinearSVC()], ids=str)
+def test_a_ratio_with_no_cut_off_compares_both_models_own_decisions(kind):
+    old = kind.fit(X, Y)
+    table = audit_model(MODEL, baseline=old, metric="ratio").report.comparison.set_index("measure")
+    expected = [1 - lowest_ratio(each.predict(X)) for each in (old, MODEL)]
+    assert table.loc["ratio", ["baseline", "model"]].tolist() == pytest.approx(expected)
+
+
+def test_the_baselines_drivers_are_left_out_unless_names_and_units_agree():
+    table = TABLE[list("abcd")].clip(-0.3, 0.3)
+    y = np.where(np.arange(1200) % 4 == 0, 1 - Y, Y)  # so that a line stays within 0 and 1
+    model = LogisticRegression().fit(table, y)
+    for old, is_shown in [
+        (make_pipeline(StandardScaler(), LogisticRegression()), True),
+        (make_pipeline(FunctionTransformer(np.arcsinh), LogisticRegression()), False),
+        (make_pipeline(PCA(), LogisticRegression()), False),
+        (LinearRegression(), False),
+    ]:
+        drivers = audit_model(model, X=table, y=y, baseline=old.fit(table, y)).report.drivers
+        assert drivers["feature"].tolist() == list("abcd")
+        assert ("baseline" in drivers) == is_shown
+
+
+def test_a_level_is_traced_to_its_own_column_and_not_to_one_of_a_like_name():
+    table = pd.DataFrame({"job": np.where(X[:, 0] > 0, "level_2", "level_1"), "job_level": X[:, 1]})
+    encoder = make_column_transformer((OneHotEncoder(), ["job"]), remainder="passthrough")
+    model = make_pipeline(encoder, LogisticRegression()).fit(table, Y)
+    parts = model[0].transform(table) * model[1].coef_
+    gaps = parts[F].mean(axis=0) - parts[M].mean(axis=0)
+    drivers = audit_model(model, X=table).report.drivers.set_index("feature")["contribution"]
+    assert drivers.to_dict() == pytest.approx({"job": gaps[:2].sum(), "job_level": gaps[2]})
+
+
+def test_a_number_that_is_a_position_and_another_columns_label_is_doubted():
+    table, doubt = pd.DataFrame(X, columns=[1, 2, 3, 4]), "column 1 of X, which is read as a posi"
+    for params in {"monotonic_cst": {1: 1}}, {"interaction_cst": [[0, 1]]}, {"offset": 1}:
+        with pytest.warns(FairnessWarning, match=doubt):
+            model = FairBoostingClassifier(0, **params, **BOOSTING).fit(table, Y)
+    page, raw = audit_model(model, X=table), model.decision_function(table)
+    drivers = page.report.drivers.set_index("feature")["contribution"]
+    assert drivers.sum() == pytest.approx(raw[F].mean() - raw[M].mean())
+    assert drivers["x1"] == pytest.approx(X[F, 1].mean() - X[M, 1].mean())
+    assert "x1 (the offset)" in page.text
+
+
 @pytest.mark.parametrize("kind", [RandomForestClassifier(5, random_state=0), LinearSVC()], ids=str)
 def test_any_classifier_can_be_the_baseline(kind):
     old = kind.fit(X[::2], Y[::2])
@@ -177,6 +282,12 @@ def test_a_step_that_leaves_the_columns_alone_keeps_their_drivers(step):
     gaps = model[-1].coef_[0] * (X[F].mean(axis=0) - X[M].mean(axis=0))
     assert drivers["feature"].tolist() == list("abcd")
     assert drivers["contribution"].abs().tolist() == pytest.approx(np.abs(gaps))
+
+
+def test_the_drivers_of_a_model_of_documents_are_its_words():
+    documents = [["loan", "late"] if is_late else ["loan"] for is_late in X[:, 0] > 0]
+    model = make_pipeline(CountVectorizer(analyzer=list), LogisticRegression()).fit(documents, Y)
+    assert audit_model(model, X=documents).report.drivers["feature"].tolist() == ["late", "loan"]
 
 
 def test_the_coefficients_of_an_unknown_model_are_not_taken_for_drivers():
