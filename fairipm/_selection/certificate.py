@@ -13,7 +13,7 @@ from fairipm._selection import holdout
 from fairipm._selection.coverage import covered
 from fairipm._selection.evaluator import Evaluator
 from fairipm._selection.splits import Data
-from fairipm._warnings import held_warnings
+from fairipm._warnings import held_warnings, warn
 from fairipm.metrics._bounds import upper_bounds
 from fairipm.metrics._comparison import Comparison, strata_of
 from fairipm.metrics._decision import NobodySelected
@@ -44,6 +44,14 @@ class Certifier:
         )
         is_held = holdout.held_out(clusters, share)
         self.held_rows, self.training_rows = np.flatnonzero(is_held), np.flatnonzero(~is_held)
+        unit = "rows" if data.clusters is None else "groups"
+        self._held_out = f"last {unit}" if holds_last_rows else f"random {unit}"
+        if holds_last_rows and self.training_rows[-1] > self.held_rows[0]:
+            warn(
+                "cv only looks forward, but groups keeps each one's rows together, so the groups "
+                "that appear last are held out, and the model trains on rows later than some of "
+                "theirs. The certificate is then no test on later rows."
+            )
         weights = None if evaluator.weights is None else evaluator.weights[order]
         self._is_drawn = np.empty(len(order), dtype=bool)
         self._is_drawn[order] = holdout.independent_rows(clusters[order], weights, rng)
@@ -106,7 +114,7 @@ class Certifier:
         return covered(self._everyone) | {
             "confidence_level": self._level,
             "certify_size": self._share,
-            "held_out": "last rows" if self.holds_last_rows else "random rows",
+            "held_out": self._held_out,
         }
 
     def refusal(self, bounds: np.ndarray, values: np.ndarray, budgets: np.ndarray) -> str:

@@ -25,15 +25,24 @@ class Baseline:
 
 def read_baseline(model: Compared, scores: Any, decisions: Any, rows: Rows) -> Baseline:
     own, specification = model.table.predictions, model.specification
-    is_banded = isinstance(getattr(to_pandas(scores), "dtype", None), pd.CategoricalDtype)
-    if is_banded:  # ordered bands become their ranks
-        scores = use_container_hints(rows.y_true, scores, replace(specification, labels=None))[1]
+    ranks = _ranks_of_bands(scores, rows, specification)
+    if ranks is not None and specification.threshold is not None:
+        raise ValueError(
+            "The baseline's bands have only an order, so no threshold can be shared with them. "
+            "Use selection_rate, or pass the baseline's decisions."
+        )
+    scores = scores if ranks is None else ranks
     values = check_values("baseline", scores)
     distinct = set(pd.unique(values.ravel()))
     is_decided = values.ndim == 1 and (distinct <= {0, 1} or distinct <= set(own.classes or []))
+    if own.hard and not is_decided and specification.metric == "ratio" and decisions is None:
+        raise ValueError(
+            "The model gave decisions, so there is no cut-off for the baseline's scores. Pass the "
+            "baseline's decisions, as the model's are spelled, or both models' scores."
+        )
     if is_decided:
         scores, specification = _as_decisions(values, own, specification)
-    elif own.classes is None:
+    elif own.classes is None and values.ndim == 1:
         specification = replace(specification, target_type="regression")
     else:
         labels = specification.labels if values.ndim > 1 else own.classes
@@ -47,7 +56,7 @@ def read_baseline(model: Compared, scores: Any, decisions: Any, rows: Rows) -> B
     if is_decided or own.hard or old.hard:
         is_same_scale = own.hard and old.hard
     else:
-        is_same_scale = not is_banded and _is_same_scale(own, old)
+        is_same_scale = ranks is None and _is_same_scale(own, old)
     if specification.threshold is not None and not (is_same_scale or is_decided):
         raise ValueError(
             f"The baseline's scores run from {old.scores.min():.3g} to {old.scores.max():.3g}, "
@@ -63,6 +72,14 @@ def read_baseline(model: Compared, scores: Any, decisions: Any, rows: Rows) -> B
     )
 
 
+def _ranks_of_bands(scores: Any, rows: Rows, specification: Specification) -> np.ndarray | None:
+    if not isinstance(getattr(to_pandas(scores), "dtype", None), pd.CategoricalDtype):
+        return None
+    read = use_container_hints(rows.y_true, scores, replace(specification, labels=None))[1]
+    # Whole ranks could pass for classes.
+    return read + 0.5 if isinstance(read, np.ndarray) else None
+
+
 def _as_decisions(
     values: np.ndarray, own: Predictions, specification: Specification
 ) -> tuple[np.ndarray, Specification]:
@@ -71,6 +88,11 @@ def _as_decisions(
     if own.classes is None and own.target is not None:
         return values.astype(float), replace(specification, target_type="regression", threshold=0.5)
     classes = own.classes
+    if values.dtype == bool and len(classes or []) > 2:
+        raise ValueError(
+            f"The baseline holds True and False, but there are {len(classes or [])} classes. Pass "
+            "the class that it predicted for each row."
+        )
     if classes is not None and len(classes) == 2 and not set(pd.unique(values)) <= set(classes):
         values = np.where(values, classes[own.positive], classes[1 - own.positive])
     return values, replace(specification, target_type="classification", labels=classes)

@@ -41,8 +41,8 @@ class Changes:
                 "scorecard's points do beside a risk. They are compared as they are, so negate "
                 "them if a high one means what a low one of the model does."
             )
-        if model.table.quantity == "Loss" and not self.is_same_scale:
-            before = None
+        rates = model.specification.selection_rate
+        self.lacks_range = self._is_decided and rates is not None and np.ptp(rates) > 0
         self._selected = before, after
         self._accuracies = self._shared_accuracies()
 
@@ -72,7 +72,7 @@ class Changes:
         has_outcomes = (
             table.predictions.target is not None and table.predictions.classes is not None
         )
-        if has_outcomes and table.quantity != "Loss" and before is not None and after is not None:
+        if has_outcomes and before is not None and after is not None:
             truth = table.predictions.truth_of(table.predictions.positive)
             pairs["positives_among_selected"] = (
                 partial(among_selected, truth, before),
@@ -88,7 +88,7 @@ class Changes:
         if measure_of(specification).needs.units or new.quantity == "Loss":
             return self.is_same_scale
         if specification.metric == "ratio":
-            return True
+            return not self.lacks_range
         return new.predictions.hard == (old.predictions.hard or self._is_decided)
 
     def baseline_limits(self, resampling: Resampling) -> dict[Hashable, Estimate]:
@@ -165,6 +165,8 @@ class Changes:
 def _selected(compared: Compared) -> np.ndarray | None:
     """Flag the rows that get the favourable outcome; of a range of rates, at its middle."""
     comparison, decision = compared.decided or compared.table, compared.specification.decision
+    if comparison.quantity == "Loss":  # whose cut-off selects errors, and not people
+        return None
     if not decision.applies_to(comparison) or len(comparison.column_names) > 1:
         return None
     if decision.selection_rate is not None:

@@ -43,6 +43,7 @@ class Replacement:
     lowest_ratios: dict[Hashable, dict[str, Line]]  # by attribute, for "baseline" and "model"
     verdicts: dict[Hashable, str]  # the baseline's, for each attribute with a budget
     unequal_shares: tuple[float, float] | None  # of rows selected, before and after, if they differ
+    lacks_range: bool  # it gave decisions at one cut-off, and the audit asks for a range
     is_same_scale: bool
     is_reversed: bool
 
@@ -191,6 +192,7 @@ def _replacement(
         swaps=changes.swaps(resampling.level),
         lowest_ratios={k: {"baseline": old[k], "model": new[k]} for k in new if k in old},
         unequal_shares=shares if shares and abs(shares[0] - shares[1]) > 0.005 else None,
+        lacks_range=changes.lacks_range,
         is_same_scale=changes.is_same_scale,
         is_reversed=changes.is_reversed,
     )

@@ -17,7 +17,7 @@ from fairipm._search import FairSearchCV
 from fairipm._selection.coverage import is_anonymous, uncovered
 from fairipm._selection.pipelines import last_step
 from fairipm._selection.scoring import score_name
-from fairipm._types import Budget
+from fairipm._types import Budget, Label
 from fairipm._warnings import held_warnings
 from fairipm._wrappers import nested
 from fairipm.audit._evidence import Compared
@@ -106,7 +106,7 @@ def _differences(
     yield from (
         name for name in earlier | later if repr(earlier.get(name)) != repr(later.get(name))
     )
-    if before.pos_label != now.pos_label:
+    if _positive(before) != _positive(now):
         yield "pos_label"
     if last_step(estimator) is not search:
         yield "the model, which wraps the search"
@@ -116,6 +116,12 @@ def _differences(
         only_one = {*fitted_with, *from_columns(before)} ^ set(metadata.given())
         names = {"control_features": "the controls", "sample_weight": "the weights"}
         yield from (names[each] for each in names if each in only_one)
+
+
+def _positive(specification: Specification) -> Label:
+    labels = [] if specification.labels is None else np.asarray(specification.labels).tolist()
+    is_implied = specification.pos_label is None and len(labels) == 2
+    return labels[1] if is_implied else specification.pos_label
 
 
 def _scorers(search: Any) -> dict[str, Any]:

@@ -160,6 +160,49 @@ def test_bands_count_by_rank_and_their_ties_are_reported(y):
     assert "for the same share" not in page.text
 
 
+def test_two_bands_run_toward_the_positive_class_whichever_that_is():
+    bands = pd.qcut(OLD, 2, labels=["low", "high"])
+    page = audit(PROBA, y=1 - Y, pos_label=0, baseline=bands, metric="ratio", selection_rate=0.5)
+    value = page.report.comparison.set_index("measure").loc["ratio", "baseline"]
+    assert value == pytest.approx(1 - lowest_ratio(np.median(OLD) < OLD))
+
+
+def test_decisions_at_one_cut_off_are_not_judged_over_a_range():
+    rule = {"metric": "ratio", "selection_rate": (0.1, 0.9), "max_unfairness": 0.9}
+    page = audit(PROBA, y=Y, baseline=np.median(PROBA) < PROBA, **rule)
+    assert "ratio" not in page.report.comparison["measure"].tolist()
+    assert "cannot be judged over a range" in page.text
+    assert "the model in use meets" not in page.found
+
+
+def test_under_risk_parity_an_error_is_not_called_a_selection():
+    page = audit(PROBA > 0.5, y=Y, baseline=OLD > 0.5, criterion="risk_parity")
+    assert page.report.swaps[["gained", "lost"]].isna().all(axis=None)
+    assert "share selected goes" not in page.found
+    assert "counts as “selected” if it gets the wrong decision" in page.found
+    results = page.sections["Results by group"]
+    assert "Rows Wrong decision" in results
+    assert f"f {F.sum():,} {((PROBA > 0.5) != Y)[F].mean():.1%}" in results
+
+
+def test_both_columns_of_a_baselines_probabilities_need_no_outcomes():
+    table = audit(PROBA, baseline=np.column_stack([1 - OLD, OLD])).report.comparison
+    assert table["baseline"].item() == pytest.approx(gap(OLD))
+
+
+@pytest.mark.parametrize(
+    ("y_pred", "options", "message"),
+    [
+        (PROBA, {"baseline": pd.qcut(OLD, 3), "threshold": 0.5}, "only an order"),
+        (PROBA > 0.5, {"baseline": OLD, "metric": "ratio"}, "no cut-off for the baseline's"),
+        (np.arange(1200) % 3, {"baseline": OLD > 0.5, "pos_label": 2}, "there are 3 classes"),
+    ],
+)
+def test_a_baseline_that_cannot_be_compared_says_why(y_pred, options, message):
+    with pytest.raises(ValueError, match=message):
+        audit(y_pred, **options)
+
+
 def test_a_baseline_that_cannot_be_read_is_named():
     with pytest.raises(ValueError, match="The baseline cannot be read"):
         audit(PROBA, y=Y, baseline=np.where(OLD > 0.5, "approve", "refuse"))

@@ -272,6 +272,27 @@ def test_one_split_that_validates_on_the_last_rows_is_scaled_down_to_the_earlier
     assert search.best_score_ == pytest.approx(by_hand, abs=2e-4)
 
 
+def test_customers_that_span_a_time_series_are_no_test_on_later_rows():
+    X, y, _, group = toy(1200)
+    customers = np.random.default_rng(0).integers(500, size=1200)
+    search = certifying(FairRegressor(**LINEAR), 0.99, cv=TimeSeriesSplit(2), fairness_weights=[0])
+    with pytest.warns(FairnessWarning, match="no test on later rows"):
+        search.fit(X, y, sensitive_features=group, groups=customers)
+    page = AuditReport.from_estimator(search, X, y, sensitive_features=group, n_resamples=20)
+    assert "on the 25% of the clusters of rows" in page._repr_html_()
+
+
+def test_naming_the_class_that_is_already_positive_keeps_the_certificate():
+    X, _, y, group = toy(1200)
+    group = pd.Series(group, name="sex")
+    search = certifying(FairBoostingClassifier(max_iter=5), 0.99, fairness_weights=[0])
+    search.fit(X, y, sensitive_features=group)
+    for pos_label, applies in (1, True), (0, False):
+        options = {"sensitive_features": group, "pos_label": pos_label, "n_resamples": 20}
+        page = AuditReport.from_estimator(search, X, y, **options)._repr_html_()
+        assert ("the search certified its budget" in page) == applies
+
+
 def test_splits_whose_validation_rows_all_weigh_nothing_are_refused():
     X, y, _, group = toy(400)
     search = certifying(FairRegressor(**LINEAR), 0.9, cv=[(np.arange(300), np.arange(300, 400))])
