@@ -296,10 +296,7 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
 
     def _learn_strata(self, target: np.ndarray, weights: np.ndarray | None) -> Strata:
         specification = self._specification()
-        classes = (
-            None if specification.labels is None else np.asarray(specification.labels).tolist()
-        )
-        strata = strata_of(specification, target, weights, classes)
+        strata = strata_of(specification, target, weights, specification.classes)
         self._strata = strata._asdict()  # a plain container, which skops trusts
         return strata
 

@@ -30,9 +30,7 @@ class Rule:
     def __init__(self, context: TreeContext, specification: Specification) -> None:
         self._context, self._loss = context, context.objective.loss
         self.specification = specification
-        self._labels = (
-            None if specification.labels is None else np.asarray(specification.labels).tolist()
-        )
+        self._labels = specification.classes
         _check_metric(specification)
         self._method = specification.response_method
         if self._labels is None or (

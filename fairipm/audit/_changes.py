@@ -31,18 +31,16 @@ class Changes:
         with held_warnings():  # which the model's own tables give
             after = _selected(model)
         with held_warnings() as self._warnings:
-            read = read_baseline(model, scores, decisions, rows)
-            before = _selected(read.compared)
-        self.baseline, self._is_decided = read.compared, read.is_decided
-        self.is_same_scale, self.is_reversed = read.is_same_scale, read.is_reversed
-        if self.is_reversed:
+            self.baseline = read_baseline(model, scores, decisions, rows)
+            before = _selected(self.baseline.compared)
+        if self.baseline.is_reversed:
             warn(
                 "The baseline's scores seem to run the other way from the model's, as a "
                 "scorecard's points do beside a risk. They are compared as they are, so negate "
                 "them if a high one means what a low one of the model does."
             )
         rates = model.specification.selection_rate
-        self.lacks_range = self._is_decided and rates is not None and np.ptp(rates) > 0
+        self.lacks_range = self.baseline.is_decided and rates is not None and np.ptp(rates) > 0
         self._selected = before, after
         self._accuracies = self._shared_accuracies()
 
@@ -64,10 +62,12 @@ class Changes:
                 None if each.decided is None else each.decided.predictions,
                 self._model.specification,
             )
-            for each in (self.baseline, self._model)
+            for each in (self.baseline.compared, self._model)
         )
         shared = [name for name in new if name in old]
-        pairs = {k: (old[k], new[k]) for k in shared if self.is_same_scale or k in _OF_ANY_SCALE}
+        pairs = {
+            k: (old[k], new[k]) for k in shared if self.baseline.is_same_scale or k in _OF_ANY_SCALE
+        }
         table, (before, after) = self._model.table, self._selected
         has_outcomes = (
             table.predictions.target is not None and table.predictions.classes is not None
@@ -83,17 +83,18 @@ class Changes:
     @property
     def _shares_metric(self) -> bool:
         """Whether the metric means the same for both models."""
-        old, new = self.baseline.ruled, self._model.ruled
+        old, new = self.baseline.compared.ruled, self._model.ruled
         specification = self._model.specification
         if measure_of(specification).needs.units or new.quantity == "Loss":
-            return self.is_same_scale
+            return self.baseline.is_same_scale
         if specification.metric == "ratio":
             return not self.lacks_range
-        return new.predictions.hard == (old.predictions.hard or self._is_decided)
+        return new.predictions.hard == (old.predictions.hard or self.baseline.is_decided)
 
     def baseline_limits(self, resampling: Resampling) -> dict[Hashable, Estimate]:
         """Return the baseline's own unfairness at each attribute, for its verdict."""
-        ruled, specification = self.baseline.ruled, self.baseline.specification
+        old = self.baseline.compared
+        ruled, specification = old.ruled, old.specification
         with held_warnings():
             return {
                 name: limits(ruled.of_attribute(index), specification, resampling)
@@ -121,7 +122,7 @@ class Changes:
         return old.value, new.value, *interval(new.value - old.value, influence, (1 - level) / 2)
 
     def _unfairness(self, resampling: Resampling) -> Iterator[tuple[Any, ...]]:
-        old, new = self.baseline, self._model
+        old, new = self.baseline.compared, self._model
         measures = measure_of(old.specification), measure_of(new.specification)
         if not self._shares_metric:
             return
@@ -138,7 +139,7 @@ class Changes:
         """Return a row for each group, whatever the criterion's strata and the controls."""
         model, records = self._model, []
         before, after = self._selected
-        old, new = (each.table.predictions for each in (self.baseline, model))
+        old, new = (each.table.predictions for each in (self.baseline.compared, model))
         has_one_score = len(model.table.column_names) == 1
         shift = new.scores_of(new.positive) - old.scores_of(new.positive)
         measure = next(
@@ -153,7 +154,7 @@ class Changes:
                     members = terms.membership[cell.rows, cell.group]
                 for name, event in ("gained", after & ~before), ("lost", before & ~after):
                     record[name] = max(members @ event[cell.rows], 0)
-            if self.is_same_scale and has_one_score:
+            if self.baseline.is_same_scale and has_one_score:
                 record["mean_change"] = cell.shares @ shift[cell.rows]
             if measure is not None:
                 record["measure"] = measure

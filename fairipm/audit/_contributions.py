@@ -75,9 +75,9 @@ def contributions_of(
     return _summed_by_name(sign * values, [_source(name, sources, table) for name in names])
 
 
-def are_of_columns(X: Any, *contributions: pd.DataFrame | None) -> bool:
+def are_of_columns(contributions: pd.DataFrame | None, X: Any) -> bool:
     """Only then does a feature that one model lacks have no part in that model's scores."""
-    return all(each is not None and set(each) <= set(_raw_names(X)) for each in contributions)
+    return contributions is not None and set(contributions) <= set(_raw_names(X))
 
 
 def _raw_names(X: Any) -> list[str]:
@@ -114,8 +114,9 @@ def _of_trees(
     chances = _chances(comparison, max(_SHAP_STEPS / steps, _FEWEST_EXPLAINED))
     rows = np.flatnonzero(make_rng(seed).random(len(chances)) < chances)
     values = backend.shap_values(booster, table[rows], threads)[:, output]
-    position = offset_column(model)
-    offset = split_offset(as_features(to_pandas(X)), position, position).offset
+    offset, position = None, offset_column(model)
+    if position is not None:
+        offset = split_offset(as_features(to_pandas(X)), position, position).offset
     if len(rows) < len(chances):
         of_trees = raw_output(model, X)[output] - (0 if offset is None else offset)
         values = _extended(values, rows, chances[rows], of_trees)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fairipm._data.frames import as_mapping
+from fairipm.audit._baseline import Baseline
 from fairipm.audit._changes import Changes
 from fairipm.audit._curves import (
     Curves,
@@ -106,7 +107,9 @@ def find(
         drivers = driver_table(
             model.table, references, contributions, baseline_contributions, resampling.level
         )
-    calibration = _calibration(model, changes, resampling.level)
+    calibration = _calibration(
+        model, None if changes is None else changes.baseline, resampling.level
+    )
     is_hard = model.table.predictions.hard
     return Findings(
         scope=make_scope(model, rows, resampling.level),
@@ -152,13 +155,13 @@ def _usual_reference(groups: pd.DataFrame, name: Hashable) -> Hashable:
     return max(rows, key=rows.__getitem__)
 
 
-def _calibration(model: Compared, changes: Changes | None, level: float) -> pd.DataFrame | None:
+def _calibration(model: Compared, baseline: Baseline | None, level: float) -> pd.DataFrame | None:
     """Take each group whole: within one true outcome, no score can be calibrated."""
     if not _can_calibrate(model.table):
         return None
     describe, describe_old = CellDescriber(model.table, 0, level), None
-    if changes is not None and changes.is_same_scale and _can_calibrate(changes.baseline.table):
-        describe_old = CellDescriber(changes.baseline.table, 0, level)
+    if baseline is not None and baseline.is_same_scale and _can_calibrate(baseline.compared.table):
+        describe_old = CellDescriber(baseline.compared.table, 0, level)
     records = []
     for terms, cell in overall_cells(model.table):
         known = cell.among(model.table.known)
@@ -182,8 +185,8 @@ def _can_calibrate(comparison: Comparison) -> bool:
 def _replacement(
     model: Compared, changes: Changes, budgets: dict[Hashable, float], resampling: Resampling
 ) -> Replacement:
-    favorable = model.specification.favorable
-    old, new = (lowest_ratio_curves(each.table, favorable) for each in (changes.baseline, model))
+    favorable, baseline = model.specification.favorable, changes.baseline
+    old, new = (lowest_ratio_curves(each.table, favorable) for each in (baseline.compared, model))
     own = changes.baseline_limits(resampling) if budgets else {}
     shares = changes.shares_selected()
     return Replacement(
@@ -193,6 +196,6 @@ def _replacement(
         lowest_ratios={k: {"baseline": old[k], "model": new[k]} for k in new if k in old},
         unequal_shares=shares if shares and abs(shares[0] - shares[1]) > 0.005 else None,
         lacks_range=changes.lacks_range,
-        is_same_scale=changes.is_same_scale,
-        is_reversed=changes.is_reversed,
+        is_same_scale=baseline.is_same_scale,
+        is_reversed=baseline.is_reversed,
     )

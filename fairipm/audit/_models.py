@@ -100,8 +100,8 @@ def baseline_outputs(
             "In from_estimator, baseline must be a fitted model. If you have only its scores, pass "
             "both models' scores to from_predictions."
         )
-    own, labels = describe(baseline).get("labels"), specification.labels
-    if own is not None and labels is not None and own != np.asarray(labels).tolist():
+    own, labels = describe(baseline).get("labels"), specification.classes
+    if own is not None and labels is not None and own != labels:
         raise ValueError(
             f"The baseline's classes are {own}, but the model's are {specification.labels}. Pass "
             "both models' scores for the same class to from_predictions."

@@ -333,10 +333,8 @@ class AuditReport:
             changes = old_parts = None
             if baseline is not None:
                 changes, old_parts = _against(
-                    baseline, estimator, specification, model, rows, resampling.seed
+                    baseline, estimator, specification, model, parts, rows, resampling.seed
                 )
-            if not are_of_columns(X, parts, old_parts):
-                old_parts = None
             findings = find(
                 model,
                 rows,
@@ -392,17 +390,20 @@ def _against(
     estimator: BaseEstimator,
     specification: Specification,
     model: Compared,
+    parts: pd.DataFrame | None,
     rows: Rows,
     seed: int,
 ) -> tuple[Changes, pd.DataFrame | None]:
     """Return what changes from the model in use, and its contributions if they are comparable."""
-    X, metadata = _models.columns_for(baseline, rows.others["X"]), rows.metadata
+    whole, metadata, old_parts = rows.others["X"], rows.metadata, None
+    X = _models.columns_for(baseline, whole)
     with _models.predicting_once(baseline):
         outputs = _models.baseline_outputs(baseline, X, metadata, specification)
         changes = Changes(model, *outputs, rows)
-        if changes.is_same_scale and _models.has_same_link(estimator, baseline):
-            return changes, contributions_of(baseline, X, metadata, model.table, seed)
-    return changes, None
+        is_alike = changes.baseline.is_same_scale and _models.has_same_link(estimator, baseline)
+        if is_alike and are_of_columns(parts, whole):
+            old_parts = contributions_of(baseline, X, metadata, model.table, seed)
+    return changes, old_parts if are_of_columns(old_parts, whole) else None
 
 
 def _resampling(n_resamples: int, confidence_level: float, random_state: Seed) -> Resampling:

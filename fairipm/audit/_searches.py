@@ -119,7 +119,7 @@ def _differences(
 
 
 def _positive(specification: Specification) -> Label:
-    labels = [] if specification.labels is None else np.asarray(specification.labels).tolist()
+    labels = specification.classes or []
     is_implied = specification.pos_label is None and len(labels) == 2
     return labels[1] if is_implied else specification.pos_label
 

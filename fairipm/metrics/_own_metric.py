@@ -16,9 +16,8 @@ def call_own_metric(
     """Pass it the rows' metadata, and those of the metrics' other arguments that it takes."""
     function, name = specification.metric, specification.metric_name
     assert callable(function)
-    if specification.labels is not None and np.shape(y_pred)[1:] == (2,):
+    if (labels := specification.classes) is not None and np.shape(y_pred)[1:] == (2,):
         # As in scikit-learn. The mean of both columns would be a half in every group.
-        labels = np.asarray(specification.labels).tolist()
         y_pred = np.asarray(y_pred)[:, positive_class(labels, specification.pos_label)]
     if refused := [key for key in metadata.given() if not takes(function, key)]:
         raise ValueError(

@@ -77,9 +77,9 @@ def with_all_classes(
     y_true: Any, y_pred: Any, specification: Specification
 ) -> tuple[Any, Specification]:
     """Add to `labels` the classes of `y_true` that the model never saw, each with a score of 0."""
-    if y_true is None or specification.labels is None:
+    labels, pos_label = specification.classes, specification.pos_label
+    if y_true is None or labels is None:
         return y_pred, specification
-    labels, pos_label = np.asarray(specification.labels).tolist(), specification.pos_label
     true = pd.unique(check_values("y_true", y_true).ravel()).tolist()
     unseen = [label for label in true if label not in labels]
     is_text = {isinstance(label, str) for label in labels}

@@ -68,6 +68,11 @@ class Specification:
         return Decision(self.threshold, self.selection_rate, self.favorable)
 
     @property
+    def classes(self) -> list[Any] | None:
+        """`labels` as a list of plain values."""
+        return None if self.labels is None else np.asarray(self.labels).tolist()
+
+    @property
     def metric_name(self) -> str:
         if isinstance(self.metric, str):
             return self.metric
