@@ -127,6 +127,11 @@ def two_models(case, rng, times=1):
     return X, y, group, old, new, weights
 
 
+def with_rounding(parts, scores):
+    """Add a last part for what rounding adds to the log-odds."""
+    return np.column_stack([parts, special.logit(scores) - parts.sum(axis=1)])
+
+
 def change_coverage(case, n_trials):
     rng = np.random.default_rng(0)
     _, y, group, old, new, _ = two_models(case, rng, TIMES_LARGER)
@@ -152,7 +157,7 @@ def change_coverage(case, n_trials):
             grouping=Grouping(reference=0) if specification.metric != "ratio" else None,
             metric=case.metric,
             baseline=old,
-            contributions=X * case.new,
+            contributions=with_rounding(X * case.new, new),
             random_state=trial,
         )
         changes, driver = report.comparison[["change_low", "change_high"]], report.drivers.iloc[1]

@@ -30,9 +30,9 @@ from fairipm._data.checks import (
     check_weights,
 )
 from fairipm._data.frames import to_pandas
-from fairipm._data.groups import column_position, warn_of_numbered_columns
+from fairipm._data.groups import check_numbered_columns, column_position
 from fairipm._data.metadata import Metadata, drop_weightless, fit_in_progress
-from fairipm._data.offsets import Features, split_offset, warn_of_wrong_scale
+from fairipm._data.offsets import Features, split_offset
 from fairipm._data.problem import Problem
 from fairipm._data.strata import CRITERIA, Strata
 from fairipm._data.terms import make_terms
@@ -41,7 +41,13 @@ from fairipm._objective import Objective
 from fairipm._objective.kernels import KERNELS
 from fairipm._objective.losses import Loss
 from fairipm._progress import progress_bar
-from fairipm._sklearn import CallbackSupportMixin, callback_context, has_callbacks, with_callbacks
+from fairipm._sklearn import (
+    CallbackSupportMixin,
+    callback_context,
+    callbacks_take_weights,
+    has_callbacks,
+    with_callbacks,
+)
 from fairipm._state import VersionedEstimator, remember_parameters, unchanged_on_failure
 from fairipm._trainer import Run, Tick, Trainer
 from fairipm._types import Columns, MatrixLike
@@ -203,7 +209,7 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
         context = callback_context(self)
         with unchanged_on_failure(self):
             problem = self._prepare(X, y, metadata, part)
-            self._warn_if_no_groups("fit", self.fairness_weight)
+            self._check_has_groups("fit")
             run = self._make_trainer(problem, part).start([getattr(self, self._swept)])
             with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
                 if context is None:
@@ -258,8 +264,8 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
                     vars(model).update(deepcopy(set_up), **as_attributes(run.fitted(index)))
                     model._remember_own_value()
                     models.append(model)
-        self._warn_if_no_groups("fit", max(model.fairness_weight for model in models))
         for model in models:
+            model._check_has_groups("fit")
             model._warn_if_collapsed(Features(problem.X, problem.offset), problem.target)
         return models
 
@@ -279,7 +285,7 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
         weights = check_weights(metadata.sample_weight, len(y))
         self._learn_target(y)
         target = self._encode_target(y)
-        self._check_offset(offset, target)
+        self._check_offset(offset, target, weights)
         self._loss().warn_of_extremes(target, weights)
         strata = self._learn_strata(target, weights)
         self.group_labels_, encoded, terms = None, None, []
@@ -309,7 +315,7 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
                 "needs that column to predict too, in the same place."
             )
         if reset and isinstance(X, pd.DataFrame):
-            warn_of_numbered_columns(list(X.columns), self._column_keys())
+            check_numbered_columns(list(X.columns), self._column_keys())
         return self._read_X(X, reset=reset)
 
     def _column_keys(self) -> list[Any]:
@@ -334,7 +340,9 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
             return by_feature
         return np.insert(by_feature, self._offset_column, value, axis=-1)
 
-    def _check_offset(self, offset: np.ndarray | None, target: np.ndarray) -> None:
+    def _check_offset(
+        self, offset: np.ndarray | None, target: np.ndarray, weights: np.ndarray | None
+    ) -> None:
         if offset is None:
             return
         if (loss := self._loss()).n_outputs > 1:
@@ -342,25 +350,33 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
                 f"offset is one number a row, so it needs two classes, but y has {loss.n_outputs}. "
                 "Pass that column as a feature, with offset=None."
             )
-        if target.any():  # or else the loss says what is wrong
-            warn_of_wrong_scale(offset, loss.link, target, self.offset)
+        both_vary = np.ptp(offset) > 0 and np.ptp(target) > 0
+        if both_vary and (fault := loss.offset_fault(offset, target, weights)):
+            raise ValueError(
+                f"The offset {self.offset!r} runs from {offset.min():.3g} to {offset.max():.3g}, "
+                f"and {fault}."
+            )
 
     def _train_with_callbacks(
         self, run: Run, tick: Tick, context: Any, X: Any, y: Any, metadata: Metadata
     ) -> None:
         # A monitor hands all metadata to all its scorers, so only the weights can go that way.
         weights = Metadata(sample_weight=metadata.sample_weight).given() or None
-        hook = {"estimator": self, "X": X, "y": y, "metadata": weights}
+        hook = {"estimator": self, "X": X, "y": y}
         hook["reconstruction_attributes"] = lambda: as_attributes(run.fitted(0))
+        begin, end = (
+            hook | {"metadata": weights if callbacks_take_weights(self, name) else None}
+            for name in ("on_fit_task_begin", "on_fit_task_end")
+        )
         context.max_subtasks = run.n_rounds
         with fit_in_progress(X, metadata):
-            context.call_on_fit_task_begin(**hook)
+            context.call_on_fit_task_begin(**begin)
             for _ in range(run.n_rounds):
-                epoch = context.subcontext(task_name="epoch").call_on_fit_task_begin(**hook)
+                epoch = context.subcontext(task_name="epoch").call_on_fit_task_begin(**begin)
                 run.advance(1, tick)
-                if epoch.call_on_fit_task_end(**hook):
+                if epoch.call_on_fit_task_end(**end):
                     break
-            context.call_on_fit_task_end(**hook)
+            context.call_on_fit_task_end(**end)
 
     def _check_params(self) -> None:
         check_number("fairness_weight", self.fairness_weight)
@@ -407,8 +423,8 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
         raw = self._forward(features.X)
         return raw if features.offset is None else raw + features.offset
 
-    def _warn_if_no_groups(self, method: str, fairness_weight: float) -> None:
-        if self.group_labels_ is not None or fairness_weight == 0:
+    def _check_has_groups(self, method: str) -> None:
+        if self.group_labels_ is not None or self.fairness_weight == 0:
             return
         if self._swept == "max_unfairness":  # A budget without groups is refused.
             return
@@ -420,10 +436,13 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
                 f"; on a pipeline, spell it {type(self).__name__.lower()}__sensitive_features=..., "
                 "with the step's name before the underscores"
             )
-        warn(
-            f"{type(self).__name__} got no sensitive_features, so it trains with no fairness "
-            f"penalty. {how}. Set fairness_weight=0 if no penalty is wanted."
+        message = (
+            f"{type(self).__name__} got no sensitive_features, so it has no fairness penalty. "
+            f"{how}. Set fairness_weight=0 if no penalty is wanted."
         )
+        if self.fairness_weight != 1:  # scikit-learn's checks fit the default with no groups
+            raise ValueError(message)
+        warn(message)
 
     def _warn_if_collapsed(self, features: Features, target: np.ndarray) -> None:
         if (

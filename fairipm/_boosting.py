@@ -83,7 +83,7 @@ class FairBoostingClassifier(Classifying, BoostingEstimator):
         The sets of columns, by name or position, that may share a branch. Columns that are not
         listed form one more set.
     pos_label : label or None, default=None
-        The positive class for equal opportunity and `monotonic_cst`; by default, the second of two.
+        The positive class for equal opportunity and `monotonic_cst`. Usual labels need none.
     n_jobs : int or None, default=None
         The number of threads; -1 means all cores. None uses the physical cores that joblib and
         threadpoolctl allow, or one for small data. A forked process uses one.

@@ -68,7 +68,7 @@ class FairClassifier(Classifying, NetworkEstimator):
     unbiased : bool, default=True
         False trains on the biased plug-in estimate of the penalty, as a baseline.
     pos_label : label or None, default=None
-        The positive class for equal opportunity; by default, the second of two.
+        The positive class for equal opportunity. Usual labels need none.
     random_state : int, RandomState or None, default=None
         Seeds the initial weights and the batches. The same integer gives the same model.
     verbose : bool, default=False

@@ -13,7 +13,7 @@ from fairipm._base import FairEstimator, Part, as_attributes, attribute_name
 from fairipm._data import chunks
 from fairipm._data.attributes import Attribute
 from fairipm._data.checks import check_alignment, quoted
-from fairipm._data.groups import label_array
+from fairipm._data.labels import label_array
 from fairipm._data.metadata import Metadata
 from fairipm._data.offsets import Features
 from fairipm._data.problem import Problem
@@ -125,9 +125,9 @@ class NetworkEstimator(FairEstimator):
         target = self._encode_target(self._check_y(y, features.X.shape[0]))
         chunk = chunks.read_chunk(metadata, grouping, len(target))
         if fresh:
-            self._check_offset(features.offset, target)
+            self._check_offset(features.offset, target, None)
             self._start_stream(target, chunks.first_labels(chunk, group_labels))
-        self._warn_if_no_groups("partial_fit", self.fairness_weight)
+        self._check_has_groups("partial_fit")
 
         labels, strata = self._labels(), Strata(**self._strata)
         if chunk is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from fairipm._data.checks import check_share, make_rng
+from fairipm._data.checks import as_classes, check_share, make_rng
 from fairipm._data.metadata import Metadata, drop_weightless
 from fairipm._progress import progress_bar
 from fairipm._selection.certificate import Certifier
@@ -146,6 +147,7 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
 
     best_estimator_: Any
     fit_warnings_: list[str]
+    _certified: bool
     _searched_as: dict[str, Any]
 
     def __init__(
@@ -219,6 +221,7 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
             self._searched_as = {
                 "specification": deepcopy(vars(specification)),
                 "scoring": self.scoring,
+                "fit_mark": fit_mark(self.best_estimator_),
             }
             remember_parameters(self)
             vars(self)["_parameters"]["estimator"] = clone(self.estimator)
@@ -230,6 +233,11 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         """Return what the fit measured and maximised, whatever the parameters have become since."""
         check_is_fitted(self, "best_estimator_")
         return Specification(**self._searched_as["specification"]), self._searched_as["scoring"]
+
+    @property
+    def certified_(self) -> bool:
+        """Whether the budget is certified for `best_estimator_`, as that now is."""
+        return not was_refitted(self) and self._certified
 
     def _specify(self, classes: np.ndarray | None) -> Specification:
         estimator = clone(self.estimator)  # which may have been fitted with other parameters
@@ -266,10 +274,9 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         kind = Evaluator if isinstance(specification.metric, str) else OwnEvaluator
         evaluator, certifier = kind(specification, data, unwanted), None
         if evaluator.encoded.controls is not None and data.metadata.control_features is None:
-            warn(
-                "The metric compares the groups within its control_columns, but the model trains "
-                "without them, toward parity over all rows. Pass control_features= to fit as well."
-            )
+            # The model must train within the control_columns that the metric reads.
+            controls = evaluator.metadata.control_features
+            data = replace(data, metadata=replace(data.metadata, control_features=controls))
         if self.confidence_level is not None:
             check_share("confidence_level", self.confidence_level)
             certifier = Certifier(
@@ -308,6 +315,10 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
                 specification = resolve(describe(model), *model_settings(model), own)
                 searched_as = {"specification": vars(specification), "scoring": state["scoring"]}
                 state |= {"certificate_": None, "_searched_as": searched_as, "_parameters": None}
+        if version < 4 and is_fitted:
+            state["_certified"] = state.pop("certified_")
+            mark = {"fit_mark": fit_mark(state["best_estimator_"])}
+            state["_searched_as"] = state["_searched_as"] | mark
         return state
 
     def predict(self, X: MatrixLike) -> np.ndarray:
@@ -341,6 +352,8 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
             sample_weight=sample_weight,
         )
         metadata, (X, y) = drop_weightless(metadata, X=X, y=y)
+        if is_classifier(model):
+            y = as_classes(y, model.classes_.tolist())
         if not callable(scoring):  # so that no transformer need have declared its weights
             model, X = last_step(model), transformed(model, X, metadata)
         return score(scoring, model, X, y, metadata)
@@ -366,6 +379,17 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         return get_tags(getattr(self, "best_estimator_", self.estimator))
+
+
+def fit_mark(model: BaseEstimator) -> list[float]:
+    """Return figures that any other fit of the model would change, and that saving does not."""
+    fair = fair_step(model)
+    return [*fair.loss_curve_[-3:], *fair.penalty_curve_[-3:]]
+
+
+def was_refitted(search: FairSearchCV) -> bool:
+    """Tell whether `best_estimator_` is no longer the model that the search measured."""
+    return fit_mark(search._best()) != vars(search)["_searched_as"]["fit_mark"]
 
 
 def _is_auto(fairness_weights: object) -> bool:

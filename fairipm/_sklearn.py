@@ -5,11 +5,14 @@ from collections.abc import Callable
 from inspect import signature
 from typing import Any
 
+from sklearn import get_config
+
 # ScoringMonitor takes a bare scorer only if it derives from this. Any other must return a dict.
 from sklearn.metrics._scorer import _BaseScorer
 
 # Documented for developers despite its name. It takes rows of arrays, lists and pandas objects.
 from sklearn.utils import _safe_indexing as indexed
+from sklearn.utils.metadata_routing import get_routing_for_object
 
 try:
     from sklearn.callback import CallbackSupportMixin, with_callbacks
@@ -26,6 +29,7 @@ __all__ = [
     "CallbackSupportMixin",
     "Scorer",
     "callback_context",
+    "callbacks_take_weights",
     "has_callbacks",
     "indexed",
     "takes_sample_weight",
@@ -41,6 +45,16 @@ def has_callbacks(estimator: Any) -> bool:
 def callback_context(estimator: Any) -> Any:
     # The documented way for an estimator to start its callbacks.
     return estimator._init_callback_context(max_subtasks=None) if has_callbacks(estimator) else None
+
+
+def callbacks_take_weights(estimator: Any, hook: str) -> bool:
+    # From 1.10 a hook's metadata is routed, and any that no callback asked for is an error.
+    if not (
+        hasattr(estimator, "_add_callback_routing") and get_config()["enable_metadata_routing"]
+    ):
+        return True
+    routers = map(get_routing_for_object, estimator._skl_callbacks)
+    return any(router.consumes(hook, ["sample_weight"]) for router in routers)
 
 
 def takes_sample_weight(scorer: Callable[..., float]) -> bool:

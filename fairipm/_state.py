@@ -7,7 +7,7 @@ from typing import Any
 from sklearn.base import BaseEstimator
 
 # Raise this, and extend `_migrate`, whenever parameters or fitted attributes change.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _KEY = "_fairipm_format"
 
 

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted
 
 from fairipm._base import FairEstimator
-from fairipm._data.checks import check_count, check_values, quoted
-from fairipm._data.groups import warn_of_lookalikes
+from fairipm._data.checks import as_classes, check_count, check_values, quoted
+from fairipm._data.labels import absent_from, positions_among
 from fairipm._data.strata import positive_class
 from fairipm._objective.losses import CrossEntropy, Loss, has_log_link, regression_loss
 from fairipm._types import MatrixLike
@@ -37,6 +39,11 @@ class Classifying(ClassifierMixin, FairEstimator):
         logits = self.decision_function(X)
         return self.classes_[(logits > 0).astype(int) if logits.ndim == 1 else logits.argmax(1)]
 
+    def score(self, X: MatrixLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Return the accuracy of `predict`."""
+        check_is_fitted(self)
+        return super().score(X, as_classes(y, self.classes_.tolist()), sample_weight)
+
     def _loss(self) -> Loss:
         return CrossEntropy(len(self.classes_))
 
@@ -48,19 +55,17 @@ class Classifying(ClassifierMixin, FairEstimator):
                 f"y holds only one class, {self.classes_.tolist()[0]!r}. Pass rows of at least "
                 "two classes or, in the first call to partial_fit, declare them with classes=[...]."
             )
-        warn_of_lookalikes("y", self.classes_.tolist())
         if self.pos_label is not None:
             positive_class(self.classes_.tolist(), self.pos_label)
 
     def _encode_target(self, y: np.ndarray) -> np.ndarray:
         codes, labels = pd.factorize(y)
-        position = {label: index for index, label in enumerate(self.classes_.tolist())}
-        if unseen := [label for label in labels.tolist() if label not in position]:
+        if unseen := absent_from(labels.tolist(), self.classes_.tolist()):
             raise ValueError(
                 f"y holds the unseen label(s) {quoted(unseen)}; the classes are {self.classes_}. "
                 "Declare every class with classes= in the first call to partial_fit."
             )
-        return np.array([position[label] for label in labels.tolist()], dtype=np.int32)[codes]
+        return positions_among(labels.tolist(), self.classes_.tolist()).astype(np.int32)[codes]
 
 
 class Regressing(RegressorMixin, FairEstimator):

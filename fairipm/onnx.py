@@ -6,16 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.model_selection import TunedThresholdClassifierCV
+from sklearn.pipeline import Pipeline
 
 from fairipm._base import offset_column
 from fairipm._boosting import FairBoostingClassifier, FairBoostingRegressor
 from fairipm._classifier import FairClassifier
+from fairipm._data.checks import quoted
 from fairipm._objective.losses import has_log_link
 from fairipm._regressor import FairRegressor
 from fairipm._search import FairSearchCV
 from fairipm._tree_bins import TreeBinEncoder
-from fairipm._warnings import warn
 from fairipm._wrappers import nested
 
 if TYPE_CHECKING:
@@ -23,6 +25,9 @@ if TYPE_CHECKING:
     from skl2onnx.common._topology import Operator, Scope, Variable
 
 __all__ = ["register"]
+
+_MOST_ONNX_LEVELS = 300  # in a column of the trees
+_THEIR_PARSERS: dict[type, Any] = {}  # as they were before the first `register`
 
 
 def register() -> None:
@@ -91,6 +96,54 @@ def register() -> None:
     add(FairSearchCV, *unused, options=options, parser=_parse_search)
     for kind in FairBoostingClassifier, FairBoostingRegressor:
         add(kind, *unused, options=options, parser=_refuse_trees)
+    for kind in Pipeline, CalibratedClassifierCV, TunedThresholdClassifierCV:
+        _guard_parser(kind)
+
+
+def _guard_parser(kind: type) -> None:
+    """Check a wrapper that holds a model of ours, before skl2onnx converts it in its own way."""
+    from skl2onnx import update_registered_parser
+    from skl2onnx._parse import _parse_sklearn_simple_model, sklearn_parsers_map
+
+    theirs = _THEIR_PARSERS.setdefault(
+        kind, sklearn_parsers_map.get(kind, _parse_sklearn_simple_model)
+    )
+
+    def parse(
+        scope: Scope, model: Any, inputs: list[Variable], custom_parsers: Any = None
+    ) -> list[Variable]:
+        if any(type(step).__module__.startswith("fairipm.") for step in nested(model)):
+            _check_wrapper(model)
+            inputs = _in_fitted_order(model, inputs)
+        return theirs(scope, model, inputs, custom_parsers=custom_parsers)
+
+    update_registered_parser(kind, parse)
+
+
+def _check_wrapper(model: Any) -> None:
+    if isinstance(model, TunedThresholdClassifierCV):
+        raise ValueError(
+            "skl2onnx ignores the threshold of TunedThresholdClassifierCV, so the graph's labels "
+            "would differ. Convert its estimator_, and apply best_threshold_ yourself."
+        )
+    if isinstance(model, CalibratedClassifierCV) and model.method != "sigmoid":
+        raise ValueError(
+            f"skl2onnx cannot convert a calibrator with method={model.method!r} so that it agrees "
+            "with predict_proba. Use method='sigmoid'."
+        )
+
+
+def _in_fitted_order(model: Any, inputs: list[Variable]) -> list[Variable]:
+    """A sample frame gives an input for each column, and a model reads them by position."""
+    names = list(getattr(model, "feature_names_in_", []))
+    if len(inputs) == 1 or not names:
+        return inputs
+    if unknown := [each.raw_name for each in inputs if each.raw_name not in names]:
+        raise ValueError(
+            f"The sample has the columns {quoted(unknown)}, but the model was fitted on "
+            f"{quoted(names)}. Pass a sample of the table that predict takes."
+        )
+    return sorted(inputs, key=lambda each: names.index(each.raw_name))
 
 
 class _Graph:
@@ -106,12 +159,13 @@ class _Graph:
         self.container.add_node(kind, names, [output], **attributes)
         return output
 
-    def read(self, inputs: list[Variable]) -> str:
+    def read(self, operator: Operator) -> str:
         """Join the inputs, of which a data frame has one a column, in a float64 matrix."""
         from onnx import TensorProto
 
         # In float32, a threshold can round onto the value beside it, and a column's offset swamps
         # the sum that the intercept is meant to cancel.
+        inputs = _in_fitted_order(operator.raw_operator, operator.inputs)
         parts = [self.node("Cast", x.full_name, to=TensorProto.DOUBLE) for x in inputs]
         return self.node("Concat", *parts, axis=1)
 
@@ -131,7 +185,7 @@ class _Graph:
 
 
 def _raw_output(graph: _Graph, operator: Operator) -> str:
-    model, out = operator.raw_operator, graph.read(operator.inputs)
+    model, out = operator.raw_operator, graph.read(operator)
     offset, position = None, offset_column(model)
     if position is not None:
         columns = np.arange(model.n_features_in_, dtype=np.int64)
@@ -157,31 +211,20 @@ def _convert_classifier(
     labels = classes.astype(object if _is_text(classes) else np.int64)
     graph.write(graph.node("Gather", labels, best), operator.outputs[0])
     is_raw = container.get_options(operator.raw_operator, {"raw_scores": False})["raw_scores"]
-    is_raw |= _check_wrappers(scope, operator.raw_operator)
+    if _is_calibrated(scope, operator.raw_operator):
+        is_raw = True
+        if type(operator.inputs[0].type).__name__ == "DoubleTensorType":
+            raise ValueError("skl2onnx converts a calibrator only for float32. Pass such a sample.")
     graph.write(margins if is_raw else graph.node("Softmax", logits, axis=1), operator.outputs[1])
 
 
-def _check_wrappers(scope: Scope, model: FairClassifier) -> bool:
-    """Object to wrappers that skl2onnx converts wrongly, and tell whether one wants logits.
-
-    Its calibrator asks only the model that it wraps directly, so not one at the end of a pipeline.
-    """
-    wants_logits = False
-    for wrapper in (each.raw_operator for each in scope.operators.values()):
-        if isinstance(wrapper, TunedThresholdClassifierCV) and model in nested(wrapper):
-            raise ValueError(
-                "skl2onnx ignores the threshold of TunedThresholdClassifierCV, so the graph's "
-                "labels would differ. Convert its estimator_, and apply best_threshold_ yourself."
-            )
-        fitted = getattr(wrapper, "calibrated_classifiers_", [])
-        if any(model in nested(each.estimator) for each in fitted):
-            wants_logits = True
-            if wrapper.method != "sigmoid":
-                warn(
-                    f"skl2onnx only approximates a calibrator with method={wrapper.method!r}, so "
-                    "the graph's probabilities and some labels will differ. Use method='sigmoid'."
-                )
-    return wants_logits
+def _is_calibrated(scope: Scope, model: FairClassifier) -> bool:
+    """A calibrator takes logits, but asks for them only from the model that it wraps directly."""
+    return any(
+        model in nested(fitted.estimator)
+        for operator in scope.operators.values()
+        for fitted in getattr(operator.raw_operator, "calibrated_classifiers_", [])
+    )
 
 
 def _convert_regressor(
@@ -197,7 +240,7 @@ def _convert_regressor(
 
 def _convert_encoder(scope: Scope, operator: Operator, container: ModelComponentContainer) -> None:
     graph, encoder = _Graph(scope, container), operator.raw_operator
-    X = graph.read(operator.inputs)
+    X = graph.read(operator)
     missing = graph.node("IsNaN", X)
     values = graph.node("Div", graph.node("Sub", X, encoder.mean_), encoder.scale_)
     values = graph.node("Where", graph.node("And", missing, encoder.has_missing_), 0.0, values)
@@ -254,12 +297,20 @@ def _parse_search(
 
 
 def _refuse_trees(
-    scope: Scope, model: object, inputs: list[Variable], custom_parsers: Any = None
+    scope: Scope, model: Any, inputs: list[Variable], custom_parsers: Any = None
 ) -> list[Variable]:
+    way = (
+        "onnxmltools converts its booster: onnxmltools.convert_lightgbm(model.booster_, "
+        "initial_types=...). Feed that graph model.booster_input(X)"
+    )
+    if max(map(len, model.booster_.pandas_categorical), default=0) > _MOST_ONNX_LEVELS:
+        way = (
+            "onnxmltools runs out of stack on a column of so many categories. Serve the LightGBM "
+            "file that model.booster_.save_model(...) writes"
+        )
     raise ValueError(
-        f"skl2onnx cannot convert a {type(model).__name__}, but onnxmltools converts its booster: "
-        "onnxmltools.convert_lightgbm(model.booster_, initial_types=...). Feed that graph "
-        "model.booster_input(X). The manual's page on saving and serving has an example."
+        f"skl2onnx cannot convert a {type(model).__name__}; {way}. The manual's page on saving and "
+        "serving has an example."
     )
 
 

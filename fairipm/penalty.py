@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from fairipm._data.checks import check_count, check_option
 from fairipm._objective.kernels import KERNELS, pair_weights
@@ -36,8 +37,9 @@ def kernel_penalty(
     scores : array or tensor of shape (n,) or (n, k)
         With several columns, the result is the mean over columns.
     groups : integer or boolean array of shape (n,)
-        Codes from 0 to `n_groups - 1`. Rows with a negative code are ignored, which suits
-        padding. A code that is too large raises an error, or gives NaN when traced.
+        Codes from 0 to `n_groups - 1`. Rows with a negative code, such as -2, are ignored, which
+        suits padding. A code that is too large, or a batch of only -1 and 1, raises an error, or
+        gives NaN when traced.
     n_groups : int
         Static under `jit`. A group with too few rows (two are needed if `unbiased`, else one)
         is left out. With fewer than two groups left, the value and its gradient are 0.
@@ -61,6 +63,13 @@ def kernel_penalty(
     """
     check_option("kernel", kernel, KERNELS)
     check_count("n_groups", n_groups)
+    if np.shape(bandwidth) not in ((), (1,), (*np.shape(scores)[1:], 1, 1)):
+        raise ValueError(
+            "bandwidth must be one number or, for scores of k columns, have the shape (k, 1, 1); "
+            f"got shape {tuple(np.shape(bandwidth))}."
+        )
+    if isinstance(groups, list | tuple | np.ndarray | pd.Series | pd.api.extensions.ExtensionArray):
+        groups = _as_codes(groups)
     options = n_groups, kernel, bandwidth, unbiased
     torch = sys.modules.get("torch")  # a tensor can exist only if it has been imported
     if torch is not None and isinstance(scores, torch.Tensor):
@@ -70,8 +79,7 @@ def kernel_penalty(
             is_inexact=lambda array: array.is_floating_point(),
             is_known=lambda value: not torch.compiler.is_compiling(),
         )
-        codes = groups if isinstance(groups, torch.Tensor) else np.array(groups)
-        return _penalty(library, scores, torch.as_tensor(codes, device=scores.device), *options)
+        return _penalty(library, scores, torch.as_tensor(groups, device=scores.device), *options)
 
     import jax
     import jax.numpy as jnp
@@ -84,6 +92,17 @@ def kernel_penalty(
     )
     with jax.numpy_dtype_promotion("standard"):
         return _penalty(library, jnp.asarray(scores), jnp.asarray(groups), *options)
+
+
+def _as_codes(groups: Any) -> np.ndarray:
+    codes = np.array(groups.tolist() if hasattr(groups, "tolist") else groups)
+    if len(codes) and codes.dtype.kind not in "biu":
+        raise ValueError(
+            f"groups must hold integer codes; got dtype {codes.dtype}. Encode the labels once, for "
+            "all batches, e.g. with pandas.factorize."
+        )
+    # In 32 bits, a huge code could wrap around to a valid one.
+    return codes.astype(float).clip(-(2**30), 2**30).astype(np.int32)
 
 
 class _Library(NamedTuple):
@@ -116,12 +135,20 @@ def _penalty(
         )
     if len(groups) and library.is_inexact(groups):
         raise ValueError(f"groups must hold integer codes; got dtype {groups.dtype}.")
+    codes = cast(groups, xp.float32)  # in which a huge one does not wrap around
     groups = cast(groups, xp.int32)
     # In half precision the pair weights would no longer cancel, which biases the estimate.
     scores = cast(scores, xp.promote_types(scores.dtype, xp.float32))
-    out_of_range = (groups >= n_groups).any()
+    is_signed = (codes * codes == 1).all() & (codes < 0).any() & (codes > 0).any()
+    if not library.is_known(is_signed):  # NaN would ruin a fit, so a padded end is let through
+        is_signed = is_signed & (codes[:-1] < codes[1:]).any()
+    out_of_range = (codes >= n_groups).any() | is_signed
     if library.is_known(out_of_range) and out_of_range:
-        raise ValueError(f"groups holds the code {groups.max()}, but n_groups is {n_groups}.")
+        raise ValueError(
+            f"groups holds codes from {int(codes.min())} to {int(codes.max())}, but n_groups is "
+            f"{n_groups}, and codes count from 0. For groups coded -1 and 1, pass groups > 0. For "
+            "padding, use -2."
+        )
 
     is_same_group = groups[:, None] == groups[None, :]
     size = cast(is_same_group.sum(1), scores.dtype)

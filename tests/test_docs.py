@@ -16,6 +16,7 @@ from docs.run import PAGES, ROOT, blocks, run
 from fairipm._data.checks import LIMITS
 
 SLOW = {"README", "insurance", "lending", "pay", "search", "improving", "pipelines", "training"}
+NEEDS = {"training": "torch", "serving": "skl2onnx"}
 NUMBER = re.compile(r"-?\d+\.\d*")
 
 
@@ -76,8 +77,8 @@ def assert_shown(printed, shown):
     "page", [pytest.param(page, marks=[pytest.mark.slow] * (page in SLOW)) for page in PAGES]
 )
 def test_page(page, tmp_path, monkeypatch):
-    if page == "training":
-        pytest.importorskip("torch")
+    if page in NEEDS:
+        pytest.importorskip(NEEDS[page])
     monkeypatch.chdir(tmp_path)
     variables = {}
     with threadpool_limits(1, "openmp"):  # LightGBM's threads crawl beside other tests

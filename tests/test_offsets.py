@@ -15,7 +15,6 @@ from fairipm import (
     FairBoostingClassifier,
     FairBoostingRegressor,
     FairClassifier,
-    FairnessWarning,
     FairRegressor,
     FairSearchCV,
     fairness_path,
@@ -183,15 +182,19 @@ def test_a_bad_offset_is_named(kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("trees", [False, True], ids=["network", "trees"])
-def test_an_offset_on_the_wrong_scale_is_doubted(trees):
+def test_an_offset_on_the_wrong_scale_is_refused(trees):
     with pytest.raises(ValueError, match="needs two classes"):
         make(trees, "label", 0, offset="scale").fit(X, np.arange(4000) % 3)
     factor = np.exp(X["scale"])
     for loss, values, looks in (
-        ("label", factor / (1 + factor), "a probability"),
-        ("poisson", factor, "a factor"),
+        ("label", factor / (1 + factor), "looks like a probability"),
+        ("label", -X["scale"], r"runs against y.*classes_\[1\].*negate"),
+        ("label", 600 + 40 * X["scale"], "must be log-odds"),
+        ("poisson", factor, "A factor goes in as its logarithm"),
+        ("poisson", 2 + np.arange(4000) % 9, "An exposure is a sample_weight"),
+        ("poisson", 100 * X["scale"], "must be the logarithm of a factor"),
     ):
-        with pytest.warns(FairnessWarning, match=f"'scale' runs from .* looks like {looks}"):
+        with pytest.raises(ValueError, match=f"'scale' runs from .*{looks}"):
             make(trees, loss, 0, offset="scale", max_iter=2).fit(
                 X.assign(scale=values), TARGETS[loss]
             )

@@ -4,13 +4,8 @@ import subprocess
 import sys
 
 import numpy as np
-import onnxmltools
 import pandas as pd
 import pytest
-from onnx.checker import check_model
-from onnxmltools.convert.common.data_types import FloatTensorType
-from onnxruntime import InferenceSession
-from skl2onnx import to_onnx
 from sklearn import ensemble
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
@@ -25,12 +20,16 @@ from fairipm import (
     FairBoostingClassifier,
     FairBoostingRegressor,
     FairClassifier,
-    FairnessWarning,
     FairRegressor,
     FairSearchCV,
     TreeBinEncoder,
 )
 from tests.helpers import toy
+
+to_onnx = pytest.importorskip("skl2onnx").to_onnx
+onnxmltools = pytest.importorskip("onnxmltools")
+check_model = pytest.importorskip("onnx.checker").check_model
+InferenceSession = pytest.importorskip("onnxruntime").InferenceSession
 
 X, VALUE, LABEL, GROUP = toy()
 GAPPY = np.where(np.arange(X.size).reshape(X.shape) % 12 < 2, np.nan, X)  # in two columns of four
@@ -188,6 +187,7 @@ WRAPPERS = {
     "calibrated search": lambda m: CalibratedClassifierCV(
         GridSearchCV(m, {"alpha": [0]}, cv=2), cv=2
     ),
+    "one calibrator": lambda m: CalibratedClassifierCV(m, cv=2, ensemble=False),
     "voting": lambda m: ensemble.VotingClassifier(
         [("a", m), ("b", LogisticRegression())], voting="soft", flatten_transform=False
     ),
@@ -211,12 +211,53 @@ def test_wrappers_are_served_as_they_predict(name, y):
         np.testing.assert_allclose(probabilities, model.predict_proba(rows), atol=1e-5)
 
 
-def test_wrappers_that_skl2onnx_converts_wrongly_are_named():
+def test_wrappers_that_skl2onnx_converts_wrongly_are_refused():
     rows, model = X.astype(np.float32), FairClassifier(hidden_layer_sizes=(8, 4), **SMALL)
-    with pytest.raises((ValueError, RuntimeError), match="TunedThresholdClassifierCV"):
-        to_onnx(TunedThresholdClassifierCV(model, cv=2).fit(rows, LABEL), rows[:1])
-    with pytest.warns(FairnessWarning, match="only approximates.*isotonic"):
-        to_onnx(CalibratedClassifierCV(model, cv=2, method="isotonic").fit(rows, LABEL), rows[:1])
+    for inner in model, CalibratedClassifierCV(model, cv=2):
+        with pytest.raises(ValueError, match="Convert its estimator_, and apply best_threshold_"):
+            to_onnx(TunedThresholdClassifierCV(inner, cv=2).fit(rows, LABEL), rows[:1])
+    calibrated = CalibratedClassifierCV(model, cv=2).fit(rows, LABEL)
+    for method in "isotonic", "temperature":
+        with pytest.raises(ValueError, match=f"{method}.*Use method='sigmoid'"):
+            to_onnx(make_pipeline(calibrated.set_params(method=method)), rows[:1])
+
+
+@pytest.mark.parametrize("labels", LABELS)
+def test_a_sigmoid_calibrator_agrees_in_float32_and_is_refused_in_float64(labels):
+    rows = X.astype(np.float32)
+    model = CalibratedClassifierCV(FairClassifier(**SMALL), cv=2).fit(rows, LABELS[labels])
+    graph = to_onnx(model, rows[:1], options={"zipmap": False}).SerializeToString()
+    served, probabilities = InferenceSession(graph).run(None, {"X": rows})
+    np.testing.assert_array_equal(served.ravel(), model.predict(rows))
+    np.testing.assert_allclose(probabilities, model.predict_proba(rows), atol=1e-5)
+    with pytest.raises(ValueError, match="only for float32"):
+        to_onnx(model, X[:1])
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda m: m,
+        lambda m: make_pipeline(StandardScaler(), m),
+        lambda m: GridSearchCV(make_pipeline(TreeBinEncoder(4), m), {}, cv=2),
+    ],
+)
+def test_a_sample_with_its_columns_in_another_order(wrap):
+    table = pd.DataFrame(X, columns=["a", "b c", "d-e", "f"])
+    model = wrap(FairClassifier(**SMALL)).fit(table, LABEL)
+    runtime = InferenceSession(to_onnx(model, table.iloc[:1, ::-1]).SerializeToString())
+    names = [each.name for each in runtime.get_inputs()]
+    served = runtime.run(None, dict(zip(names, X.T[::-1, :, None], strict=True)))[0]
+    np.testing.assert_array_equal(served, model.predict(table))
+    with pytest.raises(ValueError, match="The sample has the columns 'g'"):
+        to_onnx(model, table[:1].rename(columns={"f": "g"}))
+
+
+def test_trees_on_thousands_of_levels_are_sent_to_the_lightgbm_file():
+    table = pd.DataFrame({"postcode": [f"P{k % 2000}" for k in range(6000)]})
+    model = FairBoostingRegressor(0, max_iter=2).fit(table, np.arange(6000) % 2.0)
+    with pytest.raises(ValueError, match="save_model"):
+        to_onnx(model, table[:1])
 
 
 @depths
@@ -240,7 +281,7 @@ def test_trees_are_converted_through_their_booster(kind):
         to_onnx(model, X[:1])
     new = table.assign(job=table["job"].mask(np.arange(len(table)) % 9 == 0, "new"))
     rows = model.booster_input(new).astype(np.float32)
-    shape = [("X", FloatTensorType([None, rows.shape[1]]))]
+    shape = [("X", onnxmltools.convert.common.data_types.FloatTensorType([None, rows.shape[1]]))]
     graph = onnxmltools.convert_lightgbm(model.booster_, initial_types=shape, zipmap=False)
     served = InferenceSession(graph.SerializeToString()).run(None, {"X": rows})[-1]
     expected = model.predict(new)[:, None] if params else model.predict_proba(new)

@@ -1,6 +1,7 @@
 import itertools
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -125,3 +126,28 @@ def test_pytorch_needs_no_jax_and_checks_its_input(kernel):
     scores = torch.ones(3, requires_grad=True)
     kernel_penalty(scores, [0, 0, 1], kernel=kernel).backward()
     assert not scores.grad.any()
+
+
+@pytest.mark.parametrize("library", ["jax", "torch"])
+@pytest.mark.parametrize(
+    ("groups", "options", "message"),
+    [
+        ([1, 1, -1, -1], {}, "coded -1 and 1"),
+        (["f", "f", "m", "m"], {}, "integer codes.*factorize"),
+        (pd.Series(["f", "f", "m", "m"]), {}, "integer codes.*factorize"),
+        (np.array([0, 0, 2**32 + 1, 2**32 + 1]), {}, "n_groups is 2"),
+        ([0, 0, 1, 1], {"bandwidth": np.ones(4)}, "bandwidth must be one"),
+    ],
+)
+def test_groups_and_bandwidths_that_would_be_misread(kernel, library, groups, options, message):
+    scores = [0.0, 0.0, 1.0, 1.0]
+    if library == "torch":
+        scores = pytest.importorskip("torch").tensor(scores)
+    with pytest.raises(ValueError, match=message):
+        kernel_penalty(scores, groups, kernel=kernel, **options)
+
+
+def test_when_traced_signed_groups_give_nan_and_a_padded_end_does_not(kernel):
+    traced, scores = jax.jit(partial(kernel_penalty, kernel=kernel)), np.arange(4.0)
+    assert np.isnan(traced(scores, np.array([1, -1, 1, -1])))
+    assert traced(scores, np.array([1, 1, -1, -1])) == kernel_penalty(scores, [1, 1, -2, -2]) == 0

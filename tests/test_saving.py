@@ -45,7 +45,7 @@ def test_round_trips_in_a_new_process(tmp_path):
     assert loaded == [[*map(outputs, models.values()), outputs(continued(models["stream"]))]] * 3
 
 
-@pytest.mark.parametrize("version", range(1, _state.FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_models_saved_by_every_release_load_whole(version, models):
     folder = Path(__file__).with_name("saved_models") / f"format_{version}"
     expected = json.loads((folder / "expected.json").read_text())

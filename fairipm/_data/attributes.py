@@ -12,18 +12,15 @@ from fairipm._data.groups import (
     CONTROL,
     MAX_GROUPS,
     SENSITIVE,
-    Labelled,
     as_table,
     check_not_continuous,
     column_position,
     factorize,
     has_fractions,
-    label_array,
     named_columns,
     numeric_columns,
-    plain,
-    sorted_order,
 )
+from fairipm._data.labels import Labelled, label_array, plain, positions_among, sorted_order
 from fairipm._grouping import MAX_ATTRIBUTES, Grouping
 
 
@@ -36,6 +33,7 @@ class Attribute(NamedTuple):
     probabilities: np.ndarray | None = None  # (rows, groups), if the groups are only estimated
     reference: int | None = None
     columns: tuple[str, ...] = ()  # the names of those of its columns that have one
+    merged: tuple[tuple[Any, Any], ...] = ()  # each rarer spelling, and the label that took it
 
     def take(self, rows: np.ndarray) -> "Attribute":
         estimated = None if self.probabilities is None else self.probabilities[rows]
@@ -102,7 +100,7 @@ def read_attributes(sensitive_features: Any, grouping: Grouping, n_rows: int) ->
             if isinstance(grouping.attributes, dict):
                 proxies.check_not_probabilities(columns)
             found = factorize(columns, SENSITIVE, allow_missing)
-            attribute = Attribute(name, found.labels, found.codes)
+            attribute = Attribute(name, found.labels, found.codes, merged=found.merged)
         else:
             attribute = _estimated(name, columns, estimated, allow_missing)
         attributes.append(attribute._replace(columns=named_columns(columns)))
@@ -122,13 +120,13 @@ def with_references(attributes: list[Attribute], grouping: Grouping) -> list[Att
     for attribute in attributes:
         if (group := wanted.get(attribute.name)) is not None:
             group = plain(tuple(group) if isinstance(group, list) else group)
-            if group not in attribute.labels:
+            if (position := positions_among([group], attribute.labels).item()) < 0:
                 hint = " With several attributes, pass {attribute: group}." if names[1:] else ""
                 raise ValueError(
                     f"The reference {group!r} is not a group of {attribute.name!r}, which has "
                     f"{quoted(attribute.labels, 12)}.{hint}"
                 )
-            attribute = attribute._replace(reference=attribute.labels.index(group))
+            attribute = attribute._replace(reference=position)
         result.append(attribute)
     return result
 

@@ -7,7 +7,8 @@ import numpy as np
 from fairipm._data import proxies
 from fairipm._data.attributes import EncodedGroups
 from fairipm._data.checks import listed
-from fairipm._data.groups import Labelled, label_text
+from fairipm._data.labels import Labelled, label_text
+from fairipm._data.strata import Strata
 from fairipm._warnings import warn
 
 if TYPE_CHECKING:
@@ -20,10 +21,19 @@ class NothingToCompare(ValueError):
     """No stratum holds two groups, as can happen in a small part of the rows."""
 
 
-def check_cells(terms: "Terms", encoded: EncodedGroups) -> None:
+def check_cells(terms: "Terms", encoded: EncodedGroups, strata: Strata) -> None:
     of = f" of {terms.attribute.name!r}" if len(encoded.attributes) > 1 else ""
     if not terms.compared.any():
         raise _nothing_to_compare(terms, encoded, of)
+    n_strata = len(strata.names)
+    occurring = np.bincount(terms.stratum[terms.stratum >= 0] % n_strata, minlength=n_strata)
+    with_groups = terms.size.reshape(-1, n_strata, terms.n_groups).sum(axis=(0, 2))
+    if (lost := (occurring > 0) & (with_groups == 0)).any():
+        raise NothingToCompare(
+            f"The group{of} is missing in every row where {strata.short_names[lost.argmax()]}, so "
+            "that part of the criterion cannot be measured. Find those rows' groups, or choose a "
+            "criterion that does not need them."
+        )
     if terms.weak.any():
         warn(
             f"The probabilities of {terms.attribute.name!r} say almost nothing about who is in "

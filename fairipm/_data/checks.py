@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from fairipm._data.frames import to_pandas
-from fairipm._warnings import warn
+from fairipm._data.labels import absent_from, respelled, spelled_as
 
 # More distinct whole numbers than this are taken for a count or a score, not for class labels.
 MOST_CLASSES = 20
@@ -89,7 +90,7 @@ def reject_rows(name: str, bad: np.ndarray, cause: str, remedy: str) -> None:
 
 
 def as_array(values: Any) -> np.ndarray:
-    """Convert to NumPy, keeping a missing value missing and making numbers numeric."""
+    """Convert to NumPy, with numbers numeric, each label spelled one way, and blanks missing."""
     if isinstance(values, list | tuple):
         # Left to infer the type, NumPy would spell the NaN in ["a", nan] as "nan".
         array = np.array(values, dtype=object)
@@ -99,6 +100,8 @@ def as_array(values: Any) -> np.ndarray:
         array = np.asarray(to_pandas(values))
     if array.dtype.kind == "T":  # NumPy's variable-width text, which pandas does not know
         array = array.astype(object)
+    if array.dtype.kind in "OU" and array.shape[1:] in ((), (1,)) and _holds_text(array):
+        array = respelled(array.ravel()).reshape(array.shape)
     if array.dtype == object and not pd.isna(array).any():
         kind = pd.api.types.infer_dtype(array.ravel())
         if kind in ("integer", "boolean"):
@@ -109,14 +112,32 @@ def as_array(values: Any) -> np.ndarray:
     return array
 
 
+def _holds_text(array: np.ndarray) -> bool:
+    return array.ndim > 0 and any(isinstance(value, str) for value in array.flat)
+
+
 def check_values(name: str, values: Any) -> np.ndarray:
     """Return labels, targets, scores or weights as an array with nothing missing or infinite."""
     array = as_array(values)
     if array.ndim == 0 or len(array) == 0:
         raise ValueError(f"{name} must be an array with at least one row; got {values!r}.")
     bad = ~np.isfinite(array) if array.dtype.kind == "f" else pd.isna(array)
-    reject_rows(name, bad, "NaN, infinity or missing values", "Drop those rows or fill them in.")
+    reject_rows(
+        name, bad, "NaN, infinity, blanks or missing values", "Drop those rows or fill them in."
+    )
     return array[:, 0] if array.shape[1:] == (1,) else array
+
+
+def as_classes(y: Any, classes: list[Any]) -> np.ndarray:
+    """Spell outcomes as a model's classes are. They may add a class, but not replace one."""
+    y = spelled_as(check_values("y_true", y).ravel(), classes)
+    found = pd.unique(y).tolist()
+    if absent_from(found, classes) and absent_from(classes, found):
+        raise ValueError(
+            f"The outcomes are {quoted(found)}, but the model's classes are {quoted(classes)}. "
+            "Code the outcomes as they were for training."
+        )
+    return y
 
 
 def check_weights(sample_weight: Any, n_rows: int | None) -> np.ndarray | None:
@@ -176,24 +197,27 @@ def check_alignment(**arguments: Any) -> None:
     for (name_a, a), (name_b, b) in combinations(indexes, 2):
         if len(a) != len(b) or a.nlevels != b.nlevels or a.equals(b):
             continue
-        shared = a.isin(b)
-        remedy = (
-            f"Use {name_b}.loc[{name_a}.index] to match rows by label, "
-            f"or {name_b}.to_numpy() to match them by position."
-        )
-        if shared.all() and b.isin(a).all():
+        # A fold cut from re-sorted data shares only some labels. So does a reset index, which
+        # says nothing about its rows.
+        shared, positions = a.isin(b), pd.RangeIndex(len(a))
+        is_reset = a.equals(positions) or b.equals(positions)
+        if (shared.all() and b.isin(a).all()) or (shared.any() and not is_reset):
             raise ValueError(
-                f"{name_a} and {name_b} have the same index labels in another order, "
-                f"which is ambiguous. {remedy}"
+                f"{name_a} and {name_b} have index labels in common, but in another order, so one "
+                f"may have been re-sorted. Use {name_b}.loc[{name_a}.index] to match rows by "
+                f"label, or {name_b}.to_numpy() to match them by position."
             )
-        # A fold cut from re-sorted data shares only some labels. So does a reset index,
-        # which says nothing about its rows.
-        positions = pd.RangeIndex(len(a))
-        if shared.any() and not (a.equals(positions) or b.equals(positions)):
-            warn(
-                f"{name_a} and {name_b} have index labels in common at different positions, so "
-                f"one may have been re-sorted; rows are matched by position. {remedy}"
-            )
+
+
+def runs_against(scores: np.ndarray, other: np.ndarray) -> bool:
+    """Tell whether scores fall as the other values rise, clearly and by more than a little."""
+    step = 1 + len(scores) // 50_000
+    first, second = (stats.rankdata(each[::step]) for each in (other, scores))
+    if len(first) < 10 or not np.ptp(first):
+        return False
+    # Against two classes, this slope is 2 AUC - 1, however rare one of them is.
+    slope = np.cov(first, second)[0, 1] / first.var(ddof=1)
+    return bool(slope + 3 * second.std() / first.std() / np.sqrt(len(first)) < -0.05)
 
 
 def few_whole_numbers(values: np.ndarray) -> set[float] | None:

@@ -6,7 +6,8 @@ import numpy as np
 
 from fairipm._data.attributes import Attribute, read_attributes, with_references
 from fairipm._data.checks import quoted
-from fairipm._data.groups import SENSITIVE, Labelled, as_table, check_not_continuous, factorize
+from fairipm._data.groups import SENSITIVE, as_table, check_not_continuous, factorize
+from fairipm._data.labels import Labelled, absent_from, positions_among
 from fairipm._data.metadata import Metadata
 from fairipm._grouping import Grouping
 
@@ -58,12 +59,11 @@ def declared_labels(group_labels: Any) -> list[Any]:
 
 def recoded(chunk: Attribute, known: list[Any], grouping: Grouping) -> Attribute:
     """Return the chunk's attribute with the `known` groups, which must cover every row."""
-    position = {label: code for code, label in enumerate(known)}
-    if unseen := [label for label in chunk.labels if label not in position]:
+    if unseen := absent_from(chunk.labels, known):
         raise ValueError(
             f"sensitive_features holds the unseen group(s) {quoted(unseen)}; the known groups "
             f"are {quoted(known)}. Declare every group with group_labels= in the first call to "
             "partial_fit."
         )
-    codes = np.array([*(position[label] for label in chunk.labels), -1])[chunk.codes]
+    codes = np.append(positions_among(chunk.labels, known), -1)[chunk.codes]
     return with_references([Attribute(chunk.name, known, codes)], grouping)[0]

@@ -1,8 +1,5 @@
 """Turn columns of labels into integer codes and plain labels."""
 
-import re
-import unicodedata
-from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,25 +8,13 @@ import pandas as pd
 
 from fairipm._data.checks import check_length, listed, quoted, reject_rows
 from fairipm._data.frames import to_pandas
+from fairipm._data.labels import Labelled, plain, read_labels, sorted_order, spelling
 from fairipm._warnings import warn
 
 MAX_GROUPS = 256
 MAX_LEVELS = 10_000
-# What a missing value turns into when a column is read as, or cast to, text.
-_MISSING_AS_TEXT = {"", "nan", "NaN", "<NA>", "NaT"}
-# What people and other programs write for one. Any of these could also be a real group.
-_PLACEHOLDERS = {"?", "-", "--", ".", "na", "n/a", "n.a.", "#n/a", "nan", "none", "null", "\\n"}
-# Unicode files these under letters, marks and symbols, but they show as nothing.
-_BLANKS = re.compile(
-    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0"
-    "\U000e0100-\U000e01ef]"
-)
-
-
-class Labelled(NamedTuple):
-    codes: np.ndarray  # a row's position in `labels`, or -1 if its label is missing
-    labels: list[Any]  # sorted; tuples when there are several columns
-    columns: tuple[str, ...] = ()  # the names of those of the columns that have one
+# Any of these could stand for a missing value, or be a real group.
+_PLACEHOLDERS = {"-", "na", "nan", "none"}
 
 
 class Role(NamedTuple):
@@ -39,7 +24,7 @@ class Role(NamedTuple):
     noun: str = "groups"
     most: int = MAX_GROUPS
     if_missing: str = (
-        "Drop those rows, make them a group of their own, e.g. with .fillna('unknown'), or pass "
+        "Drop those rows, give them a group of their own, such as 'unknown', or pass "
         "grouping=Grouping(missing='ignore')."
     )
 
@@ -49,7 +34,7 @@ CONTROL = Role(
     "control_features",
     "levels",
     MAX_LEVELS,
-    "Drop those rows, or make them a level of their own, e.g. with .fillna('unknown').",
+    "Drop those rows, or give them a level of their own, such as 'unknown'.",
 )
 
 
@@ -116,13 +101,13 @@ def column_position(names: Sequence[Hashable], key: Hashable, wanted_by: str, of
     raise ValueError(f"{wanted_by} holds {key!r}, but {of} has {has}.")
 
 
-def warn_of_numbered_columns(labels: list[Hashable], keys: Sequence[Any]) -> None:
+def check_numbered_columns(labels: list[Hashable], keys: Sequence[Any]) -> None:
     """A model, like scikit-learn's, knows only those names of columns that are text."""
     for key in dict.fromkeys(key for key in keys if isinstance(key, int | np.integer)):
         if key in labels and labels.index(key) != key:
-            warn(
-                f"A parameter asks for column {key} of X, which is read as a position, but another "
-                f"column has the label {key}. Name the columns with text, e.g. with "
+            raise ValueError(
+                f"A parameter asks for column {key} of X, which is one column's position and "
+                "another's label. Name the columns with text, e.g. with "
                 "X.rename(columns=str), and pass the name."
             )
 
@@ -141,7 +126,7 @@ def factorize(table: pd.DataFrame, role: Role, allow_missing: bool = False) -> L
         if len(present) > role.most:
             raise _too_many(role, len(present), len(codes))
         labels = [(*labels[code // width], other.labels[code % width]) for code in present]
-    return Labelled(codes, labels, names)
+    return Labelled(codes, labels, sum((each.merged for each in others), first.merged), names)
 
 
 def named_columns(table: pd.DataFrame) -> tuple[str, ...]:
@@ -155,93 +140,32 @@ def check_not_continuous(groups: Labelled, role: Role) -> None:
         raise _too_many(role, len(groups.labels), int(n_rows))
 
 
-def label_array(labels: Sequence[Any]) -> np.ndarray:
-    """Return the labels as a flat array, even if they are tuples or of mixed types."""
-    if len({type(label) for label in labels}) == 1 and not isinstance(labels[0], tuple):
-        return np.array(labels)
-    return np.fromiter(labels, dtype=object, count=len(labels))
-
-
-def label_text(label: Any) -> str:
-    """Return a label as a reader should see it."""
-    return ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
-
-
-def plain(label: Any) -> Any:
-    """Reduce a label to built-in types, so that a saved model needs no pandas object."""
-    if isinstance(label, tuple):
-        return tuple(map(plain, label))
-    if isinstance(label, np.generic):
-        label = label.item()
-    return label if type(label) in (str, int, float, bool) else str(label)
-
-
-def sorted_order(values: Sequence[Any]) -> list[int]:
-    """Return the positions that sort the values, even if their types are mixed."""
-    try:
-        return sorted(range(len(values)), key=values.__getitem__)
-    except TypeError:
-        return sorted(range(len(values)), key=lambda index: repr(plain(values[index])))
-
-
-def warn_of_lookalikes(name: str, labels: Sequence[Any]) -> None:
-    spellings = defaultdict(list)
-    for label in labels:
-        parts = label if isinstance(label, tuple) else (label,)
-        spellings[tuple(_visible(str(part)).casefold() for part in parts)].append(label)
-    if alike := [ascii(same) for same in spellings.values() if len(same) > 1]:
-        warn(
-            f"{name} has labels that differ only in case, spaces, invisible characters or type: "
-            f"{listed(alike)}. They are kept apart; if they mean the same, merge them, e.g. with "
-            ".str.strip().str.lower() or .replace()."
-        )
-
-
-def _visible(text: str) -> str:
-    """Drop spaces and what does not print, and spell each accented letter in one way."""
-    shown = (c for c in _BLANKS.sub("", text) if unicodedata.category(c)[0] not in "CZ")
-    return unicodedata.normalize("NFKC", "".join(shown))
-
-
 def _factorize_column(column: pd.Series, role: Role, allow_missing: bool) -> Labelled:
-    codes, uniques = pd.factorize(column)
-    if len(uniques) > role.most:
-        raise _too_many(role, len(uniques), len(column))
-    values = uniques.tolist()
-    # The last entry serves code -1, which pandas gives to a missing value.
-    missing = np.array([_is_missing(value) for value in values] + [True])
-    if not allow_missing and (missing[:-1].any() or codes.min() < 0):
-        cause = "missing values (NaN, None or blank)"
-        reject_rows(role.argument, missing[codes], cause, role.if_missing)
-    present = np.flatnonzero(~missing)
-    order = present[sorted_order([values[code] for code in present])]
-    labels = [plain(values[code]) for code in order]
-    warn_of_lookalikes(role.argument, labels)
-    if odd := [values[code] for code in order if _is_placeholder(values[code])]:
+    codes, found, merged, _ = read_labels(column)
+    if len(found) > role.most:
+        raise _too_many(role, len(found), len(column))
+    order, cause = sorted_order(found), "missing values (NaN, None, blank or a mark such as '?')"
+    if role is SENSITIVE and _marks_missing_as_minus_one(column, found):
+        order = order[1:]
+        cause = "the code -1, which marks a missing value unless the codes are text,"
+    new_codes = np.full(len(found) + 1, -1)  # the last entry serves code -1
+    new_codes[order] = np.arange(len(order))
+    codes, labels = new_codes[codes], [plain(found[code]) for code in order]
+    if not allow_missing:
+        reject_rows(role.argument, codes < 0, cause, role.if_missing)
+    if odd := [label for label in labels if spelling(label) in _PLACEHOLDERS]:
         warn(
             f"{role.argument} holds {quoted(odd)}, which may stand for a missing value, but is "
             f"taken as one of the {role.noun}. Replace it with NaN if the value is missing, or "
             "with a name such as 'unknown' to keep it."
         )
-    if not np.array_equal(order, np.arange(len(values))):
-        new_codes = np.full(len(missing), -1)
-        new_codes[order] = np.arange(len(order))
-        codes = new_codes[codes]
-    return Labelled(codes, labels)
+    return Labelled(codes, labels, merged)
 
 
-def _is_missing(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_is_missing, value))
-    return _visible(value) in _MISSING_AS_TEXT if isinstance(value, str) else bool(pd.isna(value))
-
-
-def _is_placeholder(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_is_placeholder, value))
-    if isinstance(value, bytes):  # as SciPy reads an ARFF file, where "?" is the missing value
-        value = value.decode(errors="replace") or "?"
-    return isinstance(value, str) and _visible(value).lower() in _PLACEHOLDERS
+def _marks_missing_as_minus_one(column: pd.Series, labels: list[Any]) -> bool:
+    """pandas counts its codes from 0, and gives -1 to a missing value. -1 and 1 are two groups."""
+    are_codes = column.dtype.kind in "if" and not column.hasnans
+    return are_codes and min(labels) == -1 and not set(labels) <= {-1, 1}
 
 
 def _too_many(role: Role, n_labels: int, n_rows: int) -> ValueError:

@@ -7,7 +7,6 @@ import pandas as pd
 
 from fairipm._data.checks import quoted, reject_rows
 from fairipm._data.groups import has_fractions, numeric_columns
-from fairipm._warnings import warn
 
 # Below this share of a group's variance, which is an AUC of about 0.63, a proxy says too little.
 WEAK = 0.05
@@ -62,9 +61,9 @@ def check_not_probabilities(table: pd.DataFrame) -> None:
                 "labels, convert them to text."
             )
     if fractional:
-        warn(
+        raise ValueError(
             f"The column(s) {quoted(names[k] for k in fractional)} of sensitive_features hold "
-            "fractions from 0 to 1, and each value is taken as a group. If they are membership "
+            "fractions from 0 to 1, which would each be a group. If they are membership "
             f"probabilities, pass {_HOW}; if they are labels, convert them to text."
         )
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from fairipm._data.checks import quoted
+from fairipm._data.labels import positions_among, spelling
 from fairipm._types import Criterion
-from fairipm._warnings import warn
 
 ALL_ROWS = "all rows"
 CRITERIA = get_args(Criterion)
 CONDITIONAL_CRITERIA = ("equal_opportunity", "equalized_odds")
-# Pairs of labels, in sorted order, of which everyone takes the second as positive.
+# Pairs of labels, of which everyone takes the second as positive.
 _USUAL_PAIRS = [
     ("0", "1"),
     ("-1", "1"),
@@ -84,23 +84,26 @@ def make_strata(
     return Strata(positions[:-1], np.where(positions == positive, 0, -1), [names[positive]])
 
 
-def positive_class(classes: Sequence[Any], pos_label: Any) -> int:
-    """Return the position of the positive class: `pos_label`, or else the second of two.
+def usual_positive(classes: Sequence[Any]) -> int | None:
+    """Return the position of the class that everyone takes as positive, if there is one."""
+    spelled = list(map(spelling, classes))
+    pairs = (pair for pair in _USUAL_PAIRS if len(spelled) == 2 and set(spelled) == set(pair))
+    return next((spelled.index(positive) for _, positive in pairs), None)
 
-    Call it only where the choice matters, since it warns unless the choice is the obvious one.
+
+def positive_class(classes: Sequence[Any], pos_label: Any) -> int:
+    """Return the position of `pos_label`, or else of the positive one of a usual pair.
+
+    Call it only where the choice matters, since it refuses to guess.
     """
-    if pos_label is None and len(classes) == 2:
-        if tuple(str(label).lower().removesuffix(".0") for label in classes) not in _USUAL_PAIRS:
-            warn(
-                f"Of the classes {quoted(classes)}, {classes[1]!r} is taken as the positive one, "
-                "only because it sorts last. Pass pos_label= to name the positive class."
-            )
-        return 1
-    if pos_label not in classes:
-        raise ValueError(
-            f"pos_label must name the positive class among {quoted(classes)}; got {pos_label!r}."
-        )
-    return list(classes).index(pos_label)
+    if pos_label is None and (usual := usual_positive(classes)) is not None:
+        return usual
+    if pos_label is not None and (position := positions_among([pos_label], classes).item()) >= 0:
+        return position
+    raise ValueError(
+        f"pos_label must name the positive class among {quoted(classes)}; got {pos_label!r}. It is "
+        "the class whose score is measured, and whose rows equal opportunity compares."
+    )
 
 
 def quantile_edges(values: np.ndarray, weights: np.ndarray | None, n_bins: int) -> np.ndarray:

@@ -18,7 +18,7 @@ from fairipm._data import proxies
 from fairipm._data.adjustment import Adjustment, regress
 from fairipm._data.attributes import Attribute, EncodedGroups
 from fairipm._data.cell_checks import check_cells
-from fairipm._data.groups import label_text
+from fairipm._data.labels import label_text
 from fairipm._data.strata import ALL_ROWS, Strata
 
 
@@ -106,6 +106,28 @@ class Terms:
         return (self.size > 0) & (self.mass <= 0) & ~self.set_aside
 
     @cached_property
+    def is_partial(self) -> bool:
+        """Whether the rows cannot answer all that the criterion asks, so that any gap may hide.
+
+        Every group must be compared within each of the criterion's strata, unless it is set aside.
+        """
+        shape = len(self.level_mass), -1, self.n_groups
+        compared = self.compared.reshape(shape).max(axis=0)
+        is_excused = self.set_aside.reshape(shape).all(axis=0)
+        is_covered = compared.any(axis=1).all() and (compared | is_excused).all()
+        return bool(self.unreadable.any() or not is_covered)
+
+    @cached_property
+    def n_compared(self) -> np.ndarray:
+        """Count each cell's rows that are compared. Adjusted ones must share a level to be."""
+        if self.adjustment is None:
+            return self.size * self.compared
+        spread = np.abs(self.adjustment.centred(self.indicators())).max(axis=1) > 1e-9
+        block = self.adjustment.block
+        is_shared = np.bincount(block, spread & (self.adjustment.weights > 0))[block] > 0
+        return self.totals(is_shared * 1.0, self.attribute.probabilities) * self.compared
+
+    @cached_property
     def share(self) -> np.ndarray:
         """Each stratum's weight: its level's share of the rows, split evenly over its strata."""
         active = self.compared.any(axis=1)
@@ -183,11 +205,20 @@ def cell_name(stratum: str, group: object) -> str:
 
 
 def make_terms(
-    encoded: EncodedGroups, strata: Strata, target: np.ndarray | None, weights: np.ndarray | None
+    encoded: EncodedGroups,
+    strata: Strata,
+    target: np.ndarray | None,
+    weights: np.ndarray | None,
+    counted: np.ndarray | None = None,
 ) -> list[Terms]:
-    """Return each attribute's terms. Raise if one has none, and warn of cells that mislead."""
+    """Return each attribute's terms. Raise if one has none, and warn of cells that mislead.
+
+    `counted` flags the rows that have the outcome which the criterion needs, if some lack it.
+    """
     n_rows, controls = len(encoded.attributes[0].codes), encoded.controls
     stratum, names, short_names = strata.of_rows(target, n_rows), strata.names, strata.short_names
+    if counted is not None:
+        stratum = np.where(counted, stratum, -1)
     level, level_mass = np.zeros(len(names), dtype=int), np.ones(1)
     if controls is not None and encoded.over_controls != "adjusted":
         stratum = np.where(stratum < 0, -1, controls.codes * len(names) + stratum)
@@ -215,7 +246,7 @@ def make_terms(
         )
         if controls is not None and encoded.over_controls == "adjusted":
             terms = _adjusted(terms, controls.codes, encoded.grouping.proxy)
-        check_cells(terms, encoded)
+        check_cells(terms, encoded, strata)
         result.append(terms)
     return result
 

@@ -13,7 +13,7 @@ from typing import ClassVar
 import numpy as np
 from scipy import optimize, special
 
-from fairipm._data.checks import check_number, check_option, reject_rows
+from fairipm._data.checks import check_number, check_option, reject_rows, runs_against
 from fairipm._data.features import describe_columns
 from fairipm._objective.ops import NUMPY, Array, Ops
 from fairipm._warnings import warn
@@ -29,6 +29,7 @@ class Loss(ABC):
     # Whether the scores are probabilities, so that their range does not depend on the target.
     bounded: ClassVar[bool] = False
     link: ClassVar[str]
+    raw_units: ClassVar[str]  # those of the raw output, for messages
 
     @property
     def n_outputs(self) -> int:
@@ -84,6 +85,14 @@ class Loss(ABC):
     def warn_of_extremes(self, target: np.ndarray, weights: Weights) -> None:  # noqa: B027
         """Warn if one row would decide `final_shift`."""
 
+    def offset_fault(self, offset: np.ndarray, target: np.ndarray, weights: Weights) -> str | None:
+        """Say what is wrong with an offset that the target shows to be on another scale."""
+        with_offset, without = (self.constant_loss(target, weights, o) for o in (offset, None))
+        # A target in numbers can have so little noise that even a proper offset adds much.
+        if not with_offset <= (3 if self.bounded else 100) * without:
+            return f"it fits y far worse than a constant does. It must be {self.raw_units}"
+        return None
+
     def units(self, target: np.ndarray, weights: Weights) -> tuple[float, float]:
         """Return a centre and a scale for the raw output that free λ of the target's units."""
         return 0.0, 1.0
@@ -115,6 +124,7 @@ class Loss(ABC):
 @dataclass(frozen=True)
 class SquaredError(Loss):
     link = "identity"
+    raw_units = "in the units of y"
 
     @property
     def lightgbm_objective(self) -> str:
@@ -144,6 +154,7 @@ class Deviance(Loss):
 
     power: float
     link = "log"
+    raw_units = "the logarithm of a factor"
 
     @property
     def lightgbm_objective(self) -> str:
@@ -197,6 +208,19 @@ class Deviance(Loss):
                 "price the excess apart."
             )
 
+    def offset_fault(self, offset: np.ndarray, target: np.ndarray, weights: Weights) -> str | None:
+        if offset.min() > 0:
+            logged, as_it_is = (
+                self.constant_loss(target, weights, each) for each in (np.log(offset), offset)
+            )
+            if not as_it_is <= logged:
+                return (
+                    "its logarithm fits y better. A factor goes in as its logarithm. An exposure "
+                    "is a sample_weight, with the rate as y, or goes in as its logarithm. If this "
+                    "is a logarithm already, subtract a typical value, which the intercept restores"
+                )
+        return super().offset_fault(offset, target, weights)
+
     def units(self, target: np.ndarray, weights: Weights) -> tuple[float, float]:
         return self.best_constant(target, weights).item(), 1.0
 
@@ -223,6 +247,7 @@ class CrossEntropy(Loss):
     multiple = 1.0
     bounded = True
     link = "logit"
+    raw_units = "log-odds, as from scipy.special.logit(p) or a decision_function"
 
     @property
     def n_outputs(self) -> int:
@@ -262,6 +287,16 @@ class CrossEntropy(Loss):
         mass = np.bincount(target.astype(int), weights)
         log_share = np.log(mass / mass.sum())
         return np.diff(log_share) if self.n_classes == 2 else log_share - log_share.mean()
+
+    def offset_fault(self, offset: np.ndarray, target: np.ndarray, weights: Weights) -> str | None:
+        if offset.min() >= 0 and offset.max() <= 1:
+            return f"it looks like a probability. It must be {self.raw_units}"
+        if runs_against(offset, target):
+            return (
+                "it runs against y. It must be the log-odds of classes_[1], the label that sorts "
+                "last, whatever pos_label is. If it is those of the other class, negate it"
+            )
+        return super().offset_fault(offset, target, weights)
 
     def pull_back(self, scores: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         if self.n_classes == 2:

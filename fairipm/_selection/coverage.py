@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fairipm._data.groups import label_text
+from fairipm._data.labels import absent_from, label_text
 from fairipm.metrics._comparison import Comparison
 
 
@@ -39,7 +39,7 @@ def uncovered(certificate: dict[str, Any], comparison: Comparison) -> Iterator[s
     ):
         yield "the controls"
         return
-    if not set(now["control_levels"] or []) <= set(certificate["control_levels"] or []):
+    if absent_from(now["control_levels"] or [], certificate["control_levels"] or []):
         yield "the control levels"
         return
     if now["is_weighted"] != certificate["is_weighted"]:
@@ -49,11 +49,9 @@ def uncovered(certificate: dict[str, Any], comparison: Comparison) -> Iterator[s
         before = known.get(attribute["name"])
         if before is None or before["columns"] != attribute["columns"]:
             yield f"the attribute “{label_text(attribute['name'])}”"
-        elif new := [group for group in attribute["groups"] if group not in before["groups"]]:
+        elif new := absent_from(attribute["groups"], before["groups"]):
             yield f"the group “{label_text(new[0])}”"
-        elif new := sorted(
-            set(map(tuple, attribute["cells"])) - set(map(tuple, before["cells"])), key=repr
-        ):
+        elif new := absent_from(*(list(map(tuple, each["cells"])) for each in (attribute, before))):
             place = terms.short_names[terms.stratum_names.index(new[0][0])]
             yield f"the group “{label_text(new[0][1])}” where {place}"
 

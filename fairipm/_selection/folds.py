@@ -45,7 +45,9 @@ class Task:
         with held_warnings():
             if path is None:
                 train = self.data.take(split[0])
-                path = PreparedPath(self.estimator, train.X, train.y, train.metadata, self.part)
+                path = PreparedPath(
+                    self.estimator, train.X, train.y, train.metadata, self.part, train.clusters
+                )
             X = transformed(path.template, test.X, test.metadata)
             for fair in path.fit(values):
                 whole = path.whole(fair)

@@ -80,12 +80,19 @@ class PreparedPath:
     """A clone of an estimator with its transformers fitted, and its fair step ready to train."""
 
     def __init__(
-        self, estimator: BaseEstimator, X: Any, y: Any, metadata: Metadata, part: Part | None = None
+        self,
+        estimator: BaseEstimator,
+        X: Any,
+        y: Any,
+        metadata: Metadata,
+        part: Part | None = None,
+        clusters: np.ndarray | None = None,
     ) -> None:
+        """`clusters` is a search's `groups`, for the transformers that ask for them."""
         metadata.require_groups()
         metadata, (X, y) = drop_weightless(metadata, X=X, y=y)
         self.template = clone(estimator)
-        arguments = fit_outer_steps(self.template, X, y, metadata)
+        arguments = fit_outer_steps(self.template, X, y, metadata, clusters)
         self.fit, self.stacks = fair_step(self.template).__fair_path__(*arguments, part)
 
     def whole(self, model: Any) -> Any:

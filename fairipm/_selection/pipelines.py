@@ -41,11 +41,14 @@ def parameter_name(estimator: Any, name: str) -> str:
     return "__".join([*names, name])
 
 
-def fit_outer_steps(template: Any, X: Any, y: Any, metadata: Metadata) -> tuple[Any, Any, Metadata]:
+def fit_outer_steps(
+    template: Any, X: Any, y: Any, metadata: Metadata, clusters: np.ndarray | None
+) -> tuple[Any, Any, Metadata]:
     """Fit all but the fair step in place, and return the arguments of that step's `fit`."""
+    offered = metadata.given() | ({} if clusters is None else {"groups": clusters})
     for step in list(_outer_steps(template)):
         if isinstance(step, Pipeline):
-            X = _fit_transformers(step, X, y, metadata)
+            X = _fit_transformers(step, X, y, offered)
         else:
             inner = step.regressor
             step.set_params(regressor=DummyRegressor()).fit(X, y)
@@ -54,7 +57,7 @@ def fit_outer_steps(template: Any, X: Any, y: Any, metadata: Metadata) -> tuple[
     return X, y, metadata.without(declined(fair_step(template), "fit"))
 
 
-def _fit_transformers(pipeline: Pipeline, X: Any, y: Any, metadata: Metadata) -> Any:
+def _fit_transformers(pipeline: Pipeline, X: Any, y: Any, offered: dict[str, Any]) -> Any:
     for name, step in pipeline.steps[:-1]:
         if hasattr(step, "fit_resample"):
             raise ValueError(
@@ -64,7 +67,7 @@ def _fit_transformers(pipeline: Pipeline, X: Any, y: Any, metadata: Metadata) ->
             )
     # scikit-learn routes to a last step by other rules, so the head keeps one.
     head = with_fair_step(pipeline, "passthrough", depth=1)
-    X = head.fit_transform(X, y, **requested(head, "fit_transform", metadata.given()))
+    X = head.fit_transform(X, y, **requested(head, "fit_transform", offered))
     pipeline.steps[:-1] = head.steps[:-1]  # a pipeline with a cache fits clones
     return X
 

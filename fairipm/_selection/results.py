@@ -36,7 +36,7 @@ def record(search: Search, chosen: Candidate, parameter: str) -> dict[str, Any]:
         "best_score_": float(chosen.scores.mean()),
         "best_unfairness_": float((chosen.held_out if is_held_out else chosen.unfairness).max()),
         "noise_floor_": float(floors[-1]),
-        "certified_": is_certified,
+        "_certified": is_certified,
         "certificate_": None if certifier is None else certifier.terms(),
         "unfairness_bound_": float(chosen.bound.max()),
     }

@@ -21,6 +21,7 @@ from fairipm._trainer import Tick
 from fairipm._trees.budget import MISSED_IN_TRAINING
 from fairipm._types import Budget
 from fairipm._warnings import held_warnings
+from fairipm.metrics._registry import budgets_of
 
 # The first candidate to be certified must pass, or none can. It leaves this many times the
 # bound's expected slack below the budget.
@@ -47,7 +48,9 @@ class Search:
         training = data if certifier is None else data.take(self._rows)
         part = Part(n_all_rows=len(data.y), is_fold=False)
         with held_warnings() as self._path_warnings:
-            self._path = PreparedPath(estimator, training.X, training.y, training.metadata, part)
+            self._path = PreparedPath(
+                estimator, training.X, training.y, training.metadata, part, training.clusters
+            )
         self.proposer: Proposer = PlacedWeights(self._path.stacks)
         if fairness_weights is not None:
             self.proposer = GivenWeights(fairness_weights)
@@ -69,7 +72,7 @@ class Search:
         )
         self._folds = Folds(task, splits, n_jobs)
         self._keeps_folds = fairness_weights is None and not self._path.stacks
-        budgets = evaluator.specification.budgets(evaluator.names)
+        budgets = budgets_of(evaluator.specification, evaluator.names)
         self.candidates = Candidates(evaluator, budgets, [self._rows[test] for _, test in splits])
         self._slacks: list[np.ndarray] = []
 

@@ -112,6 +112,10 @@ class Grower:
         outputs[0] += start
         return outputs[0]
 
+    def count_trees(self) -> int:
+        """A round that finds no split adds none."""
+        return self._booster.num_trees()
+
     def text(self) -> str:
         return self._booster.model_to_string()
 

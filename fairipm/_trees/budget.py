@@ -15,6 +15,7 @@ from fairipm._trees.pulls import Histogram, Pull
 from fairipm._trees.rule import Reading, Rule
 from fairipm._types import Budget
 from fairipm._warnings import warn
+from fairipm.metrics._registry import budgets_of
 from fairipm.metrics._specification import Specification
 
 # The first trees give few distinct scores, which no pull can part. They stay the ordinary model's.
@@ -34,6 +35,7 @@ class Ordinary(NamedTuple):
 class _Best(NamedTuple):
     misses: tuple[int, float]
     n_rounds: int
+    n_trees: int
     raw: np.ndarray
 
 
@@ -52,7 +54,7 @@ class BudgetTrainer:
         (budget,) = budgets
         names = [terms.attribute.name for terms in self.context.problem.terms]
         specification = replace(self.rule.specification, max_unfairness=budget)
-        return BudgetRun(self, specification.budgets(names, finite=False))
+        return BudgetRun(self, budgets_of(specification, names, finite=False))
 
     @cached_property
     def early(self) -> Ordinary:
@@ -139,7 +141,8 @@ class BudgetRun:
         # The bins hide a little of the gap.
         misses = _misses(np.array(worst), 0.99 * self._budgets[list(self._pulls)])
         if self._best is None or misses <= self._best.misses:
-            self._best = _Best(misses, self._forest.size, self._forest.point.raw)
+            forest = self._forest
+            self._best = _Best(misses, forest.size, forest.count_trees(), forest.point.raw)
 
     def fitted(self, model: int) -> dict[str, Any]:
         forest, stage, binding = self._forest, self._forest.stage(), self._binding()
@@ -148,15 +151,14 @@ class BudgetRun:
             pass  # a callback asks for the model as it stands
         elif not binding["group"] and (self._trainer.final.unfairness <= self._budgets).all():
             forest = Forest(self._context, sees_groups=False)
-            stage, unfairness = self._trainer.final
+            stage = self._trainer.final.stage
         elif self._best is not None and (unfairness > self._budgets).any():
             earlier = self._rule.unfairness(self._best.raw)
             if _misses(earlier, self._budgets) < _misses(unfairness, self._budgets):
-                stage, unfairness = stage.cut_to(self._best.n_rounds, self._best.raw), earlier
+                stage = stage.cut_to(*self._best[1:])
         fitted, context = forest.fitted(stage), self._context
-        if context.small_levels:
-            raw = (context.output_of(fitted["booster_"]) - context.center) / context.scale
-            unfairness = self._rule.unfairness(raw)
+        raw = (context.output_of(fitted["booster_"]) - context.center) / context.scale
+        unfairness = self._rule.unfairness(raw)
         if self._done == self.n_rounds:
             self._warn_of_misses(unfairness)
         return fitted | {"training_unfairness_": float(unfairness.max()), "binding": binding}

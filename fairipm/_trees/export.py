@@ -129,7 +129,7 @@ def _rescale(tree: Tree, scale: float, shift: float) -> None:
 
 
 def _reroute(tree: Tree, columns: ModelColumns, complete: set[int]) -> None:
-    """Split on the levels in place of their encodings, and give NaN a way in complete columns.
+    """Split on the levels in place of their encodings, and give NaN a way where it has none.
 
     LightGBM would read that NaN as 0. As in scikit-learn, it goes to the child with more rows.
     """
@@ -141,7 +141,8 @@ def _reroute(tree: Tree, columns: ModelColumns, complete: set[int]) -> None:
     bounds, words = _integers(tree, "cat_boundaries"), _integers(tree, "cat_threshold")
 
     for split, column in enumerate(feature):
-        nan_goes_left = column in complete and counts[left[split]] >= counts[right[split]]
+        is_larger = counts[left[split]] >= counts[right[split]]
+        nan_goes_left = column in complete and is_larger
         if column in columns.encodings:
             feature[split], values = columns.encodings[column]
             goes_left = values <= float(thresholds[split])
@@ -153,8 +154,8 @@ def _reroute(tree: Tree, columns: ModelColumns, complete: set[int]) -> None:
             own = words[bounds[int(thresholds[split])] : bounds[int(thresholds[split]) + 1]]
             levels = sum(word << 32 * place for place, word in enumerate(own))
         else:
-            if column in complete:
-                kind[split] = _KNOWS_NAN | (_NAN_GOES_LEFT if nan_goes_left else 0)
+            if not kind[split] & _KNOWS_NAN:  # LightGBM looks for NaN only in a sample of rows
+                kind[split] = _KNOWS_NAN | (_NAN_GOES_LEFT if is_larger else 0)
             continue
         # `levels` has a bit for each level that goes left. LightGBM sends a missing one right.
         n_levels = len(columns.schema.categories[feature[split]] or [])

@@ -21,10 +21,10 @@ class Stage:
     losses: list[float]
     penalties: list[float]
 
-    def cut_to(self, n_rounds: int, raw: np.ndarray) -> "Stage":
+    def cut_to(self, n_rounds: int, n_trees: int, raw: np.ndarray) -> "Stage":
         """Return an earlier stage, given its output."""
         return Stage(
-            trees=self.trees[: n_rounds * len(raw)],
+            trees=self.trees[:n_trees],
             raw=raw,
             losses=self.losses[:n_rounds],
             penalties=self.penalties[:n_rounds],
@@ -56,6 +56,9 @@ class Forest:
     def size(self) -> int:
         """The number of rounds so far."""
         return len(self._losses)
+
+    def count_trees(self) -> int:
+        return len(self._start.trees) + self._grower.count_trees()
 
     def grow(self, gradient: np.ndarray, damping: float = 1.0) -> None:
         hessian = self.point.hessian if damping == 1 else self.point.hessian * damping

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from numbers import Real
 from typing import Any
 
@@ -13,7 +14,7 @@ from sklearn.utils import assert_all_finite, check_array
 
 from fairipm._data.checks import check_no_times, quoted
 from fairipm._data.features import row_slices
-from fairipm._data.groups import plain, sorted_order
+from fairipm._data.labels import is_missing, plain, positions_among, read_labels, sorted_order
 from fairipm._warnings import warn
 
 # What pandas calls the contents of a column of objects.
@@ -83,9 +84,10 @@ def _categories(name: Hashable, column: pd.Series, is_constrained: bool) -> list
     if is_constrained:
         labels = column.cat.categories.tolist()
     else:
-        codes, labels = _factorize(name, column)
+        _factorize(name, column)  # which refuses lists
+        codes, labels, *_ = read_labels(column)
         if not is_declared:
-            _warn_if_mostly_numbers(name, codes, labels)
+            _check_not_mostly_numbers(name, codes, labels)
     if changed := [label for label in labels if isinstance(label, tuple) or plain(label) != label]:
         warn(
             f"The column {name!r} of X holds labels such as {changed[0]!r}, which a LightGBM model "
@@ -197,26 +199,27 @@ def _codes(name: Hashable, column: pd.Series, known: list[Any]) -> np.ndarray:
             f"The column {name!r} of X held {was.pop()} in fit, such as {quoted(known, 3)}, but "
             f"now holds {now.pop()}, such as {quoted(labels, 3)}. Give it the type that it had."
         )
-    code_of = {label: code for code, label in enumerate(known)}
     # The last entry serves code -1, which pandas gives to a missing value.
-    result = np.array([code_of.get(label, np.nan) for label in labels] + [np.nan])[codes]
-    if np.isnan(result[codes >= 0]).sum() > max(np.count_nonzero(codes >= 0) / 2, 20):
+    positions = np.append(positions_among(labels, known), -1)
+    is_new = (positions < 0) & np.array([*(not is_missing(x) for x in labels), False], dtype=bool)
+    result = np.where(positions < 0, np.nan, positions)[codes]
+    if is_new[codes].sum() > max(np.count_nonzero(codes >= 0) / 2, 20):
         warn(
             f"Most rows of the column {name!r} hold a category that fit never saw, such as "
-            f"{quoted((label for label in labels if label not in code_of), 3)}, so they count as "
+            f"{quoted(compress(labels, is_new), 3)}, so they count as "
             f"missing. Check their spelling against those that it saw, such as {quoted(known, 3)}."
         )
     return result
 
 
-def _warn_if_mostly_numbers(name: Hashable, codes: np.ndarray, labels: list[Any]) -> None:
+def _check_not_mostly_numbers(name: Hashable, codes: np.ndarray, labels: list[Any]) -> None:
     is_number = np.array([bool(_NUMBER_AS_TEXT.fullmatch(str(label))) for label in labels])
-    if is_number[codes[codes >= 0]].mean() > 0.5:
+    if labels and is_number[codes[codes >= 0]].mean() > 0.5:
         examples = [labels[index] for index in np.argsort(is_number, kind="stable")[:3]]
-        warn(
+        raise ValueError(
             f"The column {name!r} of X holds mostly numbers, but as text, such as "
-            f"{quoted(examples)}, so each value is taken as a category, with no order. Convert it "
-            "to numbers, with NaN for what is missing or, if these are codes, to a categorical."
+            f"{quoted(examples)}, so each value would be a category, with no order. Convert it "
+            "to numbers, with NaN for what is missing or, if they are codes, to a categorical."
         )
 
 

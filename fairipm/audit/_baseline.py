@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
-from fairipm._data.checks import check_values
+from fairipm._data.checks import check_values, runs_against
 from fairipm._data.frames import to_pandas
+from fairipm._data.labels import spelled_as
 from fairipm.audit._evidence import Compared, Rows
 from fairipm.metrics._predictions import Predictions
 from fairipm.metrics._specification import Specification
@@ -20,7 +20,6 @@ class Baseline:
     compared: Compared
     is_decided: bool  # it gave only decisions, and no scores
     is_same_scale: bool
-    is_reversed: bool
 
 
 def read_baseline(model: Compared, scores: Any, decisions: Any, rows: Rows) -> Baseline:
@@ -33,6 +32,8 @@ def read_baseline(model: Compared, scores: Any, decisions: Any, rows: Rows) -> B
         )
     scores = scores if ranks is None else ranks
     values = check_values("baseline", scores)
+    if values.ndim == 1 and values.dtype.kind in "OU":
+        values = spelled_as(values, own.classes or [])
     distinct = set(pd.unique(values.ravel()))
     is_decided = values.ndim == 1 and (distinct <= {0, 1} or distinct <= set(own.classes or []))
     if own.hard and not is_decided and specification.metric == "ratio" and decisions is None:
@@ -47,28 +48,31 @@ def read_baseline(model: Compared, scores: Any, decisions: Any, rows: Rows) -> B
     else:
         labels = specification.labels if values.ndim > 1 else own.classes
         specification = replace(specification, target_type="classification", labels=labels)
+    if not is_decided and values.ndim == 1 and values.dtype.kind in "iuf":
+        _check_direction(own, values, rows)  # before it is taken for the other class's score
     try:
         compared = Compared.of(scores, decisions, rows, specification)
     except ValueError as error:
-        raise ValueError(f"The baseline cannot be read in place of y_pred. {error}") from None
+        shared = "" if specification.threshold is None else " Or use selection_rate."
+        raise ValueError(f"The baseline cannot be read like y_pred. {error}{shared}") from None
 
     old = compared.table.predictions
+    _check_direction(own, old.scores_of(own.positive), rows)
     if is_decided or own.hard or old.hard:
         is_same_scale = own.hard and old.hard
     else:
-        is_same_scale = ranks is None and _is_same_scale(own, old)
+        is_same_scale = ranks is None and all(_is_on_scale(each, rows) for each in (own, old))
     if specification.threshold is not None and not (is_same_scale or is_decided):
         raise ValueError(
             f"The baseline's scores run from {old.scores.min():.3g} to {old.scores.max():.3g}, "
-            f"and the model's from {own.scores.min():.3g} to {own.scores.max():.3g}, so one "
-            "threshold cannot serve both. Use selection_rate, which gives each its own "
+            f"and the model's from {own.scores.min():.3g} to {own.scores.max():.3g}, and nothing "
+            "shows that one threshold serves both. Use selection_rate, which gives each its own "
             "cut-off, or pass the baseline's decisions, with 1 for a high score."
         )
     return Baseline(
         compared=compared,
         is_decided=is_decided,
         is_same_scale=is_same_scale,
-        is_reversed=_runs_the_other_way(own, old),
     )
 
 
@@ -98,26 +102,27 @@ def _as_decisions(
     return values, replace(specification, target_type="classification", labels=classes)
 
 
-def _is_same_scale(own: Predictions, old: Predictions) -> bool:
-    """The first case that applies decides."""
-    outside = sorted(((each.scores < 0) | (each.scores > 1 + 1e-6)).mean() for each in (own, old))
-    if outside[1] == 0:  # both hold probabilities
-        return True
-    if outside[0] == 0 and (outside[1] > 0.2 or own.classes is not None):  # only one does
-        return False
-    narrow, wide = sorted([own.scores.std(), old.scores.std()])
-    means = own.scores.mean(), old.scores.mean()
-    apart, level = abs(means[0] - means[1]), min(map(abs, means))
-    if own.classes is not None or own.target is None:  # points, which no target ties to a scale
-        return bool(apart <= 0.5 * narrow and wide <= 2 * narrow)
-    if apart <= 0.1 * level:  # a weak model has little spread, but the right mean
-        return True
-    return bool(apart <= max(2 * narrow, 0.5 * level) and (wide <= 10 * narrow or narrow == 0))
+def _is_on_scale(predictions: Predictions, rows: Rows) -> bool:
+    """Tell whether scores are probabilities or predict the outcome. Points share no scale."""
+    scores, target = predictions.scores, predictions.target
+    if predictions.classes is not None or target is None:
+        return bool(scores.min() >= 0 and scores.max() <= 1 + 1e-6)
+    known = slice(None) if rows.known is None else rows.known
+    scores, target = scores[known, 0], target[known]
+    allowed = 3 * target.std() / np.sqrt(len(target)) + scores.std() + 0.1 * abs(target.mean())
+    return bool(abs(scores.mean() - target.mean()) <= allowed and scores.std() <= 2 * target.std())
 
 
-def _runs_the_other_way(own: Predictions, old: Predictions) -> bool:
-    step = 1 + len(own.scores) // 50_000
-    first, second = (each.scores_of(own.positive)[::step] for each in (own, old))
-    if not (np.ptp(first) and np.ptp(second)):
-        return False
-    return bool(stats.spearmanr(first, second).statistic < -3 / np.sqrt(len(first)))
+def _check_direction(own: Predictions, old: np.ndarray, rows: Rows) -> None:
+    """The outcomes decide if they can, since a fair model may itself disagree with a baseline."""
+    is_reversed = runs_against(old, own.scores_of(own.positive))
+    if own.target is not None:
+        known = slice(None) if rows.known is None else rows.known
+        old, truth = old[known], own.truth_of(own.positive)[known]
+        is_reversed = runs_against(old, truth) or (is_reversed and not runs_against(-old, truth))
+    if is_reversed:
+        raise ValueError(
+            "The baseline runs the other way from the model's scores, as a scorecard's points do "
+            "beside a risk. Negate its scores or swap its decisions, so that a high value means "
+            "the same for both."
+        )

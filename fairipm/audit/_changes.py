@@ -33,12 +33,6 @@ class Changes:
         with held_warnings() as self._warnings:
             self.baseline = read_baseline(model, scores, decisions, rows)
             before = _selected(self.baseline.compared)
-        if self.baseline.is_reversed:
-            warn(
-                "The baseline's scores seem to run the other way from the model's, as a "
-                "scorecard's points do beside a risk. They are compared as they are, so negate "
-                "them if a high one means what a low one of the model does."
-            )
         rates = model.specification.selection_rate
         self.lacks_range = self.baseline.is_decided and rates is not None and np.ptp(rates) > 0
         self._selected = before, after

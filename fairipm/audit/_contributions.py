@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.pipeline import Pipeline
 
@@ -21,6 +22,7 @@ from fairipm._trees import backend
 from fairipm._trees.table import as_features
 from fairipm._wrappers import nested
 from fairipm.metrics._comparison import Comparison
+from fairipm.metrics._predictions import Predictions
 
 _MOST_VALUES = 10**8
 # SHAP takes about this many steps in ten seconds. A row takes its trees' leaves times their depth².
@@ -28,7 +30,18 @@ _SHAP_STEPS = 6 * 10**8
 _FEWEST_EXPLAINED = 2000
 
 
-def read_contributions(contributions: Any) -> pd.DataFrame:
+def as_frame(contributions: Any) -> Any:
+    """Take the values and their names out of a `shap.Explanation`."""
+    if not hasattr(contributions, "base_values"):
+        return contributions
+    values = contributions.values
+    return pd.DataFrame(values, columns=contributions.feature_names) if values.ndim == 2 else values
+
+
+def read_contributions(
+    contributions: Any, comparison: Comparison, margins: np.ndarray | None = None
+) -> pd.DataFrame:
+    """`margins` is the model's `decision_function`, if it has one."""
     table = to_pandas(contributions)
     values = check_values("contributions", table)
     if values.ndim > 2 or values.dtype.kind not in "biuf":
@@ -37,8 +50,33 @@ def read_contributions(contributions: Any) -> pd.DataFrame:
             f"{values.shape} and dtype {values.dtype}. For several classes, pass those of one."
         )
     values = values.reshape(len(values), -1).astype(float)
+    if not _add_up(values.sum(axis=1), comparison.predictions, margins):
+        raise ValueError(
+            "contributions do not add up to the model's scores, their log-odds or their logarithm, "
+            "so they are not its drivers. Pass those of this model, these rows and the class that "
+            "is audited. Of two classes, the other one's are the same, negated."
+        )
     names = table.columns if isinstance(table, pd.DataFrame) else _unnamed(values.shape[1])
     return _summed_by_name(values, list(names))
+
+
+def _add_up(totals: np.ndarray, predictions: Predictions, margins: np.ndarray | None) -> bool:
+    """Tell whether the totals differ from the model's output only by a constant, and rounding."""
+    scores = predictions.scores_of(predictions.positive)
+    if predictions.hard:  # whose output shows only in the order
+        return totals[scores == 0].max(initial=-np.inf) <= totals[scores == 1].min(initial=np.inf)
+    with np.errstate(all="ignore"):
+        outputs = [scores, special.logit(scores), np.log(scores)]
+    if margins is not None:
+        by_class = np.column_stack([-margins, margins]) if margins.ndim == 1 else margins
+        outputs.append(by_class[:, predictions.positive])
+    for output in outputs:
+        is_finite = np.isfinite(output)
+        if is_finite.mean() > 0.5:
+            misses = output[is_finite] - totals[is_finite]
+            if np.abs(misses - np.median(misses)).mean() <= 0.05 * totals.std():
+                return True
+    return False
 
 
 def contributions_of(

@@ -8,6 +8,7 @@ import pandas as pd
 
 from fairipm._data.cell_checks import SMALL_CELL
 from fairipm._data.strata import quantile_edges
+from fairipm.audit._charts import round_step
 from fairipm.audit._highlights import clearest_strata, of_attribute
 from fairipm.metrics._cells import overall_cells
 from fairipm.metrics._comparison import Comparison
@@ -123,8 +124,7 @@ def _round_grid(values: np.ndarray) -> np.ndarray:
     """Span all but the extremes with multiples of a round step, so that no point is a row's own."""
     low, high = np.quantile(values, [0.005, 0.995])
     span = (high - low) or np.ptp(values) or abs(high) or 1.0
-    steps = 10 ** np.floor(np.log10(span / _GRID_STEPS)) * np.array([1, 2, 2.5, 5, 10, 20])
-    step = steps[steps >= span / _GRID_STEPS][0]
+    step = round_step(span, _GRID_STEPS)
     first, last = np.ceil(low / step) - 1, np.ceil(high / step)
     return step * (first + np.arange(last - first + 1))
 

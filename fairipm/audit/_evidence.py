@@ -1,6 +1,6 @@
 """What an audit is given, checked and in one form, whether it came from a model or from a log."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from fairipm._data.checks import as_array, check_length
-from fairipm._data.frames import count_rows, take_rows
+from fairipm._data.frames import count_rows
 from fairipm._data.metadata import Metadata, drop_weightless
 from fairipm.metrics._comparison import Comparison, compare
 from fairipm.metrics._group_report import compare_for_table
@@ -31,9 +31,7 @@ class Rows:
     outcome: str | None  # the name of `y_true`
 
     @classmethod
-    def checked(
-        cls, y_true: ArrayLike | None, metadata: Metadata, criterion: str, **others: Any
-    ) -> "Rows":
+    def checked(cls, y_true: ArrayLike | None, metadata: Metadata, **others: Any) -> "Rows":
         """The first of `others` is never None."""
         n_given = count_rows(next(iter(others.values())))
         metadata, (*values, y_true) = drop_weightless(metadata, **others, y_true=y_true)
@@ -51,17 +49,8 @@ class Rows:
             y_true = None
         if known.all() or not known.any():
             return cls(y_true=y_true, known=None, metadata=metadata, others=others, **facts)
-        rows = np.flatnonzero(known)
-        if criterion == "statistical_parity":  # which needs no outcome, so every row counts
-            filled = take_rows(y_true, np.where(known, np.arange(n_rows), rows[0]))
-            return cls(
-                y_true=as_array(filled), known=known, metadata=metadata, others=others, **facts
-            )
-        others = {name: take_rows(each, rows) for name, each in others.items()}
-        metadata = metadata.as_tables(n_rows).take(rows)
-        return cls(
-            y_true=take_rows(y_true, rows), known=None, metadata=metadata, others=others, **facts
-        )
+        filled = as_array(y_true)[np.where(known, np.arange(n_rows), known.argmax())]
+        return cls(y_true=as_array(filled), known=known, metadata=metadata, others=others, **facts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,23 +67,21 @@ class Compared:
     def of(
         cls, scores: Any, decisions: Any, rows: Rows, specification: Specification
     ) -> "Compared":
-        y_true, metadata = rows.y_true, rows.metadata
+        y_true, metadata, known = rows.y_true, rows.metadata, rows.known
         scores, specification = with_all_classes(y_true, scores, specification)
-        table = compare_for_table(y_true, scores, metadata, specification)
-        whole = table = replace(table, known=rows.known)
+        whole = table = compare_for_table(y_true, scores, metadata, specification, known)
         decided = None
         if decisions is not None and table.quantity == "Score":
-            decided = compare_for_table(y_true, decisions, metadata, specification)
-            decided = replace(decided, known=rows.known)
+            decided = compare_for_table(y_true, decisions, metadata, specification, known)
         has_many_classes = len(table.predictions.classes or []) > 2
         if has_many_classes and specification.pos_label is not None:
-            whole = compare(y_true, scores, metadata, specification, Needs(units=True))
+            whole = compare(y_true, scores, metadata, specification, Needs(units=True), known)
 
         needs, ruled = measure_of(specification).needs, whole
         if needs.labels and decisions is not None:
-            ruled = compare(y_true, decisions, metadata, specification, needs)
+            ruled = compare(y_true, decisions, metadata, specification, needs, known)
         elif needs.direction and (has_many_classes or needs.labels):
-            ruled = compare(y_true, scores, metadata, specification, needs)
+            ruled = compare(y_true, scores, metadata, specification, needs, known)
         return cls(
             specification=specification, table=table, decided=decided, whole=whole, ruled=ruled
         )

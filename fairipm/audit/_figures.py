@@ -1,72 +1,35 @@
-"""The page's figures, as SVG.
+"""The page's figures.
 
 Groups' names are not drawn here. Captions and legends are HTML beside the figure, where the browser
-wraps them and finds a font for any script.
+wraps them.
 """
 
-import io
-import warnings
-from base64 import b64encode
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 import pandas as pd
 
+from fairipm.audit._charts import Axis, Chart, Style
 from fairipm.audit._curves import Curves, Line
 from fairipm.audit._scope import Scope
 from fairipm.audit._searches import SearchRecord
-from fairipm.plot._frontier import FrontierDisplay
-from fairipm.plot._matplotlib import AS_TYPED, pyplot
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _RULE_OF_THUMB = 0.8
 _COLOURS = [
     *("#1f77b4", "#e66f00", "#2ca02c", "#d62728", "#9467bd"),
     *("#8c564b", "#e377c2", "#555555", "#a5a600", "#17becf"),
 ]
-_DASHES = [(), (4, 1.5), (1, 1.2), (5, 1.2, 1, 1.2)]
-# matplotlib's name for each marker, and its outline in a legend.
-_MARKERS = [
-    ("", ""),
-    ("o", "M14 5a4 4 0 1 0 8 0a4 4 0 1 0-8 0"),
-    ("s", "M14.5 1.5h7v7h-7z"),
-    ("^", "M18 1l4.5 8h-9z"),
-    ("D", "M18 0l5 5l-5 5l-5-5z"),
-]
-_STYLE = {
-    "svg.hashsalt": "fairipm",  # by default, ids are random
-    "svg.fonttype": "none",
-    "font.size": 9,
-    "font.sans-serif": ["DejaVu Sans"],
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.color": "0.92",
-}
+_DASHES = ["none", "8 3", "2 2.4", "10 2.4 2 2.4"]
+_DOT, _DIAMOND = "M-3 0a3 3 0 1 0 6 0a3 3 0 1 0-6 0", "M0-7l7 7l-7 7l-7-7z"
+_MARKERS = ["", _DOT, "M-3-3h6v6h-6z", "M0-4l4 7h-8z", "M0-4l4 4l-4 4l-4-4z"]
+_THIN, _DASHED = Style(width=0.8), Style(dashes="6 3", width=1)
+_POINTS = Style(_COLOURS[0], marker=_DOT, width=0)
 
 
-class LineStyle(NamedTuple):
-    colour: str
-    dashes: tuple[float, ...]
-    marker: str
-    marker_path: str
-
-    @property
-    def dasharray(self) -> str:
-        return " ".join(f"{2 * length:g}" for length in self.dashes) or "none"
-
-
-def line_style(index: int) -> LineStyle:
+def line_style(index: int) -> Style:
     """Twenty groups differ in their dashes or markers, and so can be told apart in a grey print."""
     lap, position = divmod(index, len(_DASHES))
-    return LineStyle(
-        _COLOURS[index % len(_COLOURS)], _DASHES[position], *_MARKERS[lap % len(_MARKERS)]
-    )
+    return Style(_COLOURS[index % len(_COLOURS)], _DASHES[position], _MARKERS[lap % len(_MARKERS)])
 
 
 def drawn_groups(labels: list[Hashable], panels: list[Curves]) -> list[Hashable]:
@@ -81,92 +44,68 @@ def ratio_line(scope: Scope) -> float:
     return _RULE_OF_THUMB
 
 
-@contextmanager
-def house_style() -> Iterator[None]:
-    """Draw the same figures whatever style the user has set, and then put that style back."""
-    with pyplot().style.context(["default", _STYLE]):
-        yield
-
-
 def cdfs(lines: dict[Hashable, Line], groups: list[Hashable], scope: Scope, is_wide: bool) -> str:
-    ax, threshold = _axes_with(lines, groups, is_wide), scope.specification.threshold
-    grid = next(iter(lines.values())).x
+    grid, threshold = next(iter(lines.values())).x, scope.specification.threshold
+    x = Axis.over("Error" if scope.quantity == "loss" else "Score", grid)
+    chart = Chart(x, Axis.over("Share at or below", [0, 1], percent=True), is_wide=is_wide)
     if threshold is not None and grid[0] <= threshold <= grid[-1]:
-        ax.axvline(threshold, color="0.4", linewidth=1, zorder=1)
-    xlabel = "Error" if scope.quantity == "loss" else "Score"
-    ax.set(xlabel=xlabel, ylabel="Share at or below", ylim=(-0.02, 1.02))
-    ax.locator_params(axis="x", nbins=8 if is_wide else 5)
-    ax.yaxis.set_major_formatter("{x:.0%}")
-    return _source(ax)
+        chart.upright(threshold, _THIN)
+    return _with_lines(chart, lines, groups)
 
 
 def ratios(lines: dict[Hashable, Line], groups: list[Hashable], scope: Scope, is_wide: bool) -> str:
-    ax, decision = _axes_with(lines, groups, is_wide), scope.specification.decision
-    ax.axhline(ratio_line(scope), color="black", linewidth=0.8, zorder=1)
-    if decision.selection_rate is not None:
-        ax.axvspan(*decision.rate_range, color="0.5", alpha=0.15, linewidth=2, zorder=0)
     top = np.nanmax([1, *np.concatenate([line.y for line in lines.values()])])
-    ax.set(xlabel="Share of all rows selected", xlim=(0, 1))
-    ax.set(ylabel="Impact ratio", ylim=(0, min(top, 2) + 0.05))
-    ax.xaxis.set_major_formatter("{x:.0%}")
-    return _source(ax)
+    x = Axis.over("Share of all rows selected", [0, 1], percent=True)
+    chart = Chart(x, Axis.over("Impact ratio", [0, min(top, 2)]), is_wide=is_wide)
+    chart.level(ratio_line(scope), _THIN)
+    if scope.specification.selection_rate is not None:
+        chart.shade(*scope.specification.decision.rate_range)
+    return _with_lines(chart, lines, groups)
 
 
 def calibration(lines: dict[Hashable, Line]) -> str:
-    ax = _axes_with(lines, list(lines), is_wide=True)
-    start = next(iter(lines.values())).x[0]
-    ax.axline((start, start), slope=1, color="black", linewidth=0.8, zorder=1)
-    ax.set(xlabel="Predicted", ylabel="Observed")
-    return _source(ax)
+    predicted, observed = np.hstack(list(lines.values()))
+    ends = [predicted.min(), predicted.max()]
+    chart = Chart(Axis.over("Predicted", ends), Axis.over("Observed", [*ends, *observed]))
+    chart.line(ends, ends, _THIN)
+    return _with_lines(chart, lines, list(lines))
 
 
 def periods(table: pd.DataFrame, labels: list[str], name: str, is_ratio: bool) -> str:
-    shown = table[["value", "ci_low", "ci_high", "budget"]]
-    value, low, high, budget = (1 - shown if is_ratio else shown).to_numpy().T
-    ax, positions = _axes(is_wide=True), np.arange(len(labels))
-    ax.vlines(positions, low, high, color=_COLOURS[0], linewidth=1.2)
-    ax.plot(positions, value, "o", color=_COLOURS[0], ms=4)
-    fails = (table["verdict"] == "fails").to_numpy()
-    ax.plot(positions[fails], value[fails], "X", color="#aa1111", ms=9)
-    if not np.isnan(budget[0]):
-        ax.axhline(budget[0], color="black", linewidth=1, linestyle="--")
-    step = 1 + len(labels) // 16
-    ticks = [label[:16] for label in labels[::step]]
-    ax.set_xticks(positions[::step], ticks, rotation=30, ha="right", **AS_TYPED)
-    ax.set_ylabel(name)
-    with warnings.catch_warnings():  # the browser draws the text, and has its own fonts
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        return _source(ax)
+    shown = table[["value", "ci_low", "ci_high", "budget"]].to_numpy()
+    shown = 1 - shown if is_ratio else shown
+    step = 1 + len(labels) * min(max(map(len, labels)), 16) // 75
+    ticks = {float(k): labels[k][:16] for k in range(0, len(labels), step)}
+    chart = Chart(Axis("", -0.5, len(labels) - 0.5, ticks), Axis.over(name, shown))
+    for k, (verdict, (value, low, high, _)) in enumerate(zip(table["verdict"], shown, strict=True)):
+        chart.line([k, k], [low, high], Style(_COLOURS[0]))
+        chart.line([k], [value], Style("#a11", marker=_DIAMOND) if verdict == "fails" else _POINTS)
+    chart.level(shown[0, -1], _DASHED)
+    return chart.source()
 
 
 def frontier(search: SearchRecord) -> str:
+    drawn = search.frontier or {}
     is_relative = isinstance(search.budget, Mapping) and len(set(search.budget.values())) > 1
     name = "unfairness, as a multiple of its budget" if is_relative else "unfairness"
-    arguments = dict(search.frontier or {})
-    arguments.update(score_name="score", unfairness_name=name)
-    return _source(FrontierDisplay(**arguments).plot(_axes(is_wide=True)).ax_)
+    scores, values, budget = drawn["scores"], drawn["unfairness"], drawn["max_unfairness"]
+    bounds = values if drawn.get("bounds") is None else drawn["bounds"]
+    x = Axis.over(f"Validation {name}", [0, budget, *values, *bounds])
+    chart = Chart(x, Axis.over("Validation score", scores))
+    if drawn.get("noise_floor") is not None:
+        chart.shade(0, drawn["noise_floor"])
+    chart.upright(budget, _DASHED)
+    for score, value, bound in zip(scores, values, bounds, strict=True):
+        chart.line([value, bound], [score, score], Style("#666", "2 2"))
+    chart.line(values, scores, _POINTS)
+    best = [search.best_index]
+    chart.line(values[best], scores[best], Style(_COLOURS[1], marker=_DIAMOND))
+    return chart.source()
 
 
-def _axes(is_wide: bool) -> "Axes":
-    # A bare Figure, unlike pyplot's, opens no window and is not shown again by a notebook.
-    return pyplot().Figure((7, 2.6) if is_wide else (3.5, 2.1), layout="constrained").add_subplot()
-
-
-def _axes_with(lines: dict[Hashable, Line], groups: list[Hashable], is_wide: bool) -> "Axes":
-    ax = _axes(is_wide)
+def _with_lines(chart: Chart, lines: dict[Hashable, Line], groups: list[Hashable]) -> str:
     for group, (x, y) in lines.items():
         style = line_style(groups.index(group))
-        marker = style.marker or ("." if len(x) <= 10 else "")
-        shape = {"linestyle": (0, style.dashes), "marker": marker, "markevery": 1 + len(x) // 12}
-        ax.plot(x, y, color=style.colour, linewidth=1.5, ms=4, **shape)  # type: ignore[arg-type]
-    return ax
-
-
-def _source(ax: "Axes") -> str:
-    """Return an image's address. Inline, the SVG would restyle the page and share its ids."""
-    buffer = io.BytesIO()
-    unsigned = dict.fromkeys(["Date", "Creator", "Format", "Type"])
-    ax.figure.savefig(buffer, format="svg", metadata=unsigned)  # type: ignore[union-attr]
-    svg = buffer.getvalue()
-    svg = svg[svg.index(b"<svg") :]  # without the doctype, which names a file on the web
-    return f"data:image/svg+xml;base64,{b64encode(svg).decode()}"
+        marker = style.marker or (_DOT if len(x) <= 10 else "")
+        chart.line(x, y, style._replace(marker=marker), every=1 + len(x) // 12)
+    return chart.source()

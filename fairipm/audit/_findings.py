@@ -1,7 +1,7 @@
 """Reduce the rows to the tables that a report holds and its page shows. No row outlives this."""
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from fairipm.metrics._comparison import Comparison
 from fairipm.metrics._group_report import group_table
 from fairipm.metrics._limits import limits, verdict
 from fairipm.metrics._means import Estimate
+from fairipm.metrics._registry import budgets_of, measure_of
 from fairipm.metrics._report import distance_table
 from fairipm.metrics._resampling import Resampling
 
@@ -46,7 +47,6 @@ class Replacement:
     unequal_shares: tuple[float, float] | None  # of rows selected, before and after, if they differ
     lacks_range: bool  # it gave decisions at one cut-off, and the audit asks for a range
     is_same_scale: bool
-    is_reversed: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +72,9 @@ def find(
     changes: Changes | None,
     contributions: pd.DataFrame | None,
     baseline_contributions: pd.DataFrame | None = None,
+    incomplete: Collection[Hashable] = (),
 ) -> Findings:
+    """`incomplete` names the attributes of which the rows lack a group."""
     specification, names = model.specification, model.ruled.encoded.names
     budgets = _budgets(model, is_budget_inherited)
     groups = _groups(model, resampling)
@@ -80,6 +82,8 @@ def find(
 
     def judged(index: int, estimate: Estimate) -> dict[str, Any]:
         budget = budgets.get(names[index], np.nan)
+        if names[index] in incomplete and not np.isnan(estimate.value):
+            estimate = estimate._replace(high=measure_of(specification).ceiling)
         return {
             "attribute": names[index],
             "metric": specification.metric,
@@ -133,7 +137,11 @@ def _budgets(model: Compared, is_inherited: bool) -> dict[Hashable, float]:
         return {}
     if is_inherited and isinstance(given, Mapping):
         return {name: given[name] for name in names if np.isfinite(given.get(name, np.inf))}
-    return dict(zip(names, specification.budgets(names).tolist(), strict=True))
+    predictions = model.ruled.predictions
+    are_shares = predictions.scores.min() >= 0 and predictions.scores.max() <= 1 + 1e-6
+    target_type = "classification" if are_shares else "regression"
+    budgets = budgets_of(replace(specification, target_type=target_type), names)
+    return dict(zip(names, budgets.tolist(), strict=True))
 
 
 def _groups(model: Compared, resampling: Resampling) -> pd.DataFrame:
@@ -197,5 +205,4 @@ def _replacement(
         unequal_shares=shares if shares and abs(shares[0] - shares[1]) > 0.005 else None,
         lacks_range=changes.lacks_range,
         is_same_scale=baseline.is_same_scale,
-        is_reversed=baseline.is_reversed,
     )

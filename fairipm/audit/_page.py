@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fairipm._data.cell_checks import SMALL_CELL
-from fairipm._data.groups import label_text
+from fairipm._data.labels import label_text
 from fairipm._types import Budget
 from fairipm.audit import _figures
 from fairipm.audit._curves import MOST_CURVES
@@ -40,8 +40,7 @@ def render(contents: Contents, template: str) -> str:
         for each in scope.attributes
     }
     variables = vars(contents) | vars(findings) | {"asked": scope.specification, "notable": notable}
-    with _figures.house_style():
-        return _environment().get_template(template).render(variables)
+    return _environment().get_template(template).render(variables)
 
 
 @cache

@@ -28,7 +28,12 @@ from fairipm._types import (
 from fairipm._warnings import held_warnings, warn
 from fairipm.audit import _models
 from fairipm.audit._changes import Changes
-from fairipm.audit._contributions import are_of_columns, contributions_of, read_contributions
+from fairipm.audit._contributions import (
+    are_of_columns,
+    as_frame,
+    contributions_of,
+    read_contributions,
+)
 from fairipm.audit._evidence import Compared, Rows
 from fairipm.audit._findings import find
 from fairipm.audit._page import Contents, render
@@ -37,7 +42,7 @@ from fairipm.audit._settings import audit_settings, installed_versions
 from fairipm.metrics._group_report import FOR_PAGES
 from fairipm.metrics._registry import metric_of
 from fairipm.metrics._resampling import Resampling
-from fairipm.metrics._responses import warn_of_absent_groups
+from fairipm.metrics._responses import absent_groups
 from fairipm.metrics._scorers import MetricLike, metric_settings
 from fairipm.metrics._specification import Specification, resolve
 
@@ -155,7 +160,8 @@ class AuditReport:
             The scores or decisions of the model in use, on the same rows. They may be on another
             scale, but then cannot share a `threshold`.
         contributions : array or data frame of shape (n_samples, n_features), default=None
-            Parts that add up to each row's raw score, such as SHAP values.
+            Parts that, with a constant, add up to each row's score, its log-odds or its logarithm,
+            such as SHAP values.
         period : array of shape (n_samples,), default=None
             Each row's month or other period, as dates, periods or labels.
         random_state : int, RandomState or None, default=None
@@ -194,14 +200,15 @@ class AuditReport:
             sample_weight=sample_weight,
         )
         with held_warnings() as messages:
+            contributions = as_frame(contributions)
             others = {"baseline": baseline, "contributions": contributions, "period": period}
-            rows = Rows.checked(y_true, metadata, specification.criterion, y_pred=y_pred, **others)
+            rows = Rows.checked(y_true, metadata, y_pred=y_pred, **others)
             model = Compared.of(rows.others["y_pred"], None, rows, specification)
             changes = parts = None
             if baseline is not None:
                 changes = Changes(model, rows.others["baseline"], None, rows)
             if contributions is not None:
-                parts = read_contributions(rows.others["contributions"])
+                parts = read_contributions(rows.others["contributions"], model.table)
             findings = find(
                 model,
                 rows,
@@ -319,8 +326,8 @@ class AuditReport:
         metric_of(specification, "An audit's interval")
         with held_warnings() as messages:
             metadata = _models.with_searched_columns(estimator, X, given, specification)
-            others = {"contributions": contributions, "period": period}
-            rows = Rows.checked(y, metadata, specification.criterion, X=X, **others)
+            others = {"contributions": as_frame(contributions), "period": period}
+            rows = Rows.checked(y, metadata, X=X, **others)
             X, metadata = rows.others["X"], rows.metadata
             with _models.predicting_once(estimator):
                 outputs = _models.outputs(estimator, X, metadata, specification)
@@ -328,8 +335,8 @@ class AuditReport:
                 if contributions is None:
                     parts = contributions_of(estimator, X, metadata, model.table, resampling.seed)
                 else:
-                    parts = read_contributions(rows.others["contributions"])
-            warn_of_absent_groups(estimator, model.table)
+                    margins = getattr(estimator, "decision_function", lambda X: None)(X)
+                    parts = read_contributions(rows.others["contributions"], model.table, margins)
             changes = old_parts = None
             if baseline is not None:
                 changes, old_parts = _against(
@@ -340,6 +347,7 @@ class AuditReport:
                 rows,
                 resampling,
                 is_budget_inherited=max_unfairness is None,
+                incomplete=absent_groups(estimator, model.table),
                 changes=changes,
                 contributions=parts,
                 baseline_contributions=old_parts,

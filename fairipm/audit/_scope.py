@@ -19,6 +19,7 @@ class AttributeScope:
     n_missing: int
     n_set_aside: float
     set_aside: list[Hashable]
+    n_compared: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +39,7 @@ class Scope:
     n_levels: int
     over_controls: str | None
     proxy: str
+    merged: list[tuple[Hashable, Hashable]]  # each rarer spelling, and the label that took it
 
     quantity: str  # "score", "decision" or "loss"
     are_labels: bool
@@ -78,6 +80,9 @@ def make_scope(model: Compared, rows: Rows, level: float) -> Scope:
         n_levels=0 if controls is None else len(controls.labels),
         over_controls=table.encoded.over_controls,
         proxy=table.encoded.grouping.proxy,
+        merged=[
+            pair for each in (*table.encoded.attributes, controls) if each for pair in each.merged
+        ],
         quantity=table.quantity.lower(),
         are_labels=predictions.hard,
         has_own_decisions=model.decided is not None,
@@ -88,7 +93,7 @@ def make_scope(model: Compared, rows: Rows, level: float) -> Scope:
 
 
 def _describe(terms: Terms) -> AttributeScope:
-    attribute, aside = terms.attribute, terms.size * ~terms.compared
+    attribute, aside = terms.attribute, terms.size - terms.n_compared
     return AttributeScope(
         name=attribute.name,
         labels=attribute.labels,
@@ -96,6 +101,9 @@ def _describe(terms: Terms) -> AttributeScope:
         is_estimated=attribute.probabilities is not None,
         smallest_cell=terms.size[terms.compared].min(),
         n_missing=int(((attribute.codes < 0) & (terms.stratum >= 0)).sum()),
-        n_set_aside=aside.sum(),
-        set_aside=[label for label, n in zip(attribute.labels, aside.sum(0), strict=True) if n],
+        n_set_aside=round(aside.sum()),
+        n_compared=terms.n_compared.sum(),
+        set_aside=[
+            label for label, n in zip(attribute.labels, aside.sum(0), strict=True) if n > 1e-6
+        ],
     )

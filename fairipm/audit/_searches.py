@@ -13,7 +13,7 @@ from fairipm._budget import BudgetRule, frontier
 from fairipm._data.frames import as_mapping
 from fairipm._data.metadata import Metadata
 from fairipm._grouping import check_grouping
-from fairipm._search import FairSearchCV
+from fairipm._search import FairSearchCV, was_refitted
 from fairipm._selection.coverage import is_anonymous, uncovered
 from fairipm._selection.pipelines import last_step
 from fairipm._selection.scoring import score_name
@@ -93,6 +93,8 @@ def _differences(
 ) -> Iterator[str]:
     if (before := searched_for(search)) is None:
         return
+    if isinstance(search, FairSearchCV) and was_refitted(search):
+        yield "the model, which has been fitted again since"
     now = model.specification
     if before.metric != now.metric:
         yield "the metric"
@@ -147,7 +149,7 @@ def _read_fair(search: Any, changed: list[str]) -> SearchRecord:
     if not np.isnan(search.unfairness_bound_):
         columns["upper bound"] = results["unfairness_bound"]
         certificate = Certificate(
-            is_certified=search.certified_,
+            is_certified=vars(search)["_certified"],
             record=record,
             is_anonymous=record is not None and is_anonymous(record),
         )

@@ -18,7 +18,7 @@ from fairipm.metrics._registry import own_params
 from fairipm.metrics._scorers import FairnessScorer
 from fairipm.metrics._specification import OF_DECISION, SHARED, Specification
 
-_LIBRARIES = "fairipm", "numpy", "scipy", "pandas", "scikit-learn", "matplotlib", "jax", "lightgbm"
+_LIBRARIES = "fairipm", "numpy", "scipy", "pandas", "scikit-learn", "jax", "lightgbm"
 _MOST_ITEMS = 12
 
 

@@ -25,6 +25,7 @@ from fairipm._warnings import warn
 from fairipm.metrics._panel import Panel, take
 from fairipm.metrics._predictions import (
     Predictions,
+    check_direction,
     read_classification,
     read_regression,
     row_losses,
@@ -46,6 +47,14 @@ class Comparison:
     quantity: str
     dtype: np.dtype  # of `y_pred` as it came
     known: np.ndarray | None = None  # flags the rows that have a target, if some have a stand-in
+    counted: np.ndarray | None = None  # the same, if the criterion needs the target
+
+    @property
+    def value_weights(self) -> np.ndarray | None:
+        """The weights of all `values`, among which a row with no outcome has no loss."""
+        if self.quantity != "Loss" or self.known is None:
+            return self.weights
+        return self.known * (1.0 if self.weights is None else self.weights)
 
     def by_attribute(self, by_panel: np.ndarray) -> np.ndarray:
         """Reduce the first axis from panels to attributes: the worst, or the mean over levels."""
@@ -74,7 +83,8 @@ class Comparison:
         """Compare some of the rows, in the same strata."""
         encoded, predictions = self.encoded.take(rows), self.predictions.take(rows)
         weights = None if self.weights is None else self.weights[rows]
-        terms = make_terms(encoded, self.strata, predictions.target, weights)
+        counted = None if self.counted is None else self.counted[rows]
+        terms = make_terms(encoded, self.strata, predictions.target, weights, counted)
         values = self.values[rows]
         return replace(
             self,
@@ -85,6 +95,7 @@ class Comparison:
             values=values,
             weights=weights,
             known=None if self.known is None else self.known[rows],
+            counted=counted,
         )
 
     def place(self, terms: Terms, stratum: int, column: int) -> str:
@@ -96,7 +107,12 @@ class Comparison:
 
 
 def compare(
-    y_true: Any, y_pred: Any, metadata: Metadata, specification: Specification, needs: Needs
+    y_true: Any,
+    y_pred: Any,
+    metadata: Metadata,
+    specification: Specification,
+    needs: Needs,
+    known: np.ndarray | None = None,
 ) -> Comparison:
     """Validate a metric's arguments, and split the rows into panels."""
     metadata, (y_true, y_pred) = drop_weightless(metadata, y_true=y_true, y_pred=y_pred)
@@ -110,7 +126,7 @@ def compare(
     weights = check_weights(metadata.sample_weight, len(y_pred))
     encoded = metadata.encoded(specification.grouping, len(y_pred))
     specification = replace(specification, labels=labels)
-    return compare_rows(y_true, y_pred, encoded, weights, specification, needs)
+    return compare_rows(y_true, y_pred, encoded, weights, specification, needs, known)
 
 
 def compare_rows(
@@ -120,17 +136,25 @@ def compare_rows(
     weights: np.ndarray | None,
     specification: Specification,
     needs: Needs,
+    known: np.ndarray | None = None,
 ) -> Comparison:
-    """Split checked rows, of positive weight, into panels."""
+    """Split checked rows, of positive weight, into panels. `known` is as in `Comparison`."""
     predictions = _read(y_true, y_pred, specification, needs)
     values, quantity, names = _quantity(predictions, specification, needs)
+    if quantity == "Loss" and y_pred.ndim == 1 and not predictions.hard:
+        check_direction(predictions, known)
     if (values == values[0]).all() and quantity != "Loss":
         warn(
             f"Every row gets the same {quantity.lower()}, so the groups cannot differ. An "
             "unfairness of 0 then says nothing about the model; check its scores and its cut-off."
         )
-    strata = strata_of(specification, predictions.target, weights, predictions.classes)
-    all_terms = make_terms(encoded, strata, predictions.target, weights)
+    if quantity == "Score" and specification.response_method != "decision_function":
+        _check_threshold(specification.threshold, predictions)
+    rows = slice(None) if known is None else known
+    target, own = (each if each is None else each[rows] for each in (predictions.target, weights))
+    strata = strata_of(specification, target, own, predictions.classes)
+    counted = None if specification.criterion == "statistical_parity" else known
+    all_terms = make_terms(encoded, strata, predictions.target, weights, counted)
     return Comparison(
         panels=_panels(all_terms, values, names),
         terms=all_terms,
@@ -142,7 +166,23 @@ def compare_rows(
         weights=weights,
         quantity=quantity,
         dtype=y_pred.dtype,
+        known=known,
+        counted=counted,
     )
+
+
+def _check_threshold(threshold: float | None, predictions: Predictions) -> None:
+    """Refuse a threshold that is on another scale than the scores, and so parts nobody."""
+    reach = [predictions.scores.min(), predictions.scores.max()]
+    if min(reach) >= 0 and max(reach) <= 1 + 1e-6:
+        reach += [0, 1]
+    if predictions.classes is None and predictions.target is not None:
+        reach += [predictions.target.min(), predictions.target.max()]
+    if threshold is not None and not min(reach) <= threshold <= max(reach):
+        raise ValueError(
+            f"threshold={threshold!r} is beyond the reach of these scores, {min(reach):.4g} to "
+            f"{max(reach):.4g}, so it parts nobody. Give it in their units: 0.5 for 50%."
+        )
 
 
 def _panels(all_terms: list[Terms], values: np.ndarray, names: list[str]) -> list[Panel]:

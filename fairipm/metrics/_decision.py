@@ -98,7 +98,8 @@ class Decision:
             cut = np.nextafter(float(threshold), -np.inf)
             return Cuts(cut, cut, self.favorable)
         values = comparison.values[:, column]
-        cuts, reached = cuts_at_rates(values, comparison.weights, self.rate_range, self.favorable)
+        weights = comparison.value_weights
+        cuts, reached = cuts_at_rates(values, weights, self.rate_range, self.favorable)
         if reached[0] > self.rate_range[1] + max(_TIE_TOLERANCE, 1 / len(values)):
             warn(
                 f"Many rows share a score, so no cut-off gives selection_rate={self.selection_rate}"

@@ -21,11 +21,11 @@ from fairipm._types import (
     SelectionRate,
     TargetType,
 )
-from fairipm._warnings import warn
 from fairipm.metrics._cells import CellDescriber, cells_of
 from fairipm.metrics._comparison import Comparison, compare
 from fairipm.metrics._contrasts import contrasts, worst_cut
 from fairipm.metrics._decision import Decision
+from fairipm.metrics._predictions import check_direction
 from fairipm.metrics._resampling import Resampling
 from fairipm.metrics._specification import Specification
 from fairipm.metrics._target_type import Needs
@@ -104,6 +104,7 @@ def group_report(
           mean, and `standardized_gap` by the standard deviation of all scores;
         - given `y_true`, and probabilities or predictions: `calibration_gap`,
           `calibration_gap_low`, `calibration_gap_high`, the mean score less the mean target.
+          Within a stratum of the outcome these, and `precision`, are NaN.
 
         Under `over_controls="adjusted"` a group has one row for all levels. Its gaps, selection
         rate and ratio are adjusted, and the other columns describe its own rows.
@@ -140,30 +141,32 @@ def group_report(
         favorable=favorable,
     )
     resampling = Resampling.of(n_resamples, confidence_level, random_state)
-    comparison = compare_for_table(y_true, y_pred, metadata, specification)
     if criterion == "risk_parity" and favorable == "high":
-        warn(
-            "Risk parity compares losses, so favorable='high' takes the group with the highest "
-            "loss as the most favoured, and a positive gap means more loss. Pass favorable='low'."
+        raise ValueError(
+            "Risk parity compares losses, so favorable='high' would take the group with the "
+            "highest loss as the most favoured. Pass favorable='low'."
         )
+    comparison = compare_for_table(y_true, y_pred, metadata, specification)
     return group_table(comparison, specification.decision, resampling).drop(columns=FOR_PAGES)
 
 
 def compare_for_table(
-    y_true: Any, y_pred: Any, metadata: Metadata, specification: Specification
+    y_true: Any,
+    y_pred: Any,
+    metadata: Metadata,
+    specification: Specification,
+    known: np.ndarray | None = None,
 ) -> Comparison:
     pos_label, has_cut_off = specification.pos_label, specification.decision.has_cut_off
     needs = Needs(units=True, direction=pos_label is not None, labels=not has_cut_off)
-    comparison = compare(y_true, y_pred, metadata, specification, needs)
+    comparison = compare(y_true, y_pred, metadata, specification, needs, known)
     predictions, classes = comparison.predictions, comparison.predictions.classes
     has_direction = predictions.hard or predictions.target is not None or np.ndim(y_pred) > 1
-    if classes and len(classes) == 2 and has_direction:
+    has_one_class = len(classes or []) == 2 or comparison.quantity == "Loss"
+    if classes and has_one_class and has_direction:
         positive_class(classes, pos_label)  # which decides the direction of every column
-    if classes and len(classes) > 2 and comparison.quantity == "Loss" and pos_label is None:
-        warn(
-            "The gaps compare the loss over all classes, but mean_score and the columns made from "
-            f"y_true speak only for the last, {classes[-1]!r}. Pass pos_label= to name the class."
-        )
+    if np.ndim(y_pred) == 1 and not predictions.hard:
+        check_direction(predictions, known)
     return comparison
 
 
@@ -189,7 +192,7 @@ def _records(
     """Yield the rows for one attribute and one column of scores."""
     terms = comparison.terms[index]
     values = comparison.values[:, column]
-    weights = comparison.weights
+    weights = comparison.value_weights
     panels = {p.stratum: p for p in comparison.panels if (p.attribute, p.column) == (index, column)}
     cuts = decision.cuts(comparison, column) if decision.applies_to(comparison) else None
     spread = np.sqrt(np.cov(values, aweights=weights, ddof=0)) or np.nan
@@ -212,6 +215,8 @@ def _records(
             shared["share_selected"] = np.average(cut.selects(values), weights=weights)
         for cell in cells_of(terms.unadjusted or terms, stratum, rows):
             own = describe(cell, cut)
+            if len(comparison.strata.edges):  # these say nothing among rows of one outcome
+                own |= dict.fromkeys(own.keys() & {"precision", *_OF_CALIBRATION}, np.nan)
             if cell.group in impossible:
                 own = dict.fromkeys(own, np.nan)
             record: dict[str, Any] = shared | own | compared.get(cell.group, {})

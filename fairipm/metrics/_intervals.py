@@ -80,7 +80,7 @@ def summarise(
     critical = critical_value(scaled, level)
     margin = np.maximum(critical * contenders.noise, contenders.least_margin)
     low = np.minimum(contenders.value, contenders.on_grid) - widening * margin
-    is_open = np.isinf(margin) | any(terms.unreadable.any() for terms in comparison.terms)
+    is_open = np.isinf(margin) | any(terms.is_partial for terms in comparison.terms)
     high = np.where(
         is_open, np.maximum(contenders.largest, contenders.value), contenders.value + margin
     )

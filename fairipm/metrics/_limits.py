@@ -53,7 +53,7 @@ def limits(
         low, high = summary.low.item(), summary.high.item()
     if is_bounded:
         high = upper_bounds(comparison, decision, 1 - upper_risk, n_tests).item()
-    if comparison.terms[0].unreadable.any() and not metric_of(specification).is_distance:
+    if comparison.terms[0].is_partial:
         high = measure.ceiling
     return Estimate(value, float(np.clip(low, 0, value)), float(max(high, value)))
 

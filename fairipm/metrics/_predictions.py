@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fairipm._data.checks import MOST_CLASSES, check_values, quoted, reject_rows
-from fairipm._data.groups import warn_of_lookalikes
-from fairipm._data.strata import positive_class
+from fairipm._data.checks import MOST_CLASSES, check_values, quoted, reject_rows, runs_against
+from fairipm._data.labels import absent_from, positions_among, spelled_as
+from fairipm._data.strata import positive_class, usual_positive
 from fairipm._objective.losses import REGRESSION_LOSSES, regression_loss
-from fairipm._warnings import warn
 
 LOSSES = ("auto", *REGRESSION_LOSSES, "absolute_error", "log_loss", "zero_one")
 # Text that is mostly digits, such as "68%", "0,68", "$1,200", "1e-3" or "12 EUR".
@@ -70,10 +69,12 @@ def read_classification(
             raise ValueError(f"labels must list two or more classes, each once; got {classes}.")
     else:
         classes = [] if true is None else sorted_labels(true[1])
+    if y_pred.ndim == 1 and not is_numeric(y_pred):
+        y_pred = spelled_as(y_pred, classes)
     hard = y_pred.ndim == 1 and _holds_labels(y_pred, classes, declared=labels is not None)
     if hard:
         predicted = _factorize("y_pred", y_pred, declared)
-        if not classes and not declared:
+        if not classes and not declared and pos_label is None:
             _check_unconfirmed_labels(predicted[1])
         if labels is None:
             classes = _merge_classes(classes, predicted[1])
@@ -81,8 +82,8 @@ def read_classification(
         classes = list(range(y_pred.shape[1]))
     if labels is None and len(classes) < 2 and set(classes) <= {0, 1}:
         classes = [0, 1]
-    warn_of_lookalikes("y_true or y_pred", classes)
-    positive = len(classes) - 1
+    positive = usual_positive(classes)
+    positive = len(classes) - 1 if positive is None else positive
     are_known = true is not None or labels is not None or hard
     if pos_label is not None and (are_known or pos_label in classes):
         positive = positive_class(classes, pos_label)
@@ -107,6 +108,19 @@ def read_classification(
             )
         scores = scores[:, [positive]]
     return Predictions(scores, target, classes, positive)
+
+
+def check_direction(predictions: Predictions, known: np.ndarray | None) -> None:
+    """One column of scores speaks for the positive class, which the outcomes can contradict."""
+    classes, positive = predictions.classes or [], predictions.positive
+    if predictions.target is None or len(classes) != 2:
+        return
+    rows = slice(None) if known is None else known
+    if runs_against(predictions.scores[rows, 0], predictions.truth_of(positive)[rows]):
+        raise ValueError(
+            f"y_pred is read as speaking for the class {classes[positive]!r}, but it clearly rises "
+            f"with the other one. Pass pos_label={classes[1 - positive]!r}, or reverse y_pred."
+        )
 
 
 def row_losses(predictions: Predictions, loss: str, power: float) -> np.ndarray:
@@ -208,13 +222,13 @@ def _factorize(name: str, values: np.ndarray, declared: bool) -> tuple[np.ndarra
 
 def _positions(name: str, coded: tuple[np.ndarray, list[Any]], classes: list[Any]) -> np.ndarray:
     codes, labels = coded
-    if unknown := [label for label in labels if label not in classes]:
+    if unknown := absent_from(labels, classes):
         raise ValueError(
             f"{name} holds {quoted(unknown)}, which is not among labels, {classes}. "
             "List every class in labels, spelled as in the data, and give y_pred a column of "
             "zeros for a class that the model never saw."
         )
-    return np.array([classes.index(label) for label in labels])[codes]
+    return positions_among(labels, classes)[codes]
 
 
 def is_numeric(values: Any) -> bool:
@@ -242,22 +256,17 @@ def _check_labels(name: str, labels: list[Any], n_rows: int, declared: bool) -> 
             "target_type='regression' for a numeric target."
         )
     if is_numbers and len(labels) > 2 and not declared:
-        warn(
-            f"{name} holds numbers as text, such as {quoted(numbers, 3)}, which are read as "
+        raise ValueError(
+            f"{name} holds numbers as text, such as {quoted(numbers, 3)}, which would be read as "
             "unordered classes. Convert them to numbers, or pass target_type='classification'."
         )
 
 
 def _check_unconfirmed_labels(labels: list[Any]) -> None:
-    """Object to text in `y_pred` that nothing else shows to be classes."""
-    if len(labels) <= 2:
-        return
-    with_digits = sum(isinstance(label, str) and bool(re.search(r"\d", label)) for label in labels)
-    problem = f"y_pred holds {len(labels)} distinct values, such as {quoted(labels, 3)}"
-    remedy = (
-        "Convert scores to numbers, make ranked bands an ordered categorical, or pass "
-        "target_type='classification' for class labels."
-    )
-    if with_digits > MOST_CLASSES:
-        raise ValueError(f"{problem}, which look like scores. {remedy}")
-    warn(f"{problem}, which are read as unordered classes. {remedy}")
+    """Refuse text in `y_pred` that nothing else shows to be unordered classes."""
+    if len(labels) > 2:
+        raise ValueError(
+            f"y_pred holds {len(labels)} distinct values, such as {quoted(labels, 3)}, which could "
+            "be scores, ranked bands or classes. Convert scores to numbers, make ranked bands an "
+            "ordered categorical, or pass target_type='classification' for class labels."
+        )

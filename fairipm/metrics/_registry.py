@@ -1,9 +1,11 @@
 """The one list of metrics, with all that the rest of the package must know of each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from inspect import signature
 from typing import Any
+
+import numpy as np
 
 from fairipm._data.metadata import Metadata
 from fairipm.metrics import _measures
@@ -67,3 +69,23 @@ def unfairness(y_true: Any, y_pred: Any, metadata: Metadata, specification: Spec
     measure = measure_of(specification)
     comparison = compare(y_true, y_pred, metadata, specification, measure.needs)
     return float(unfairness_by_attribute(comparison, measure).max())
+
+
+def budgets_of(
+    specification: Specification, names: Sequence[Hashable], *, finite: bool = True
+) -> np.ndarray:
+    """Return each attribute's budget, and refuse one that was typed as a percentage."""
+    budgets = specification.budgets(names, finite=finite)
+    if isinstance(specification.metric, str) and ((budgets > 1) & np.isfinite(budgets)).any():
+        are_probabilities = (
+            specification.target_type == "classification"
+            and specification.response_method != "decision_function"
+            and specification.criterion != "risk_parity"
+        )
+        is_relative = specification.metric_params.get("relative")
+        if are_probabilities or is_relative or not measure_of(specification).needs.units:
+            raise ValueError(
+                f"max_unfairness={specification.max_unfairness!r} limits nothing, because this "
+                "metric is a share, from 0 to 1. For 5%, pass 0.05."
+            )
+    return budgets

@@ -110,7 +110,7 @@ def distance_table(comparison: Comparison, resampling: Resampling) -> pd.DataFra
     pairs = []
     for panel, a, b in summary.worst:
         terms = panel.terms
-        sizes = np.rint(terms.size[panel.stratum, panel.groups]).astype(int)
+        sizes = np.rint(terms.n_compared[panel.stratum, panel.groups]).astype(int)
         pairs.append(
             {
                 "group_a": panel.label(a),
@@ -120,7 +120,7 @@ def distance_table(comparison: Comparison, resampling: Resampling) -> pd.DataFra
                 "attribute": terms.attribute.name,
                 "stratum": terms.stratum_names[panel.stratum],
                 "n_ignored": sum(int((t.attribute.codes < 0).sum()) for t in comparison.terms),
-                "n_set_aside": round(sum(t.size[t.set_aside].sum() for t in comparison.terms)),
+                "n_set_aside": round(sum((t.size - t.n_compared).sum() for t in comparison.terms)),
                 "place": comparison.place(terms, panel.stratum, panel.column),
             }
         )

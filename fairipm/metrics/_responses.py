@@ -1,5 +1,6 @@
 """Get an estimator's scores, and the settings that say what they are."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -8,9 +9,10 @@ import pandas as pd
 from sklearn.base import BaseEstimator, is_classifier, is_regressor
 from sklearn.compose import TransformedTargetRegressor
 
-from fairipm._data.checks import check_values, quoted
+from fairipm._data.checks import as_classes, quoted
 from fairipm._data.frames import column_names, to_pandas
 from fairipm._data.groups import column_position
+from fairipm._data.labels import absent_from
 from fairipm._data.metadata import Metadata, drop_weightless, metadata_of_fit
 from fairipm._data.strata import positive_class
 from fairipm._types import ColumnKeys
@@ -23,6 +25,11 @@ from fairipm.metrics._specification import Specification
 
 def describe(estimator: BaseEstimator, classes: np.ndarray | None = None) -> dict[str, Any]:
     """Return what every measurement takes from a model. `classes` serves one that is unfitted."""
+    if not hasattr(estimator, "__sklearn_tags__"):
+        raise TypeError(
+            f"A {type(estimator).__name__} is not a scikit-learn estimator. Predict with it, and "
+            "pass its scores to from_predictions or to a metric."
+        )
     if is_classifier(estimator):
         labels = estimator.classes_ if classes is None else classes
         return {
@@ -80,11 +87,7 @@ def with_all_classes(
     labels, pos_label = specification.classes, specification.pos_label
     if y_true is None or labels is None:
         return y_pred, specification
-    true = pd.unique(check_values("y_true", y_true).ravel()).tolist()
-    unseen = [label for label in true if label not in labels]
-    is_text = {isinstance(label, str) for label in labels}
-    # Labels of another type are misspelled rather than new, which the metric will say.
-    if not unseen or any(isinstance(label, str) not in is_text for label in unseen):
+    if not (unseen := absent_from(pd.unique(as_classes(y_true, labels)).tolist(), labels)):
         return y_pred, specification
     if needs_positive_class(specification) and len(labels) == 2:
         pos_label = labels[positive_class(labels, pos_label)]
@@ -106,7 +109,7 @@ def compare_model(
     y_pred = respond(estimator, X, specification, metadata)
     y_pred, specification = with_all_classes(y_true, y_pred, specification)
     comparison = compare(y_true, y_pred, metadata, specification, measure_of(specification).needs)
-    warn_of_absent_groups(estimator, comparison)
+    absent_groups(estimator, comparison)
     return comparison
 
 
@@ -152,17 +155,18 @@ def _take_columns(X: Any, columns: Any, argument: str) -> Any:
     return X.tocsr()[:, positions].toarray() if hasattr(X, "tocsr") else X[:, positions]
 
 
-def warn_of_absent_groups(estimator: BaseEstimator, comparison: Comparison) -> None:
-    trained_on = inner_value(estimator, "group_labels_")
+def absent_groups(estimator: BaseEstimator, comparison: Comparison) -> list[Hashable]:
+    """Warn of the groups that the model knows and the rows lack, and return their attributes."""
+    trained_on, names = inner_value(estimator, "group_labels_"), []
     for terms in comparison.terms if trained_on is not None else []:
-        labels = terms.attribute.labels
-        known = (
-            trained_on.get(terms.attribute.name, []) if isinstance(trained_on, dict) else trained_on
-        )
+        name, labels = terms.attribute.name, terms.attribute.labels
+        known = trained_on.get(name, []) if isinstance(trained_on, dict) else trained_on
         known = np.asarray(known).tolist()
         # A model may be audited on other groups than it was trained on, and that is fine.
-        if set(labels) < set(known):
+        if (absent := absent_from(known, labels)) and not absent_from(labels, known):
+            names.append(name)
             warn(
-                f"No rows for group {quoted(label for label in known if label not in labels)} "
-                "among those scored, so the score says nothing about it. Stratify folds by group."
+                f"No rows for group {quoted(absent)} among those scored, so the score says nothing "
+                "about it. Stratify folds by group."
             )
+    return names

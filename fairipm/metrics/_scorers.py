@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, Self, TypeAlias
 
-import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils.metadata_routing import MetadataRequest
@@ -142,9 +141,8 @@ class FairnessScorer(Scorer):
             )
         specification = resolve({"target_type": "classification"}, self.settings)
         if needs_positive_class(specification) and specification.pos_label is None:
-            warn(
-                "TunedThresholdClassifierCV hides the estimator's pos_label from its scorer, so "
-                f"{max(np.unique(y_true).tolist())!r} is taken as the positive class. Pass "
+            raise ValueError(
+                "TunedThresholdClassifierCV hides the estimator's pos_label from its scorer. Pass "
                 "pos_label= to make_fairness_scorer."
             )
         measured = unfairness if isinstance(self.metric, str) else call_own_metric

@@ -1,4 +1,4 @@
-"""Decide whether predictions are scores or labels, and say so wherever that is a guess."""
+"""Decide whether predictions are scores or labels, and refuse where the data cannot tell."""
 
 import re
 from typing import Any, NamedTuple
@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from fairipm._data.checks import MOST_CLASSES, check_values, few_whole_numbers, quoted
+from fairipm._data.checks import check_values, few_whole_numbers, quoted
 from fairipm._data.frames import to_pandas
 from fairipm._objective.losses import has_log_link
-from fairipm._warnings import warn
-from fairipm.metrics._predictions import is_numeric, sorted_labels
+from fairipm.metrics._predictions import is_numeric
 from fairipm.metrics._specification import Specification
 
 _CHOICE = "Pass target_type='classification' for class labels, or 'regression' for ordered values."
@@ -36,11 +35,13 @@ def is_classification(
         return False
     if y_pred.ndim > 1 or not is_numeric(y_pred):
         return True
-    predicted = few_whole_numbers(y_pred)
+    predicted, has_cut_off = few_whole_numbers(y_pred), specification.decision.has_cut_off
     if needs.labels and needs.direction:  # a ratio with no cut-off can only be of decisions
         return predicted is not None
     if y_true is None:
-        return _without_truth(predicted, y_pred.dtype, needs)
+        if predicted and len(predicted) > 2 and y_pred.dtype.kind in "iu" and not has_cut_off:
+            raise _undecidable("y_pred holds", len(predicted))
+        return needs.labels and predicted is not None and len(predicted) <= 2
     if not is_numeric(y_true):
         return True
     true = few_whole_numbers(y_true)
@@ -48,34 +49,16 @@ def is_classification(
         return False
     if predicted is None or (len(true) <= 2 and len(true | predicted) > 2):
         return len(true) <= 2  # scores, or deciles, of a binary outcome
-    spacing_matters = needs.units or specification.criterion == "risk_parity"
+    values = true | predicted
     if specification.criterion == "equal_opportunity":  # which exists only for classes
-        spacing_matters = False
-    return _of_whole_numbers(true | predicted, spacing_matters)
-
-
-def _without_truth(predicted: set[float] | None, dtype: np.dtype, needs: Needs) -> bool:
-    if predicted is None:
+        return True
+    spacing_matters = needs.units or specification.criterion == "risk_parity"
+    are_flags = max(values) - min(values) <= 1 or values == {-1, 1}
+    if len(values) <= 2 and (are_flags or not spacing_matters):
+        return True
+    if has_cut_off:  # which only scores can have
         return False
-    if len(predicted) <= 2:
-        return needs.labels
-    if dtype.kind in "iu":
-        _warn_of_guess("y_pred holds", len(predicted), classify=False)
-    return False
-
-
-def _of_whole_numbers(values: set[float], spacing_matters: bool) -> bool:
-    """Read them as classes in silence only where that cannot understate the gap."""
-    are_codes = min(values) >= -1 and max(values) <= MOST_CLASSES
-    if are_codes and len(values) <= 2:
-        return True
-    if not spacing_matters and len(values) <= 2:
-        return True
-    if not spacing_matters and are_codes and len(values) == 3:
-        return True
-    classify = are_codes and len(values) <= 10
-    _warn_of_guess("y_true and y_pred hold", len(values), classify)
-    return classify
+    raise _undecidable("y_true and y_pred hold", len(values))
 
 
 def use_container_hints(
@@ -108,9 +91,9 @@ def _read_bands(
     if specification.target_type == "regression":
         return _ranks(pd.Categorical(truth, dtype=bands.dtype)), _ranks(bands)
     if specification.target_type == "auto" and len(bands.categories) > 2 and not is_numeric(truth):
-        warn(
-            "y_pred is ordered, but its categories are the classes of y_true, so each class's "
-            f"rate is compared and the order is ignored. {_CHOICE}"
+        raise ValueError(
+            "y_pred is ordered, but its categories are also the classes of y_true, so it is "
+            f"unclear whether their order counts. {_CHOICE}"
         )
     return y_true, bands
 
@@ -137,10 +120,9 @@ def _labels_of_columns(columns: list[Any], y_true: Any, specification: Specifica
         return named
     # Without the classes, only the names' own order can contradict the sorted one.
     if true or columns != sorted(columns):
-        order = quoted(sorted_labels(true)) if true else "the classes in sorted order"
-        warn(
-            f"The columns of y_pred are named {quoted(columns)}, which do not each name a class, "
-            f"so they are read as {order}. Pass labels= to say which class each column is."
+        raise ValueError(
+            f"The columns of y_pred are named {quoted(columns)}, which do not each name a class. "
+            "Pass labels= to say which class each column is."
         )
     return None
 
@@ -166,9 +148,11 @@ def _mentions(name: str, label: Any) -> bool:
     return re.search(rf"(?<!{other}){spelling}(?!{other})", name, re.IGNORECASE) is not None
 
 
-def _warn_of_guess(subject: str, count: int, classify: bool) -> None:
-    reading = "unordered classes" if classify else "ordered scores"
-    warn(f"{subject} {count} distinct whole numbers, which are read as {reading}. {_CHOICE}")
+def _undecidable(subject: str, count: int) -> ValueError:
+    return ValueError(
+        f"{subject} {count} distinct whole numbers, which could be unordered classes, or ordered "
+        f"values such as grades. {_CHOICE}"
+    )
 
 
 def _ranks(bands: pd.Categorical) -> np.ndarray:

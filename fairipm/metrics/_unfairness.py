@@ -64,14 +64,15 @@ def kolmogorov_unfairness(
     sample_weight : array of shape (n_samples,), default=None
         A whole weight counts as that many copies of the row.
     pos_label : label, default=None
-        The positive class; by default, the greater of two. One column of scores speaks for it.
+        The positive class; needed unless the classes are a usual pair, such as 0 and 1 or "no"
+        and "yes". One column of scores speaks for it.
     labels : list, default=None
         The classes, in the order of the columns of `y_pred`. By default, the classes that its
         column names contain, or else those seen, sorted.
     target_type : {"auto", "classification", "regression"}, default="auto"
         "auto" means classification if either argument holds text, `y_pred` has several columns,
-        `y_true` holds two whole numbers, or both together hold at most 10 small whole numbers. It
-        warns where the other reading could give a larger result.
+        or `y_true` holds two whole numbers. It refuses a few whole numbers on both sides, which
+        could be classes or grades.
     n_strata : int, default=4
         The number of quantile bins of a numeric `y_true`, for equalized odds.
     loss : str, default="auto"

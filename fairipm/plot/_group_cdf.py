@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
-from fairipm._data.groups import label_text
+from fairipm._data.labels import label_text
 from fairipm._data.metadata import Metadata
 from fairipm._grouping import Grouping
 from fairipm._types import Columns, MatrixLike, ResponseMethod

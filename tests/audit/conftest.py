@@ -1,17 +1,17 @@
 import pytest
 
-from fairipm.audit import _figures
-
-
-@pytest.fixture(autouse=True)
-def drawn(request, monkeypatch):
-    """Collect the axes of the figures. Rendering them is slow, so a test must ask for `svg`."""
-    axes = []
-    if "svg" not in request.fixturenames:
-        monkeypatch.setattr(_figures, "_source", lambda ax: axes.append(ax) or "base64,")
-    return axes
+from fairipm.audit._charts import Chart
 
 
 @pytest.fixture
-def svg():
-    pass
+def drawn(monkeypatch):
+    """Collect the points of each chart's curves."""
+    charts, line = {}, Chart.line
+
+    def record(chart, x, y, style, every=None):
+        if every is not None:
+            charts.setdefault(chart, []).append((x, y))
+        line(chart, x, y, style, every or 1)
+
+    monkeypatch.setattr(Chart, "line", record)
+    return charts

@@ -3,8 +3,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-from imblearn.pipeline import Pipeline
-from imblearn.under_sampling import RandomUnderSampler
 from scipy import special, stats
 from sklearn import metrics
 from sklearn.compose import make_column_transformer
@@ -103,12 +101,13 @@ def test_points_are_compared_only_where_the_scale_does_not_matter():
         "kolmogorov",
     ]
     assert page.report.swaps["mean_change"].isna().all()
-    assert "on different scales" in page.text
+    assert "not known to share a scale" in page.text
     for y in Y, None:
-        with pytest.raises(ValueError, match="one threshold cannot serve both"):
+        with pytest.raises(ValueError, match="baseline cannot be read.*threshold=0.5 is beyond"):
             audit(PROBA, y=y, baseline=points, threshold=0.5)
-    with pytest.warns(FairnessWarning, match="run the other way"):
-        assert "run the other way" in audit(PROBA, y=Y, baseline=-points).found
+        for reversed_ in 1200 - points, OLD < 0.5, 1 - OLD:
+            with pytest.raises(ValueError, match="runs the other way.*Negate"):
+                audit(PROBA, y=y, baseline=reversed_)
 
 
 def test_logged_decisions_can_be_the_baseline():
@@ -213,8 +212,8 @@ def test_a_weak_regression_shares_the_scale_and_two_scorecards_do_not():
     weak = target.mean() + 0.01 * (target - target.mean())
     table = audit(target, y=target, baseline=weak).report.comparison.set_index("measure")
     assert table.loc["r2", "baseline"] == pytest.approx(metrics.r2_score(target, weak))
-    new, old = 600 + 40 * special.logit(PROBA), 750 + 90 * special.logit(OLD)
-    with pytest.raises(ValueError, match="one threshold cannot serve both"):
+    new, old = 600 + 40 * special.logit(PROBA), 605 + 42 * special.logit(OLD)
+    with pytest.raises(ValueError, match="nothing shows that one threshold serves"):
         audit(new, y=Y, baseline=old, threshold=620)
 
 
@@ -251,12 +250,16 @@ def test_a_level_is_traced_to_its_own_column_and_not_to_one_of_a_like_name():
     assert drivers.to_dict() == pytest.approx({"job": gaps[:2].sum(), "job_level": gaps[2]})
 
 
-def test_a_number_that_is_a_position_and_another_columns_label_is_doubted():
-    table, doubt = pd.DataFrame(X, columns=[1, 2, 3, 4]), "column 1 of X, which is read as a posi"
+def test_a_number_that_is_a_position_and_another_columns_label_is_refused():
+    table, doubt = (
+        pd.DataFrame(X, columns=[1, 2, 3, 4]),
+        "column 1 of X, which is one column's posi",
+    )
     for params in {"monotonic_cst": {1: 1}}, {"interaction_cst": [[0, 1]]}, {"offset": 1}:
-        with pytest.warns(FairnessWarning, match=doubt):
-            model = FairBoostingClassifier(0, **params, **BOOSTING).fit(table, Y)
-    page, raw = audit_model(model, X=table), model.decision_function(table)
+        with pytest.raises(ValueError, match=doubt):
+            FairBoostingClassifier(0, **params, **BOOSTING).fit(table, Y)
+    model = FairBoostingClassifier(0, offset=1, **BOOSTING).fit(X, Y)
+    page, raw = audit_model(model), model.decision_function(X)
     drivers = page.report.drivers.set_index("feature")["contribution"]
     assert drivers.sum() == pytest.approx(raw[F].mean() - raw[M].mean())
     assert drivers["x1"] == pytest.approx(X[F, 1].mean() - X[M, 1].mean())
@@ -317,10 +320,16 @@ def test_a_page_on_means_gives_their_units_and_speaks_of_no_selection():
     assert "impact ratio at each cut-off" not in text
 
 
-@pytest.mark.parametrize("step", ["passthrough", RandomUnderSampler(random_state=0)])
-def test_a_step_that_leaves_the_columns_alone_keeps_their_drivers(step):
+@pytest.mark.parametrize("resamples", [False, True])
+def test_a_step_that_leaves_the_columns_alone_keeps_their_drivers(resamples):
     table = TABLE[list("abcd")]
-    model = Pipeline([("step", step), ("linear", LogisticRegression())]).fit(table, Y)
+    imblearn = pytest.importorskip("imblearn")
+    step = (
+        imblearn.under_sampling.RandomUnderSampler(random_state=0) if resamples else "passthrough"
+    )
+    model = imblearn.pipeline.Pipeline([("step", step), ("linear", LogisticRegression())]).fit(
+        table, Y
+    )
     drivers = AuditReport.from_estimator(model, table, sensitive_features=SEX).drivers
     gaps = model[-1].coef_[0] * (X[F].mean(axis=0) - X[M].mean(axis=0))
     assert drivers["feature"].tolist() == list("abcd")
@@ -414,7 +423,7 @@ def test_periods_are_in_the_order_of_time_under_one_threshold(labels):
 def test_periods_that_cannot_be_read_are_named():
     with pytest.raises(ValueError, match="1,200 periods.*to_period"):
         audit(PROBA, period=pd.date_range("2026", periods=1200, freq="h"))
-    with pytest.warns(FairnessWarning, match="do not show their order"):
+    with pytest.raises(ValueError, match="do not show their order"):
         audit(PROBA, period=np.take(["01/02/2026", "02/01/2026", "03/01/2026"], MONTH))
 
 

@@ -74,9 +74,8 @@ def test_low_scores_as_favourable_with_weights(drawn):
     assert "weight of zero: 400 rows" in page.text
 
     scores, is_m = np.repeat(VALUE, weights), np.repeat(M, weights)
-    grid, cdf = drawn[0].lines[1].get_xydata().T
+    (_, (grid, cdf)), (_, (shares, ratios)) = drawn.values()
     np.testing.assert_allclose(cdf, (scores[is_m] <= grid[:, None]).mean(axis=1), atol=1e-12)
-    shares, ratios = drawn[1].lines[1].get_xydata().T
     selected = scores <= np.sort(scores)[np.rint(shares * len(scores)).astype(int) - 1, None]
     np.testing.assert_allclose(ratios, selected[:, is_m].mean(1) / selected[:, ~is_m].mean(1))
 
@@ -186,7 +185,6 @@ def test_estimated_missing_and_small_groups():
     assert "Read this with the list of what was left out" in page.found
 
 
-@pytest.mark.usefixtures("svg")
 def test_the_saved_page_is_self_contained_and_labels_stay_text(tmp_path):
     names = ["$5-$9", "<b>", "Māori", "_other", r"$\bad{$", "</td><script>", "&amp;"]
     groups = pd.Series(np.take(names, np.arange(1200) % 7), name="<i>")
@@ -218,10 +216,10 @@ def test_one_persons_figures_cannot_be_read_or_worked_out(pay, drawn):
     assert f"{f:.1%} of “f” are selected, against {m:.1%} of “m”" in page.found
     assert "has only 1 row where it is compared" in page.found
     assert "Very few rows for group 'alone'" in page.sections["Warnings"]
-    cdfs, ratios = drawn
-    assert len(cdfs.lines) == 3  # two groups and the cut-off
-    assert max(map(abs, cdfs.get_xlim())) < 10
-    np.testing.assert_array_equal(ratios.lines[1].get_ydata(), 1)
+    (chart, cdfs), (_, ratios) = drawn.items()
+    assert len(cdfs) == 2
+    assert max(-chart.x.low, chart.x.high) < 10
+    np.testing.assert_array_equal(ratios[1][1], 1)
 
 
 def test_curves_bins_and_the_report_itself_hold_no_rows(drawn):
@@ -229,9 +227,9 @@ def test_curves_bins_and_the_report_itself_hold_no_rows(drawn):
     median = np.sort(VALUE)[599]
     assert [f"y ≤ {median:.4g}"] in page.rows
     assert f"{median:.10g}" not in page.text
-    for line in drawn[0].lines:
-        assert len(line.get_xdata()) < 45
-        assert not np.isin(line.get_xdata(), PROBA).any()
+    for grid, _ in next(iter(drawn.values())):
+        assert len(grid) < 45
+        assert not np.isin(grid, PROBA).any()
     saved = pickle.dumps(page.report)
     assert not any(value.tobytes() in saved for value in [*PROBA, *VALUE])
 

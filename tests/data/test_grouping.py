@@ -511,28 +511,12 @@ def test_probabilities_with_few_distinct_rows_do_not_become_groups(columns, grou
         kolmogorov_unfairness(None, SCORE, sensitive_features=columns, grouping=grouping)
 
 
-def test_one_column_of_fractions_is_doubted_but_indicators_and_codes_are_not():
-    with pytest.warns(FairnessWarning, match="membership probabilities"):
+def test_one_column_of_fractions_is_refused_but_indicators_and_codes_are_not():
+    with pytest.raises(ValueError, match="membership probabilities"):
         kolmogorov_unfairness(None, SCORE, sensitive_features=KNOWN_FIRST[:, 1])
     expected = kolmogorov_unfairness(None, SCORE, sensitive_features=RACE)
     for columns in IS_RACE, 17.5 + 10 * RACE, np.c_[40 + RACE, np.full(N, 59)]:
         assert kolmogorov_unfairness(None, SCORE, sensitive_features=columns) == expected
-
-
-@pytest.mark.parametrize("argument", ["sensitive_features", "control_features"])
-@pytest.mark.parametrize(
-    ("label", "message"),
-    [
-        *((text, "may stand for a missing") for text in ["?", " ?", "N/A", "n/a", "NULL", b"?"]),
-        *((text, "differ only in") for text in ["é\u200b", "\ufeffé", "é\xa0", "e\u0301", "É"]),
-        *((text, "differ only in") for text in ["é\u034f", "é\u3164", "é\ufe00"]),
-    ],
-)
-def test_placeholders_and_lookalikes_are_named(argument, label, message):
-    labels = np.array(["é", "o", label], dtype=object)[JOB]
-    for column in labels, np.c_[labels, Y], pd.Series(list(zip(labels, Y, strict=True))):
-        with pytest.warns(FairnessWarning, match=f"{argument} .*{message}"):
-            kolmogorov_unfairness(None, SCORE, **{"sensitive_features": SEX, argument: column})
 
 
 def test_a_label_of_only_invisible_characters_is_missing():

@@ -229,17 +229,17 @@ def test_over_256_groups(entry):
 
 
 @everywhere
-def test_a_reset_index_is_matched_by_position_but_a_fold_of_resorted_rows_is_doubted(entry):
+def test_a_reset_index_is_matched_by_position_but_a_fold_of_resorted_rows_is_refused(entry):
     y = pd.Series(Y, index=np.arange(N)[::-1] * 2)
     np.testing.assert_array_equal(run(entry, y=y, groups=pd.Series(GROUP)), run(entry))
-    with pytest.warns(FairnessWarning, match="re-sorted"):
+    with pytest.raises(ValueError, match="re-sorted"):
         run(entry, y=y, groups=pd.Series(GROUP, index=np.arange(N) * 3))
 
 
 @everywhere
-def test_lookalike_labels(entry):
-    with pytest.warns(FairnessWarning, match="case, spaces.*'M '"):
-        run(entry, groups=np.where((NAMES == "m") & (X[:, 3] > 0), "M ", NAMES))
+def test_spellings_of_a_group_are_one_group(entry):
+    typed = np.where((NAMES == "m") & (X[:, 3] > 0.5), "M ", NAMES)
+    np.testing.assert_array_equal(run(entry, groups=typed), run(entry))
 
 
 @on_whole_samples
@@ -275,3 +275,9 @@ def test_a_resorted_series_inside_a_dict(entry):
 def test_a_non_numeric_column_is_named(entry, column):
     with pytest.raises(ValueError, match="non-numeric column.*'odd'.*encode"):
         run(entry, X=pd.DataFrame(X, columns=[*"abcd"]).assign(odd=column))
+
+
+@pytest.mark.parametrize("kind", [*ESTIMATORS, FairBoostingClassifier, FairBoostingRegressor])
+def test_a_chosen_penalty_needs_groups(kind):
+    with pytest.raises(ValueError, match="got no sensitive_features"):
+        kind(5).fit(X, Y)

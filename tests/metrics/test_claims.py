@@ -45,9 +45,9 @@ def test_columns_that_name_their_classes_are_read_by_name(y, names, container):
 
 
 @pytest.mark.parametrize("names", [["yes", "no"], ["default", "repaid"], ["p_1", "rest"]])
-def test_names_that_cannot_confirm_the_order_are_doubted(names):
+def test_names_that_cannot_confirm_the_order_are_refused(names):
     proba = pd.DataFrame(np.c_[PROBA, 1 - PROBA], columns=names)
-    with pytest.warns(FairnessWarning, match="do not each name a class"):
+    with pytest.raises(ValueError, match="do not each name a class"):
         ratio_unfairness(Y, proba, sensitive_features=GROUP, threshold=0.6)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,6 @@ import pytest
 from fairlearn import metrics as fairlearn
 from scipy import stats
 
-from fairipm import FairnessWarning
 from fairipm.metrics import (
     kernel_unfairness,
     kolmogorov_unfairness,
@@ -174,11 +174,11 @@ def test_multiclass_is_the_worst_class():
     assert kolmogorov_unfairness(y, proba, sensitive_features=GROUP) == max(by_class)
     rates = pd.crosstab(GROUP, hard, normalize="index")
     gap = pytest.approx((rates.max() - rates.min()).max())
-    assert kolmogorov_unfairness(y, hard, sensitive_features=GROUP) == gap
-    with pytest.warns(FairnessWarning, match="unordered classes"):
-        assert kolmogorov_unfairness(None, np.take([*"abc"], hard), sensitive_features=GROUP) == gap
-    with pytest.warns(FairnessWarning, match="target_type"):
-        kolmogorov_unfairness(None, hard, sensitive_features=GROUP)
+    for y_true, y_pred in (y, hard), (None, hard), (None, np.take([*"abc"], hard)):
+        measure = partial(kolmogorov_unfairness, y_true, y_pred, sensitive_features=GROUP)
+        assert measure(target_type="classification") == gap
+        with pytest.raises(ValueError, match="target_type"):
+            measure()
     risk = kolmogorov_unfairness(y, proba, sensitive_features=GROUP, criterion="risk_parity")
     assert risk == kolmogorov_unfairness(
         None, -np.log(proba[range(N), y]), sensitive_features=GROUP
@@ -236,16 +236,6 @@ def test_inside_fairlearns_metric_frame():
     )
     odds = kolmogorov_unfairness(LABEL, PROBA, sensitive_features=GROUP, criterion="equalized_odds")
     assert frame.group_max() == odds
-
-
-def test_whole_number_targets_are_never_guessed_at_silently():
-    grades = VALUE.round().clip(-7, 9)
-    expected = pytest.approx(worst(stats.wasserstein_distance, grades, np.ones(N)))
-    with pytest.warns(FairnessWarning, match="read as ordered scores"):
-        assert wasserstein_unfairness(grades, grades, sensitive_features=GROUP) == expected
-    stars = grades.clip(1, 5)
-    with pytest.warns(FairnessWarning, match="read as unordered classes"):
-        wasserstein_unfairness(stars, stars, sensitive_features=GROUP)
 
 
 @pytest.mark.parametrize("y_true", [None, LABEL])

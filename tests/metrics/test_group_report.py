@@ -158,7 +158,7 @@ def test_risk_parity_compares_losses_and_describes_scores():
     accuracy = pd.Series(Y == DECIDED).groupby(GROUP).mean()
     np.testing.assert_allclose(table["gap"], accuracy - accuracy["b"], atol=1e-12)
     np.testing.assert_allclose(table["mean_score"], pd.Series(DECIDED).groupby(GROUP).mean())
-    with pytest.warns(FairnessWarning, match="highest loss as the most favoured"):
+    with pytest.raises(ValueError, match="highest loss as the most favoured"):
         report(Y, DECIDED, criterion="risk_parity")
 
 

@@ -36,6 +36,7 @@ from fairipm.metrics import (
     group_report,
     kolmogorov_unfairness,
     make_fairness_scorer,
+    mean_unfairness,
     ratio_unfairness,
     total_variation_unfairness,
     unfairness_report,
@@ -75,11 +76,11 @@ def test_scores_of_another_type_are_refused(spell, y_true):
         kolmogorov_unfairness(y_pred if isinstance(y_true, str) else y_true, y_pred, **BY)
 
 
-def test_scores_inside_other_text_are_refused_and_few_texts_are_doubted():
-    with pytest.raises(ValueError, match="look like scores"):
+def test_scores_inside_other_text_are_refused_and_so_are_a_few_texts():
+    with pytest.raises(ValueError, match="could be scores"):
         kolmogorov_unfairness(None, [f"score of {k}" for k in PERCENT], **BY)
     for names in ["10%", "50%", "90%"], ["low", "medium", "high"]:
-        with pytest.warns(FairnessWarning, match="unordered classes"):
+        with pytest.raises(ValueError, match="target_type='classification'"):
             kolmogorov_unfairness(None, np.take(names, PERCENT // 34), **BY)
 
 
@@ -92,18 +93,23 @@ def test_fractions_are_numbers():
 def test_amounts_on_both_sides_keep_their_units(limits):
     amounts = np.take(limits, PERCENT * len(limits) // 101)
     expected = stats.wasserstein_distance(amounts[GROUP == 0], amounts[GROUP == 1])
-    with pytest.warns(FairnessWarning, match="read as ordered scores"):
-        assert wasserstein_unfairness(amounts, amounts, **BY) == pytest.approx(expected)
-    with pytest.warns(FairnessWarning, match="read as ordered scores"):
-        report = unfairness_report(amounts, amounts, n_resamples=5, **BY)
+    with pytest.raises(ValueError, match="target_type"):
+        wasserstein_unfairness(amounts, amounts, **BY)
+    report = unfairness_report(amounts, amounts, n_resamples=5, target_type="regression", **BY)
     assert report.loc["wasserstein", "value"] == pytest.approx(expected)
 
 
-def test_three_counts_are_doubted_where_their_spacing_matters():
-    counts = PERCENT // 34
-    with pytest.warns(FairnessWarning, match="read as unordered classes"):
-        wasserstein_unfairness(counts, counts, **BY)
-    assert kolmogorov_unfairness(counts, counts, **BY) >= ks(counts) - 1e-12
+@pytest.mark.parametrize("metric", [mean_unfairness, kolmogorov_unfairness, group_report])
+@pytest.mark.parametrize("n_grades", [3, 7, 15])
+def test_grades_on_both_sides_are_not_guessed_at(metric, n_grades):
+    grades = 1 + PERCENT * n_grades // 101
+    with pytest.raises(ValueError, match="unordered classes, or ordered.*target_type"):
+        metric(grades, grades, **BY)
+    gap = grades[GROUP == 1].mean() - grades[GROUP == 0].mean()
+    assert mean_unfairness(grades, grades, target_type="regression", **BY) == pytest.approx(gap)
+    rates = pd.Series(grades >= 2).groupby(GROUP).mean()  # only scores can have a cut-off
+    actual = ratio_unfairness(grades, grades, threshold=2, **BY)
+    assert actual == pytest.approx(1 - rates.min() / rates.max())
 
 
 BANDS = ["low", "fair", "good", "high", "best"]
@@ -127,7 +133,7 @@ def test_every_ordered_container_keeps_its_order(bands):
 
 
 def test_ordered_bands_that_are_also_the_classes_or_are_amounts():
-    with pytest.warns(FairnessWarning, match="order is ignored"):
+    with pytest.raises(ValueError, match="whether their order counts"):
         kolmogorov_unfairness(ORDERED, ORDERED, **BY)
     actual = kolmogorov_unfairness(ORDERED, ORDERED, target_type="regression", **BY)
     assert actual == pytest.approx(ks(RANKS))
@@ -157,10 +163,10 @@ OPPORTUNITY = {"criterion": "equal_opportunity"}
         lambda **p: FairBoostingClassifier(**OPPORTUNITY, **QUICK, **p).fit(X, WORDS, **BY),
     ],
 )
-def test_a_positive_class_that_is_only_guessed_is_named(call):
-    with pytest.warns(FairnessWarning, match="'denied' is taken as the positive"):
+def test_a_positive_class_is_never_guessed(call):
+    with pytest.raises(ValueError, match="pos_label must name the positive class"):
         call()
-    call(pos_label="approved")  # and without a warning, which would be an error here
+    call(pos_label="approved")
 
 
 def test_no_warning_where_the_positive_class_does_not_matter():
@@ -188,7 +194,7 @@ def test_a_threshold_tuner_hides_pos_label_so_the_scorer_must_have_it():
     model = FairClassifier(0, pos_label=0, **QUICK).fit(X, Y)
     options = {"cv": "prefit", "refit": False, "thresholds": np.array([0.4, 0.6])}
     tuner = TunedThresholdClassifierCV(model, **options)
-    with pytest.warns(FairnessWarning, match="hides the estimator's pos_label"):
+    with pytest.raises(ValueError, match="hides the estimator's pos_label"):
         tuner.set_params(scoring=make_fairness_scorer(**OPPORTUNITY)).fit(X, Y, **BY)
     tuner.set_params(scoring=make_fairness_scorer(pos_label=0, **OPPORTUNITY)).fit(X, Y, **BY)
     assert -tuner.best_score_ == pytest.approx(ks(tuner.predict(X), Y == 0))

@@ -154,7 +154,7 @@ def test_only_a_rate_below_the_references_counts():
     [
         (np.zeros(600), {}),
         (np.ones(600), {"favorable": "low"}),
-        (SCORE, {"threshold": 99}),
+        (SCORE.clip(0, 0.9), {"threshold": 0.99}),
         (SCORE, {"threshold": SCORE.min(), "favorable": "low"}),
         (DECIDED, {"sample_weight": 1 - DECIDED}),
         (DECIDED * (1 - Y), {"criterion": "equal_opportunity"}),
@@ -169,7 +169,7 @@ def test_nobody_selected_is_an_error(y_pred, options):
 @pytest.mark.parametrize(
     ("y_pred", "options", "message"),
     [
-        (SCORE, {"threshold": -99}, "Everybody is selected"),
+        (SCORE, {"threshold": SCORE.min()}, "Everybody is selected"),
         (np.maximum(SCORE, 0), {"selection_rate": 0.2, "favorable": "low"}, "Many rows share"),
         (
             DECIDED * Y,

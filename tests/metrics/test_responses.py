@@ -8,7 +8,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
-from fairipm import FairClassifier, FairnessWarning, FairRegressor, FairSearchCV
+from fairipm import FairClassifier, FairRegressor, FairSearchCV
 from fairipm.audit import AuditReport
 from fairipm.metrics import make_fairness_scorer, ratio_unfairness
 from tests.helpers import toy
@@ -34,10 +34,10 @@ def test_column_names_say_which_class_is_positive_without_y_true(names, pos_labe
     assert actual == pytest.approx(1 - low / high)
 
 
-def test_a_column_that_is_only_guessed_to_be_positive_is_named():
+def test_a_column_that_is_only_guessed_to_be_positive_is_refused():
     p = stats.norm.cdf(VALUE)
     frame = pd.DataFrame({"p_repaid": p, "p_default": 1 - p})
-    with pytest.warns(FairnessWarning, match="p_repaid"):
+    with pytest.raises(ValueError, match="p_repaid"):
         ratio_unfairness(None, frame, sensitive_features=GROUP, threshold=0.5)
 
 

@@ -232,14 +232,14 @@ def test_a_group_just_over_min_size_is_trained_on_in_every_fold():
     assert search.best_estimator_.grouping == model.grouping
 
 
-def test_controls_that_only_the_metric_has_get_a_warning():
+def test_controls_that_only_the_metric_has_reach_the_training():
     X, y, _, group = toy(1000)
     X[:, 3] = X[:, 3] > 0
     metric = make_fairness_scorer(control_columns=3)
-    search = FairSearchCV(FairRegressor(**LINEAR), max_unfairness=0.9, metric=metric, cv=2)
-    with pytest.warns(FairnessWarning, match="trains without them"):
-        search.fit(X, y, sensitive_features=group)
-    search.fit(X, y, sensitive_features=group, control_features=X[:, 3])
+    options = {"max_unfairness": 0.9, "metric": metric, "fairness_weights": [3], "cv": 2}
+    search = FairSearchCV(FairRegressor(**LINEAR), **options)
+    expected = search.fit(X, y, sensitive_features=group, control_features=X[:, 3]).predict(X)
+    np.testing.assert_array_equal(search.fit(X, y, sensitive_features=group).predict(X), expected)
 
 
 def test_a_search_stops_at_the_noise_floor():

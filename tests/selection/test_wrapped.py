@@ -1,13 +1,12 @@
 """The path, the search and the scorers follow other libraries' rules."""
 
 import inspect
+import warnings
 
 import numpy as np
 import pytest
 from fairlearn.metrics import demographic_parity_difference
 from fairlearn.postprocessing import ThresholdOptimizer
-from imblearn.over_sampling import RandomOverSampler
-from imblearn.pipeline import make_pipeline as make_imbalanced_pipeline
 from sklearn.base import BaseEstimator, clone
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.linear_model import LogisticRegression
@@ -118,7 +117,9 @@ def test_a_scorer_can_decline_weights(wish):
 
 @both_routes
 def test_a_sampler_is_refused_by_name(route):
-    pipeline = make_imbalanced_pipeline(RandomOverSampler(), FairClassifier(**QUICK))
+    imblearn = pytest.importorskip("imblearn")
+    sampler = imblearn.over_sampling.RandomOverSampler()
+    pipeline = imblearn.pipeline.make_pipeline(sampler, FairClassifier(**QUICK))
     with pytest.raises(ValueError, match="'randomoversampler' resamples.*sample_weight"):
         route(pipeline, Y)
 
@@ -160,6 +161,34 @@ def test_a_monitor_takes_a_fairness_scorer(kind, either_routing):
     assert kolmogorov_scorer(model, X, VALUE, **BY) in logged
     with pytest.raises(ValueError, match="got no sensitive_features"):
         kolmogorov_scorer(model, X, VALUE)
+
+
+def test_a_search_with_callbacks_and_weights(either_routing):
+    sizes = []
+    watcher = monitor(lambda model, X, y, **weights: sizes.append(len(y)) or {})
+    model = FairRegressor(max_iter=2).set_callbacks(watcher)
+    search = FairSearchCV(model, max_unfairness=0.9, fairness_weights=[0], cv=2)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*does not support sample_weight")
+        search.fit(X, VALUE, sample_weight=1 + np.arange(len(X)) % 3, **BY)
+    assert len(sizes) == 3 * 3
+
+
+@pytest.mark.usefixtures("routing")
+def test_groups_reach_a_step_that_asks_for_them():
+    seen = []
+
+    class Step(StandardScaler):
+        def fit(self, X, y=None, groups=None):
+            seen.append((X[:, 0], groups))
+            return super().fit(X)
+
+    pipeline = make_pipeline(Step().set_fit_request(groups=True), FairRegressor(**QUICK))
+    search = FairSearchCV(pipeline, max_unfairness=0.9, fairness_weights=[0], cv=2)
+    search.fit(X, VALUE, groups=X[:, 0].round(1), **BY)
+    assert len(seen) == 3
+    for column, groups in seen:
+        np.testing.assert_array_equal(groups, column.round(1))
 
 
 def test_a_predict_that_needs_the_groups_gets_them(either_routing):

@@ -409,9 +409,9 @@ def test_bad_columns_are_named(column, value, message):
 
 
 @pytest.mark.parametrize("values", [["1,200", "950", "13,000"], [1.5, 2, "?"], ["3", "4.5", "?"]])
-def test_numbers_held_as_text_get_a_warning(values):
+def test_numbers_held_as_text_are_refused(values):
     X, y = pd.DataFrame({"income": values * 30}), np.arange(90) % 2
-    with pytest.warns(FairnessWarning, match="'income' of X holds mostly numbers"):
+    with pytest.raises(ValueError, match="'income' of X holds mostly numbers"):
         make("binary", 0).fit(X, y)
     make("binary", 0).fit(X.astype("category"), y)
 
@@ -601,5 +601,5 @@ def test_adult_from_raw_columns(data_folder):
 def test_a_column_of_mostly_unseen_categories_gets_a_warning():
     X, y, group = table()
     model, job = fit(make(), X, y, group), X.columns[1]
-    with pytest.warns(FairnessWarning, match="never saw, such as 'SMITH|'CLERK|'NURSE"):
-        model.predict(X.assign(**{job: X[job].str.upper()}))
+    with pytest.warns(FairnessWarning, match="never saw, such as 'a smith|'a clerk|'a nurse"):
+        model.predict(X.assign(**{job: "a " + X[job]}))

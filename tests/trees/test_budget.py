@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -17,6 +18,7 @@ from fairipm import (
 )
 from fairipm.metrics import make_fairness_scorer
 from fairipm.plot import FrontierDisplay
+from tests.helpers import toy
 
 
 def population(n, seed):
@@ -247,3 +249,30 @@ def test_a_search_tightens_the_budget_until_it_holds_on_new_rows(level):
     assert -metric(search, NEW["X"], sensitive_features=NEW["sex"]) < (0.2 if level else 0.23)
     legend = FrontierDisplay.from_estimator(search).ax_.get_legend()
     assert {"Ordinary model", "Budget, 0.2", "Chosen"} <= {text.get_text() for text in legend.texts}
+
+
+@pytest.mark.filterwarnings("ignore:The training rows do not meet")
+@pytest.mark.parametrize("seed", range(4))
+def test_the_reported_unfairness_is_the_boosters_when_rounds_find_no_split(seed):
+    rng = np.random.default_rng(seed)
+    group = rng.integers(2, size=1500)
+    X = rng.normal(size=(1500, 3)) + np.outer(group, [0.8, 0.3, 0])
+    y = X.sum(axis=1) + rng.logistic(size=1500) > 0
+    model = FairBoostingClassifier(max_unfairness=0.08, monotonic_cst=[1, 1, 1], random_state=0)
+    scores = model.fit(X, y, sensitive_features=group).predict_proba(X)[:, 1]
+    expected = stats.ks_2samp(scores[group == 0], scores[group == 1]).statistic
+    assert model.training_unfairness_ == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"max_unfairness": 5}, "For 5%, pass 0.05"),
+        ({"max_unfairness": 5, "metric": "mean"}, "For 5%, pass 0.05"),
+        ({"max_unfairness": 0.2, "metric": make_fairness_scorer("ratio", threshold=50)}, "0.5 for"),
+    ],
+)
+def test_percents_are_not_taken_for_fractions(params, message):
+    X, _, y, group = toy()
+    with pytest.raises(ValueError, match=message):
+        FairBoostingClassifier(**params).fit(X, y, sensitive_features=group)

@@ -19,6 +19,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.metrics import roc_auc_score
 
 from fairipm import FairBoostingClassifier, FairBoostingRegressor, FairnessWarning, FairSearchCV
+from fairipm._trees import backend
 
 RNG = np.random.default_rng(0)
 AGE, DEBT = RNG.uniform(18, 80, 1000), RNG.uniform(0, 1, 1000)
@@ -212,3 +213,12 @@ def test_a_postcodes_trees_are_plain_and_keep_their_constraints():
     codes = [*X["postcode"].unique(), "new"]
     effects = model.predict(pd.DataFrame({"x": 0.0, "postcode": codes, "z": 1.0}))
     assert np.quantile(effects, 0.2) < effects[-1] < np.quantile(effects, 0.8)
+
+
+def test_a_nan_that_lightgbms_sample_of_rows_misses_is_not_read_as_zero(monkeypatch):
+    monkeypatch.setitem(backend._ALWAYS, "bin_construct_sample_cnt", 200)
+    x = np.random.default_rng(0).uniform(0, 10, (20_000, 1))
+    y = x[:, 0] > 1
+    x[12_345] = np.nan
+    model = FairBoostingClassifier(0, max_iter=20).fit(x, y)
+    assert model.predict([[np.nan], [0.0], [5.0]]).tolist() == [True, False, True]

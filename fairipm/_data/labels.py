@@ -1,0 +1,129 @@
+"""When two labels are one, and when a label stands for nothing. All readers of labels ask here."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+# What a missing value turns into when it is cast to text. "Nan" and "NAT" are also names.
+_MISSING_AS_TEXT = {"nan", "NaN", "<NA>", "NaT"}
+# What people and other programs write for one, and could be nobody's name.
+_MISSING_MARKS = {"", "?", "--", ".", "n/a", "n.a.", "#n/a", "null", "\\n"}
+# Unicode files these under letters, marks and symbols, but they show as nothing.
+_BLANKS = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0"
+    "\U000e0100-\U000e01ef]"
+)
+
+
+class Labelled(NamedTuple):
+    codes: np.ndarray  # a row's position in `labels`, or -1 if its label is missing
+    labels: list[Any]
+    merged: tuple[tuple[Any, Any], ...] = ()  # each rarer spelling, and the label that took it
+    columns: tuple[str, ...] = ()  # the names of those of its columns that have one
+
+
+def spelling(label: Any) -> Any:
+    """Return what is left of a label without its type, case, outer spaces and invisible marks."""
+    if isinstance(label, tuple):
+        return tuple(map(spelling, label))
+    if isinstance(label, float) and label.is_integer():
+        label = int(label)
+    text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
+    if not (text.isascii() and text.isprintable()):
+        text = " ".join(unicodedata.normalize("NFKC", _BLANKS.sub("", text)).split())
+        text = "".join(c for c in text if not unicodedata.category(c).startswith("C"))
+    return " ".join(text.split()).casefold()
+
+
+def is_missing(label: Any) -> bool:
+    if isinstance(label, tuple):
+        return any(map(is_missing, label))
+    if isinstance(label, str | bytes):
+        return label.strip() in _MISSING_AS_TEXT or spelling(label) in _MISSING_MARKS
+    return bool(pd.isna(label))
+
+
+def read_labels(column: Any) -> Labelled:
+    """Encode a column, in the order of appearance. A label keeps its commonest spelling."""
+    codes, uniques = pd.factorize(column)
+    found = pd.Index(uniques, tupleize_cols=False).tolist()
+    if uniques.dtype.kind in "biufmM":
+        return Labelled(codes, found)
+    counts = np.bincount(codes + 1, minlength=len(found) + 1)[1:]
+    variants: dict[Any, list[int]] = {}
+    for code, label in enumerate(found):
+        if not is_missing(label):
+            variants.setdefault(spelling(label), []).append(code)
+    new_codes, labels, merged = np.full(len(found) + 1, -1), list[Any](), []
+    for own in variants.values():
+        kept, *rarer = sorted(
+            own, key=lambda code: (-counts[code], len(str(found[code])), str(found[code]))
+        )
+        new_codes[own] = len(labels)
+        labels.append(found[kept])
+        merged += [(found[code], found[kept]) for code in rarer]
+    return Labelled(new_codes[codes], labels, tuple(merged))
+
+
+def respelled(values: np.ndarray) -> np.ndarray:
+    """Return a column of text with one spelling for each label, and None for what is missing."""
+    codes, labels, merged, _ = read_labels(values)
+    if not merged and (codes >= 0).all():
+        return values
+    return np.fromiter([*labels, None], dtype=object)[codes]
+
+
+def positions_among(labels: Sequence[Any], known: Sequence[Any]) -> np.ndarray:
+    """Find each label among the known ones, however it is spelled, or give it -1."""
+    exact = {label: position for position, label in enumerate(known)}
+    if all(label in exact for label in labels):
+        return np.array([exact[label] for label in labels], dtype=int)
+    alike = {spelling(label): position for position, label in enumerate(known)}
+    return np.array([exact.get(x, alike.get(spelling(x), -1)) for x in labels], dtype=int)
+
+
+def absent_from(labels: Sequence[Any], known: Sequence[Any]) -> list[Any]:
+    """Return those of the labels that are not among the known ones."""
+    return list(compress(labels, positions_among(labels, known) < 0))
+
+
+def spelled_as(values: np.ndarray, known: Sequence[Any]) -> np.ndarray:
+    """Give a column the spellings of the known labels, such as a model's classes."""
+    codes, labels, *_ = read_labels(values)
+    positions = positions_among(labels, known)
+    new = [own if k < 0 else known[k] for own, k in zip(labels, positions, strict=True)]
+    return values if new == labels else pd.Series(new).to_numpy()[codes]
+
+
+def plain(label: Any) -> Any:
+    """Reduce a label to built-in types, so that a saved model needs no pandas object."""
+    if isinstance(label, tuple):
+        return tuple(map(plain, label))
+    if isinstance(label, np.generic):
+        label = label.item()
+    return label if type(label) in (str, int, float, bool) else str(label)
+
+
+def sorted_order(values: Sequence[Any]) -> list[int]:
+    """Return the positions that sort the values, even if their types are mixed."""
+    try:
+        return sorted(range(len(values)), key=values.__getitem__)
+    except TypeError:
+        return sorted(range(len(values)), key=lambda index: repr(plain(values[index])))
+
+
+def label_array(labels: Sequence[Any]) -> np.ndarray:
+    """Return the labels as a flat array, even if they are tuples or of mixed types."""
+    if len({type(label) for label in labels}) == 1 and not isinstance(labels[0], tuple):
+        return np.array(labels)
+    return np.fromiter(labels, dtype=object, count=len(labels))
+
+
+def label_text(label: Any) -> str:
+    """Return a label as a reader should see it."""
+    return ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
