@@ -14,6 +14,7 @@ plugins:
         python:
           options:
             docstring_style: numpy
+            force_inspection: true
             docstring_options: {warn_missing_types: false}
             docstring_section_style: list
             heading_level: 3

@@ -10,14 +10,13 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.measure import timed
 from fairipm import FairBoostingClassifier, Grouping
-from fairipm._data.metadata import Metadata
+from fairipm._data.problem import Metadata
+from fairipm._measure.comparison import compare
+from fairipm._measure.statistics import unfairness
 from fairipm.audit import AuditReport
 from fairipm.metrics import group_report, make_fairness_scorer
-from fairipm.metrics._comparison import compare
 from fairipm.metrics._limits import limits, verdict
-from fairipm.metrics._registry import measure_of, unfairness
 from fairipm.metrics._resampling import Resampling
-from fairipm.metrics._specification import resolve
 
 TIMES_LARGER = 500  # than a sample, is the population that stands for the truth
 
@@ -77,12 +76,12 @@ def verdict_rates(case, n_trials, n_periods=1):
     """Set the budget to the truth, where either verdict is wrong by the slightest margin."""
     rng, truth = np.random.default_rng(0), case.truth
     if truth is None:
-        truth = unfairness(None, *sample(case, rng, TIMES_LARGER), resolve(case.metric.settings))
-    specification = resolve(case.metric.settings, {"max_unfairness": truth})
-    needs, words, covered = measure_of(specification).needs, [], []
+        truth = unfairness(compare(None, *sample(case, rng, TIMES_LARGER), case.metric.rule)).item()
+    rule = case.metric.rule.but(max_unfairness=truth)
+    words, covered = [], []
     for trial in range(n_trials * n_periods):
-        comparison = compare(None, *sample(case, rng), specification, needs)
-        estimate = limits(comparison, specification, Resampling.of(200, 0.95, trial), n_periods)
+        comparison = compare(None, *sample(case, rng), rule)
+        estimate = limits(comparison, Resampling(200, 0.95, trial), n_periods)
         words.append(verdict(estimate, truth))
         covered.append(estimate.low <= truth <= estimate.high)
     words = np.reshape(words, (n_trials, n_periods))
@@ -135,9 +134,9 @@ def with_rounding(parts, scores):
 def change_coverage(case, n_trials):
     rng = np.random.default_rng(0)
     _, y, group, old, new, _ = two_models(case, rng, TIMES_LARGER)
-    metadata, specification = Metadata(sensitive_features=group), resolve(case.metric.settings)
+    metadata, rule = Metadata(sensitive_features=group), case.metric.rule
     before, after = (
-        unfairness(None, scores, metadata, specification) if weights[1] else 0
+        unfairness(compare(None, scores, metadata, rule)).item() if weights[1] else 0
         for scores, weights in [(old, case.old), (new, case.new)]
     )
     truths = {
@@ -154,7 +153,7 @@ def change_coverage(case, n_trials):
             new,
             sensitive_features=group,
             sample_weight=weights,
-            grouping=Grouping(reference=0) if specification.metric != "ratio" else None,
+            grouping=Grouping(reference=0) if rule.metric != "ratio" else None,
             metric=case.metric,
             baseline=old,
             contributions=with_rounding(X * case.new, new),

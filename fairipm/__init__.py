@@ -3,16 +3,15 @@
 from importlib import import_module
 from types import ModuleType
 
-from fairipm import datasets, metrics
 from fairipm._boosting import FairBoostingClassifier, FairBoostingRegressor
 from fairipm._budget import best_within_budget
 from fairipm._classifier import FairClassifier
+from fairipm._core.warnings import FairnessWarning
 from fairipm._grouping import Grouping
 from fairipm._regressor import FairRegressor
 from fairipm._search import FairSearchCV
 from fairipm._selection.path import fairness_path
 from fairipm._tree_bins import TreeBinEncoder
-from fairipm._warnings import FairnessWarning
 
 __version__ = "0.3.0"
 

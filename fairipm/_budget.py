@@ -1,12 +1,14 @@
 """The rule that picks the best model within a fairness budget."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from fairipm._core.warnings import held_warnings, warn
 from fairipm._data.checks import check_number
-from fairipm._warnings import warn
+from fairipm._migrations import OnceText
 
 
 def check_any_usable(scores: np.ndarray, unfairness: np.ndarray) -> np.ndarray:
@@ -53,7 +55,8 @@ def frontier(
     return scores, -negated
 
 
-class BudgetRule:
+@dataclass(eq=False, repr=False)
+class BudgetRule(OnceText):
     """A `refit` callable that equals the score's name, by which a search's `score` looks it up.
 
     It is no `str`, because skops would save it as one, and a reloaded search would have no budget.
@@ -62,12 +65,6 @@ class BudgetRule:
     score: str
     unfairness: str
     max_unfairness: float
-
-    # Format 1 pickled the score as the argument of `__new__`, and only the rest as attributes.
-    def __new__(cls, score: str = "", unfairness: str = "", max_unfairness: float = 0.0) -> Self:
-        rule = super().__new__(cls)
-        rule.score, rule.unfairness, rule.max_unfairness = score, unfairness, max_unfairness
-        return rule
 
     def __eq__(self, other: object) -> bool:
         return vars(self) == vars(other) if isinstance(other, BudgetRule) else self.score == other
@@ -84,6 +81,11 @@ class BudgetRule:
     def __call__(self, cv_results: dict[str, Any]) -> int:
         scores, unfairness = frontier(cv_results, self.score, self.unfairness)
         usable = check_any_usable(scores, unfairness)
+        if unfairness[usable].max() <= 1 < self.max_unfairness:
+            raise ValueError(
+                f"max_unfairness={self.max_unfairness!r} limits nothing, because no candidate's "
+                "unfairness is over 1. For 5%, pass 0.05."
+            )
         limit, fairest = self.max_unfairness, int(np.where(usable, unfairness, np.inf).argmin())
         if unfairness[fairest] > limit:
             limit = unfairness[fairest] + self._standard_error(cv_results, fairest)
@@ -111,6 +113,15 @@ class BudgetRule:
             f"best_within_budget(score={self.score!r}, unfairness={self.unfairness!r}, "
             f"max_unfairness={self.max_unfairness!r})"
         )
+
+
+def budget_refit_of(search: Any) -> BudgetRule | None:
+    """`refit` may have been replaced since the fit, which shows if it would now choose another."""
+    own = getattr(search, "__dict__", {})
+    if not isinstance(own.get("refit"), BudgetRule) or "best_index_" not in own:
+        return None
+    with held_warnings():
+        return search.refit if search.refit(search.cv_results_) == search.best_index_ else None
 
 
 def best_within_budget(*, score: str, unfairness: str, max_unfairness: float) -> BudgetRule:

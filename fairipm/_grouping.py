@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fairipm._data.checks import check_number, check_option
-from fairipm._data.frames import as_mapping
+from fairipm._data.checks import as_mapping, check_number, check_option
+from fairipm._migrations import unpacked_grouping
 
 _Source = Hashable | Sequence[Hashable] | Mapping[Hashable, Hashable]
 MAX_ATTRIBUTES = 64
@@ -89,7 +89,7 @@ class Grouping:
         return {"packed": _packed(vars(self))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_unpacked(state["packed"]) if "packed" in state else state)
+        vars(self).update(unpacked_grouping(state) or _unpacked(state["packed"]))
 
     def __hash__(self) -> int:
         return hash((self.missing, self.min_size, self.over_controls, self.proxy))
@@ -110,8 +110,9 @@ def check_grouping(grouping: object) -> Grouping:
     return grouping or Grouping()
 
 
-def for_part(grouping: Grouping, n_all_rows: int | None) -> Grouping:
+def for_subset(grouping: Grouping | None, n_all_rows: int | None) -> Grouping:
     """Turn a `min_size` in rows into a share, so that some of the rows set the same cells aside."""
+    grouping = check_grouping(grouping)
     if n_all_rows is None or grouping.min_size < 1:
         return grouping
     return replace(grouping, min_size=min(grouping.min_size / n_all_rows, 0.999))

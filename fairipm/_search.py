@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from copy import deepcopy
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -15,30 +14,35 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
+from fairipm._core import Auto, Budget, Columns, MatrixLike, Seed
+from fairipm._core.docs import documented
+from fairipm._core.estimator import FairEstimator, swept_parameter
+from fairipm._core.sklearn import declined, fit_mark, last_step, transformed
+from fairipm._core.state import (
+    VersionedEstimator,
+    fitted_parameters,
+    remember_parameters,
+    unchanged_on_failure,
+)
+from fairipm._core.warnings import held_warnings, warn
 from fairipm._data.checks import as_classes, check_share, make_rng
-from fairipm._data.metadata import Metadata, drop_weightless
-from fairipm._progress import progress_bar
+from fairipm._data.problem import Metadata, drop_weightless
+from fairipm._measure.binding import bind, rule_of_estimator
+from fairipm._measure.rule import MetricLike, Rule
+from fairipm._selection.candidates import Evaluator, OwnEvaluator
 from fairipm._selection.certificate import Certifier
-from fairipm._selection.evaluator import Evaluator, OwnEvaluator
-from fairipm._selection.path import resolve_fairness_weights
-from fairipm._selection.pipelines import fair_step, last_step, parameter_name, transformed
-from fairipm._selection.results import record
-from fairipm._selection.scoring import Scoring, score
-from fairipm._selection.search import Search
-from fairipm._selection.splits import Data, for_counted_rows, runs_forward
-from fairipm._state import VersionedEstimator, remember_parameters, unchanged_on_failure
-from fairipm._types import Auto, Budget, Columns, MatrixLike, Seed
-from fairipm._warnings import held_warnings, warn
-from fairipm._wrappers import declined
-from fairipm.metrics._responses import describe
-from fairipm.metrics._scorers import FairnessScorer, MetricLike, metric_settings, model_settings
-from fairipm.metrics._specification import Specification, resolve
+from fairipm._selection.folds import Data, Scoring, for_counted_rows, runs_forward, score
+from fairipm._selection.path import fair_step, parameter_name, resolve_fairness_weights
+from fairipm._selection.search import Search, record
+from fairipm._train import progress_bar
+from fairipm.metrics._scorers import FairnessScorer
 
 
 def _estimator_has(name: str) -> Callable[[Any], bool]:
     return lambda search: hasattr(getattr(search, "best_estimator_", search.estimator), name)
 
 
+@dataclass(eq=False, repr=False)
 class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
     """Find the best model whose unfairness is within a budget.
 
@@ -57,7 +61,7 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
     estimator : fair estimator, or a pipeline or TransformedTargetRegressor that ends in one
     max_unfairness : float, dict or None, default=None
         The budget, above 0, or `{attribute: budget}` for every attribute of the grouping. By
-        default it is the estimator's.
+        default it is the estimator's. An attribute whose budget is infinite is left free.
     metric : str, fairness scorer, function or None, default=None
         A metric as in `make_fairness_scorer`, or a scorer from it, whose `criterion`, `grouping`
         and columns then decide what is measured. By default it is the estimator's, or else
@@ -145,38 +149,20 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
     __metadata_request__fit = {"sensitive_features": True, "control_features": True, "groups": True}
     __metadata_request__score = {"sensitive_features": True, "control_features": True}
 
-    best_estimator_: Any
-    fit_warnings_: list[str]
-    _certified: bool
-    _searched_as: dict[str, Any]
+    estimator: BaseEstimator
+    _: KW_ONLY
+    max_unfairness: Budget | None = None
+    metric: MetricLike | None = None
+    fairness_weights: Auto | int | Sequence[float] = "auto"
+    scoring: Scoring = None
+    cv: int | BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]] | None = 5
+    confidence_level: float | None = None
+    certify_size: float = 0.25
+    n_jobs: int | None = None
+    random_state: Seed = None
+    verbose: bool = False
 
-    def __init__(
-        self,
-        estimator: BaseEstimator,
-        *,
-        max_unfairness: Budget | None = None,
-        metric: MetricLike | None = None,
-        fairness_weights: Auto | int | Sequence[float] = "auto",
-        scoring: Scoring = None,
-        cv: int | BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]] | None = 5,
-        confidence_level: float | None = None,
-        certify_size: float = 0.25,
-        n_jobs: int | None = None,
-        random_state: Seed = None,
-        verbose: bool = False,
-    ) -> None:
-        self.estimator = estimator
-        self.max_unfairness = max_unfairness
-        self.metric = metric
-        self.fairness_weights = fairness_weights
-        self.scoring = scoring
-        self.cv = cv
-        self.confidence_level = confidence_level
-        self.certify_size = certify_size
-        self.n_jobs = n_jobs
-        self.random_state = random_state
-        self.verbose = verbose
-
+    @documented(FairEstimator.fit)
     def fit(
         self,
         X: MatrixLike,
@@ -191,8 +177,6 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
 
         Parameters
         ----------
-        X, y, sensitive_features, control_features
-            As in the estimator's `fit`.
         sample_weight : array of shape (n_samples,), default=None
             Weighs training, the score and the unfairness.
         groups : array of shape (n_samples,), default=None
@@ -203,11 +187,7 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         -------
         self
         """
-        metadata = Metadata(
-            sensitive_features=sensitive_features,
-            control_features=control_features,
-            sample_weight=sample_weight,
-        )
+        metadata = Metadata(sensitive_features, control_features, sample_weight)
         with unchanged_on_failure(self):
             with held_warnings() as messages:
                 data = Data.checked(X, y, metadata, groups)
@@ -215,51 +195,43 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
                 search = self._set_up(data, cv)
                 with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
                     chosen = search.run(tick)
-                name = parameter_name(self.estimator, search.proposer.parameter)
+                name = parameter_name(self.estimator, search.parameter)
                 self.__dict__.update(record(search, chosen, name))
-            specification = search.candidates.evaluator.specification
-            self._searched_as = {
-                "specification": deepcopy(vars(specification)),
-                "scoring": self.scoring,
-                "fit_mark": fit_mark(self.best_estimator_),
-            }
             remember_parameters(self)
-            vars(self)["_parameters"]["estimator"] = clone(self.estimator)
             self.fit_metadata_, self.fit_warnings_ = list(metadata.given()), messages
             warn(*messages)
         return self
 
-    def __fair_search__(self) -> tuple[Specification, Scoring]:
-        """Return what the fit measured and maximised, whatever the parameters have become since."""
-        check_is_fitted(self, "best_estimator_")
-        return Specification(**self._searched_as["specification"]), self._searched_as["scoring"]
-
     @property
     def certified_(self) -> bool:
         """Whether the budget is certified for `best_estimator_`, as that now is."""
-        return not was_refitted(self) and self._certified
+        return not was_refitted(self) and vars(self)["_certified"]
 
-    def _specify(self, classes: np.ndarray | None) -> Specification:
+    def _bound_rule(self, classes: np.ndarray | None) -> Rule:
         estimator = clone(self.estimator)  # which may have been fitted with other parameters
-        inherited = [describe(estimator, classes), *model_settings(estimator)]
-        own = metric_settings(self.metric) | {"max_unfairness": self.max_unfairness}
-        specification = resolve(*inherited, own)
-        if getattr(fair_step(estimator), "max_unfairness", None) is not None:
-            trained = resolve(*inherited, {"max_unfairness": self.max_unfairness})
-            if specification != trained or not _is_auto(self.fairness_weights):
+        budget, fair = Rule.of(max_unfairness=self.max_unfairness), fair_step(estimator)
+        rule = bind(estimator, budget, Rule.of_metric(self.metric), classes=classes)
+        if swept_parameter(fair) == "max_unfairness":
+            if rule_of_estimator(fair).depends_on_scale and last_step(estimator) is not fair:
+                raise ValueError(
+                    "The estimator's budget is in the units of the transformed target, but the "
+                    "search would measure in those of y. Fit y itself, as with loss='gamma', or "
+                    "give the budget and the metric to the search alone."
+                )
+            trained = bind(estimator, budget, classes=classes)
+            if rule != trained or not _is_auto(self.fairness_weights):
                 raise ValueError(
                     "The estimator has a budget, so the search takes its metric and varies that "
-                    "budget. Leave out the search's metric and fairness_weights, or set the "
-                    "estimator's max_unfairness to None to search λ."
+                    "budget. Leave out the search's metric and fairness_weights, or the "
+                    "estimator's max_unfairness and metric to search λ."
                 )
-        if specification.max_unfairness is None:
+        if rule.max_unfairness is None:
             raise ValueError(
                 "FairSearchCV needs a budget. Pass max_unfairness to it, or to the estimator."
             )
-        return specification
+        return rule.but(metric=rule.metric)  # the budget belongs to it, even if it is the default
 
     def _set_up(self, data: Data, cv: Any) -> Search:
-        fair_step(self.estimator)
         if isinstance(self.scoring, list | tuple | set | dict):
             raise ValueError(f"scoring must be a single name or scorer; got {self.scoring!r}.")
         is_auto = _is_auto(self.fairness_weights)
@@ -267,12 +239,12 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         check_share("certify_size", self.certify_size)
         seed = 0 if self.random_state is None else int(make_rng(self.random_state).integers(2**31))
 
-        specification = self._specify(np.unique(data.y) if is_classifier(self.estimator) else None)
+        rule = self._bound_rule(np.unique(data.y) if is_classifier(self.estimator) else None)
         unwanted = (
             declined(self.metric, "score") if isinstance(self.metric, FairnessScorer) else set()
         )
-        kind = Evaluator if isinstance(specification.metric, str) else OwnEvaluator
-        evaluator, certifier = kind(specification, data, unwanted), None
+        kind = Evaluator if isinstance(rule.metric, str) else OwnEvaluator
+        evaluator, certifier = kind(rule, data, unwanted), None
         if evaluator.encoded.controls is not None and data.metadata.control_features is None:
             # The model must train within the control_columns that the metric reads.
             controls = evaluator.metadata.control_features
@@ -299,28 +271,6 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
             seed=seed,
         )
 
-    def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
-        is_fitted = "best_estimator_" in state
-        if version < 2:
-            state = {"confidence_level": None, "certify_size": 0.25, **state}
-            if is_fitted:
-                state |= {"certified_": False, "unfairness_bound_": np.nan}
-                state |= {"fit_metadata_": None, "fit_warnings_": []}
-        if version < 3:
-            state = {"random_state": None, **state}
-            if is_fitted:
-                # Those formats kept only the parameters, and not what a certificate covers.
-                model = state["best_estimator_"]
-                own = metric_settings(state["metric"]) | {"max_unfairness": state["max_unfairness"]}
-                specification = resolve(describe(model), *model_settings(model), own)
-                searched_as = {"specification": vars(specification), "scoring": state["scoring"]}
-                state |= {"certificate_": None, "_searched_as": searched_as, "_parameters": None}
-        if version < 4 and is_fitted:
-            state["_certified"] = state.pop("certified_")
-            mark = {"fit_mark": fit_mark(state["best_estimator_"])}
-            state["_searched_as"] = state["_searched_as"] | mark
-        return state
-
     def predict(self, X: MatrixLike) -> np.ndarray:
         """Return the chosen model's predictions."""
         return self._best().predict(X)
@@ -345,12 +295,8 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         control_features: Columns | None = None,
     ) -> float:
         """Return the chosen model's score under `scoring`, which gets the groups if it asks."""
-        model, (_, scoring) = self._best(), self.__fair_search__()
-        metadata = Metadata(
-            sensitive_features=sensitive_features,
-            control_features=control_features,
-            sample_weight=sample_weight,
-        )
+        model, scoring = self._best(), fitted_parameters(self)["scoring"]
+        metadata = Metadata(sensitive_features, control_features, sample_weight)
         metadata, (X, y) = drop_weightless(metadata, X=X, y=y)
         if is_classifier(model):
             y = as_classes(y, model.classes_.tolist())
@@ -375,21 +321,15 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
 
     def _best(self) -> Any:
         check_is_fitted(self, "best_estimator_")
-        return self.best_estimator_
+        return vars(self)["best_estimator_"]
 
     def __sklearn_tags__(self) -> Tags:
         return get_tags(getattr(self, "best_estimator_", self.estimator))
 
 
-def fit_mark(model: BaseEstimator) -> list[float]:
-    """Return figures that any other fit of the model would change, and that saving does not."""
-    fair = fair_step(model)
-    return [*fair.loss_curve_[-3:], *fair.penalty_curve_[-3:]]
-
-
 def was_refitted(search: FairSearchCV) -> bool:
     """Tell whether `best_estimator_` is no longer the model that the search measured."""
-    return fit_mark(search._best()) != vars(search)["_searched_as"]["fit_mark"]
+    return fit_mark(search._best()) != vars(search)["_fit_mark"]
 
 
 def _is_auto(fairness_weights: object) -> bool:

@@ -13,6 +13,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from fairipm._core.state import VersionedEstimator, unchanged_on_failure
 from fairipm._data.checks import (
     MOST_CLASSES,
     check_count,
@@ -21,11 +22,10 @@ from fairipm._data.checks import (
     check_weights,
     few_whole_numbers,
     quoted,
+    to_pandas,
 )
 from fairipm._data.features import describe_columns
-from fairipm._data.frames import to_pandas
-from fairipm._data.metadata import Metadata, drop_weightless
-from fairipm._state import VersionedEstimator, unchanged_on_failure
+from fairipm._data.problem import Metadata, drop_weightless
 
 _X_RULES = {"dtype": (np.float64, np.float32), "ensure_all_finite": "allow-nan"}
 
@@ -139,12 +139,6 @@ class TreeBinEncoder(TransformerMixin, VersionedEstimator):
         tags.target_tags.required = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
-
-    def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
-        """Bring a saved state up to date. An encoder in format 1 never saw a missing value."""
-        if version < 2 and "thresholds_" in state:
-            return {**state, "has_missing_": np.zeros(len(state["thresholds_"]), dtype=bool)}
-        return state
 
 
 def _check_X(X: ArrayLike) -> Any:

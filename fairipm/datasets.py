@@ -7,8 +7,8 @@ column of `X`.
 import numpy as np
 from sklearn.utils import check_random_state
 
+from fairipm._core import Seed
 from fairipm._data.checks import check_count, check_number
-from fairipm._types import Seed
 
 __all__ = ["make_biased_labels", "make_hiring", "make_max_affine"]
 

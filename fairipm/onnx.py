@@ -7,18 +7,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.calibration import CalibratedClassifierCV
-from sklearn.model_selection import TunedThresholdClassifierCV
+from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
-from fairipm._base import offset_column
 from fairipm._boosting import FairBoostingClassifier, FairBoostingRegressor
 from fairipm._classifier import FairClassifier
+from fairipm._core.estimator import offset_column
+from fairipm._core.sklearn import THRESHOLD_WRAPPERS, nested
 from fairipm._data.checks import quoted
-from fairipm._objective.losses import has_log_link
+from fairipm._measure.binding import regression_loss_of
 from fairipm._regressor import FairRegressor
 from fairipm._search import FairSearchCV
+from fairipm._train.losses import has_log_link
 from fairipm._tree_bins import TreeBinEncoder
-from fairipm._wrappers import nested
 
 if TYPE_CHECKING:
     from skl2onnx.common._container import ModelComponentContainer
@@ -96,7 +97,7 @@ def register() -> None:
     add(FairSearchCV, *unused, options=options, parser=_parse_search)
     for kind in FairBoostingClassifier, FairBoostingRegressor:
         add(kind, *unused, options=options, parser=_refuse_trees)
-    for kind in Pipeline, CalibratedClassifierCV, TunedThresholdClassifierCV:
+    for kind in Pipeline, CalibratedClassifierCV, *THRESHOLD_WRAPPERS:
         _guard_parser(kind)
 
 
@@ -113,23 +114,25 @@ def _guard_parser(kind: type) -> None:
         scope: Scope, model: Any, inputs: list[Variable], custom_parsers: Any = None
     ) -> list[Variable]:
         if any(type(step).__module__.startswith("fairipm.") for step in nested(model)):
-            _check_wrapper(model)
+            _check_wrapper(model, inputs)
             inputs = _in_fitted_order(model, inputs)
         return theirs(scope, model, inputs, custom_parsers=custom_parsers)
 
     update_registered_parser(kind, parse)
 
 
-def _check_wrapper(model: Any) -> None:
-    if isinstance(model, TunedThresholdClassifierCV):
+def _check_wrapper(model: Any, inputs: list[Variable]) -> None:
+    if isinstance(model, THRESHOLD_WRAPPERS):
         raise ValueError(
-            "skl2onnx ignores the threshold of TunedThresholdClassifierCV, so the graph's labels "
-            "would differ. Convert its estimator_, and apply best_threshold_ yourself."
+            f"skl2onnx cannot keep the threshold of {type(model).__name__}, so the graph's labels "
+            "would differ. Convert its estimator_, and apply the threshold yourself."
         )
-    if isinstance(model, CalibratedClassifierCV) and model.method != "sigmoid":
+    if isinstance(model, CalibratedClassifierCV) and (
+        model.method != "sigmoid" or len(inputs) > 1 or isinstance(model.estimator, FrozenEstimator)
+    ):
         raise ValueError(
-            f"skl2onnx cannot convert a calibrator with method={model.method!r} so that it agrees "
-            "with predict_proba. Use method='sigmoid'."
+            "skl2onnx converts a calibrator only with method='sigmoid', around a model that is not "
+            "frozen, and from a sample that is an array of float32."
         )
 
 
@@ -232,9 +235,7 @@ def _convert_regressor(
 ) -> None:
     graph = _Graph(scope, container)
     out = _raw_output(graph, operator)
-    inverse = (
-        "Exp" if has_log_link(operator.raw_operator.__fair_settings__()["loss"]) else "Identity"
-    )
+    inverse = "Exp" if has_log_link(regression_loss_of(operator.raw_operator)[0]) else "Identity"
     graph.write(graph.node(inverse, out), operator.outputs[0])
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from fairipm._data.checks import check_count, check_option
-from fairipm._objective.kernels import KERNELS, pair_weights
-from fairipm._objective.ops import Array
+from fairipm._train.kernels import KERNELS, pair_weights
+from fairipm._train.losses import Array
 
 __all__ = ["kernel_penalty"]
 

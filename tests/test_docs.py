@@ -16,7 +16,7 @@ from docs.run import PAGES, ROOT, blocks, run
 from fairipm._data.checks import LIMITS
 
 SLOW = {"README", "insurance", "lending", "pay", "search", "improving", "pipelines", "training"}
-NEEDS = {"training": "torch", "serving": "skl2onnx"}
+NEEDS = {"training": "torch", "serving": "skl2onnx", "boosting": "shap"}
 NUMBER = re.compile(r"-?\d+\.\d*")
 
 

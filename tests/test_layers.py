@@ -1,6 +1,7 @@
 """Imports point one way only, and what does not train works without JAX."""
 
 import ast
+import graphlib
 import pickle
 import subprocess
 import sys
@@ -17,26 +18,41 @@ FILES = {
     for file in sorted((ROOT / "fairipm").rglob("*.py"))
 }
 every_file = pytest.mark.parametrize("name", FILES)
-# From the bottom up.
+MODULES = {("fairipm", *name[:-3].removesuffix("/__init__").split("/")): name for name in FILES}
+# From the bottom up. A module belongs to the longest entry that its path starts with.
 LAYERS = [
-    "_types _warnings _trainer _progress _sklearn _state _wrappers",
+    "_core _migrations",
     "_data _grouping",
-    "_objective",
-    "_network penalty datasets",
+    "_train penalty datasets",
+    "_budget",
+    "_measure",
+    "_train/trees",
+    "_core/estimator _core/tasks _core/network _classifier _regressor _boosting _tree_bins",
     "metrics",
-    "_trees",
-    "_base _tasks _network_base _boosting_base _classifier _regressor _boosting _tree_bins",
-    "_budget _selection _search",
+    "_selection _search",
     "plot audit onnx __init__",
 ]
-LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
 ONLY_IN = {
-    "jax": ("_network/engine/", "penalty.py"),
-    "optax": ("_network/engine/",),
-    "lightgbm": ("_trees/backend.py",),
-    "matplotlib": ("plot/", "audit/"),
+    "jax": ("_train/network/engine.py", "penalty.py"),
+    "optax": ("_train/network/engine.py",),
+    "lightgbm": ("_train/trees/backend.py",),
+    "matplotlib": ("plot/",),
     "skl2onnx": ("onnx.py",),
 }
+
+
+def level(name):
+    starts = [
+        (len(s), k) for k, line in enumerate(LAYERS) for s in line.split() if name.startswith(s)
+    ]
+    return max(starts)[1]
+
+
+def own_imports(name):
+    """Return the files that a file imports, even if only for types or inside a function."""
+    nodes = (node for node in ast.walk(FILES[name]) if isinstance(node, ast.ImportFrom))
+    paths = (tuple(path) for node in nodes for path in imported(node) if path[0] == "fairipm")
+    return {MODULES.get(path) or MODULES[path[:-1]] for path in paths}
 
 
 def imported(node):
@@ -55,17 +71,15 @@ def is_private(name):
 
 @every_file
 def test_imports(name):
-    top = name.split("/")[0].removesuffix(".py")
+    assert all(level(other) <= level(name) for other in own_imports(name))
     for library, *rest in imported(FILES[name]):
         assert name.startswith(ONLY_IN.get(library, ""))
-        if library == "fairipm":
-            assert LEVEL[rest[0]] <= LEVEL[top]
-        elif library == "sklearn":
-            assert top not in ("_data", "_objective", "_network", "_trees") or name in (
-                "_trees/table.py",
-                "_network/finish.py",
-            )
-            assert name == "_sklearn.py" or not any(map(is_private, rest))
+        if library == "sklearn":
+            assert name == "_core/sklearn.py" or not any(map(is_private, rest))
+
+
+def test_no_imports_run_in_a_circle():
+    graphlib.TopologicalSorter({name: own_imports(name) for name in FILES}).prepare()
 
 
 @every_file
@@ -74,7 +88,11 @@ def test_no_class_uses_anothers_underscore_members(name):
     own |= {"_replace", "_asdict", "_fields", "_getframe"}  # public despite their names
     for node in ast.walk(FILES[name]):
         if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in own:
-            assert name == "_sklearn.py" or ast.unparse(node.value) in ("self", "cls", "super()")
+            assert name == "_core/sklearn.py" or ast.unparse(node.value) in (
+                "self",
+                "cls",
+                "super()",
+            )
         assert not (isinstance(node, ast.Name) and node.id == "locals")
 
 

@@ -214,11 +214,11 @@ def test_wrappers_are_served_as_they_predict(name, y):
 def test_wrappers_that_skl2onnx_converts_wrongly_are_refused():
     rows, model = X.astype(np.float32), FairClassifier(hidden_layer_sizes=(8, 4), **SMALL)
     for inner in model, CalibratedClassifierCV(model, cv=2):
-        with pytest.raises(ValueError, match="Convert its estimator_, and apply best_threshold_"):
+        with pytest.raises(ValueError, match="Convert its estimator_, and apply the threshold"):
             to_onnx(TunedThresholdClassifierCV(inner, cv=2).fit(rows, LABEL), rows[:1])
     calibrated = CalibratedClassifierCV(model, cv=2).fit(rows, LABEL)
     for method in "isotonic", "temperature":
-        with pytest.raises(ValueError, match=f"{method}.*Use method='sigmoid'"):
+        with pytest.raises(ValueError, match="only with method='sigmoid'"):
             to_onnx(make_pipeline(calibrated.set_params(method=method)), rows[:1])
 
 

@@ -118,13 +118,3 @@ def test_many_numbers_as_text_in_y_are_refused(form):
     for labels in (codes % 20).astype(str), np.char.add("class ", (codes % 21).astype(str)):
         out = TreeBinEncoder(2).fit_transform(codes[:, None], form(labels))
         assert out.shape == (len(X), 2)
-
-
-def test_a_state_in_format_1_is_migrated():
-    fitted, loaded = TreeBinEncoder(3).fit(X, LABEL), TreeBinEncoder()
-    old = {key: value for key, value in vars(fitted).items() if key != "has_missing_"}
-    vars(loaded).update(loaded._migrate(old, 1))
-    np.testing.assert_array_equal(loaded.transform(X), fitted.transform(X))
-    assert loaded._migrate({"max_bins": 3}, 1) == {"max_bins": 3}
-    current = vars(TreeBinEncoder().fit([[1], [np.nan]], [0, 1]))
-    assert loaded._migrate(current, 2)["has_missing_"].tolist() == [True]

@@ -1,10 +1,13 @@
-"""Measure the columns of a dense or sparse `X`, without copying it."""
+"""A numeric `X`, dense or sparse: measure its columns in place, and take out its offset."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
+
+from fairipm._data.checks import reject_rows
 
 # Within these bounds, any ratio of two scales is a finite float64.
 _LARGEST, _SMALLEST = 1e150, 1e-150
@@ -97,3 +100,39 @@ def _sparse_sums(
         yield np.stack([np.bincount(column, w * term, len(low)) for term in terms])
     zero = np.clip(-low / span, 0, 1)  # out of range only where the column has no zeros
     yield (weights.sum() - stored) * np.stack([zero, zero * zero, 0 * zero])
+
+
+class Features(NamedTuple):
+    X: Any  # without the offset's column
+    offset: np.ndarray | None
+
+    def take(self, rows: np.ndarray) -> "Features":
+        return Features(self.X[rows], None if self.offset is None else self.offset[rows])
+
+
+def split_offset(table: Any, position: int | None, name: Hashable) -> Features:
+    """Take the column at `position`, if there is one, out of a pandas frame or a matrix."""
+    if position is None:
+        return Features(table, None)
+    others = [index for index in range(table.shape[1]) if index != position]
+    if not others:
+        raise ValueError(f"X holds only the offset, {name!r}. Give the model a feature too.")
+    if isinstance(table, pd.DataFrame):
+        column, rest = table.iloc[:, position].infer_objects(), table.iloc[:, others]
+        if column.dtype.kind not in "biuf" and column.dropna().map(type).eq(str).any():
+            raise ValueError(
+                f"The offset, column {name!r} of X, holds text. Convert it to numbers, e.g. with "
+                "pandas.to_numeric."
+            )
+        offset = column.astype("Float64").to_numpy(float, na_value=np.nan)
+    else:
+        offset, rest = dense(table[:, [position]]).ravel().astype(float), table[:, others]
+    reject_rows(
+        f"The offset, column {name!r} of X,",
+        ~np.isfinite(offset),
+        "missing or infinite values",
+        "Fill them in; 0 adds nothing. The log of a factor, or of an exposure, of 0 is infinite.",
+    )
+    if sparse.issparse(rest):
+        rest.sort_indices()
+    return Features(rest, offset)

@@ -1,15 +1,32 @@
-"""Turn columns of labels into integer codes and plain labels."""
+"""`sensitive_features` and `control_features` as integer codes, encoded as a `Grouping` says."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from fairipm._data.checks import check_length, listed, quoted, reject_rows
-from fairipm._data.frames import to_pandas
-from fairipm._data.labels import Labelled, plain, read_labels, sorted_order, spelling
-from fairipm._warnings import warn
+from fairipm._core.warnings import warn
+from fairipm._data.checks import (
+    check_length,
+    has_fractions,
+    listed,
+    numeric_columns,
+    quoted,
+    reject_rows,
+    to_pandas,
+)
+from fairipm._data.labels import (
+    Labelled,
+    label_array,
+    plain,
+    positions_among,
+    read_labels,
+    sorted_order,
+    spelling,
+)
+from fairipm._data.proxies import check_not_probabilities, read_probabilities
+from fairipm._grouping import MAX_ATTRIBUTES, Grouping
 
 MAX_GROUPS = 256
 MAX_LEVELS = 10_000
@@ -76,20 +93,6 @@ def _one_column(values: Any, key: Hashable, name: str, n_rows: int | None) -> An
     return table.iloc[:, 0].array
 
 
-def numeric_columns(table: pd.DataFrame) -> list[tuple[Hashable, np.ndarray]]:
-    """Return the name and the floats of each column of numbers, whatever type holds them."""
-    kinds = "integer", "floating", "mixed-integer-float", "decimal"
-    return [
-        (name, column.to_numpy(float, na_value=np.nan))
-        for name, column in table.items()
-        if pd.api.types.infer_dtype(column) in kinds
-    ]
-
-
-def has_fractions(numbers: np.ndarray) -> bool:
-    return bool((numbers > np.floor(numbers)).any())
-
-
 def column_position(names: Sequence[Hashable], key: Hashable, wanted_by: str, of: str) -> int:
     """Find a column by its name or, failing that, by its position."""
     if list(names).count(key) == 1:
@@ -99,17 +102,6 @@ def column_position(names: Sequence[Hashable], key: Hashable, wanted_by: str, of
     unnamed = list(names) == list(range(len(names)))
     has = f"{len(names)} unnamed columns" if unnamed else f"the columns {listed(names, 20)}"
     raise ValueError(f"{wanted_by} holds {key!r}, but {of} has {has}.")
-
-
-def check_numbered_columns(labels: list[Hashable], keys: Sequence[Any]) -> None:
-    """A model, like scikit-learn's, knows only those names of columns that are text."""
-    for key in dict.fromkeys(key for key in keys if isinstance(key, int | np.integer)):
-        if key in labels and labels.index(key) != key:
-            raise ValueError(
-                f"A parameter asks for column {key} of X, which is one column's position and "
-                "another's label. Name the columns with text, e.g. with "
-                "X.rename(columns=str), and pass the name."
-            )
 
 
 def factorize(table: pd.DataFrame, role: Role, allow_missing: bool = False) -> Labelled:
@@ -147,7 +139,7 @@ def _factorize_column(column: pd.Series, role: Role, allow_missing: bool) -> Lab
     order, cause = sorted_order(found), "missing values (NaN, None, blank or a mark such as '?')"
     if role is SENSITIVE and _marks_missing_as_minus_one(column, found):
         order = order[1:]
-        cause = "the code -1, which marks a missing value unless the codes are text,"
+        cause = "the code -1, which marks a missing value (for a real group, use text),"
     new_codes = np.full(len(found) + 1, -1)  # the last entry serves code -1
     new_codes[order] = np.arange(len(order))
     codes, labels = new_codes[codes], [plain(found[code]) for code in order]
@@ -164,7 +156,7 @@ def _factorize_column(column: pd.Series, role: Role, allow_missing: bool) -> Lab
 
 def _marks_missing_as_minus_one(column: pd.Series, labels: list[Any]) -> bool:
     """pandas counts its codes from 0, and gives -1 to a missing value. -1 and 1 are two groups."""
-    are_codes = column.dtype.kind in "if" and not column.hasnans
+    are_codes = column.infer_objects().dtype.kind in "if" and not column.hasnans
     return are_codes and min(labels) == -1 and not set(labels) <= {-1, 1}
 
 
@@ -174,3 +166,167 @@ def _too_many(role: Role, n_labels: int, n_rows: int) -> ValueError:
         f"{role.noun}, of several rows each, can be compared. If it is continuous, such as age, "
         "bin it, e.g. with pandas.qcut(values, 4) or pandas.cut(values, edges)."
     )
+
+
+class Attribute(NamedTuple):
+    """One way to divide the rows into groups, such as sex."""
+
+    name: Hashable
+    labels: list[Any]  # sorted
+    codes: np.ndarray  # a row's position in `labels` (its likeliest, if estimated), or -1
+    probabilities: np.ndarray | None = None  # (rows, groups), if the groups are only estimated
+    reference: int | None = None
+    columns: tuple[str, ...] = ()  # the names of those of its columns that have one
+    merged: tuple[tuple[Any, Any], ...] = ()  # each rarer spelling, and the label that took it
+
+    def take(self, rows: np.ndarray) -> "Attribute":
+        estimated = None if self.probabilities is None else self.probabilities[rows]
+        return self._replace(codes=self.codes[rows], probabilities=estimated)
+
+
+class EncodedGroups(NamedTuple):
+    attributes: list[Attribute]
+    controls: Labelled | None
+    grouping: Grouping
+
+    @property
+    def names(self) -> list[Hashable]:
+        return [attribute.name for attribute in self.attributes]
+
+    @property
+    def over_controls(self) -> str | None:
+        """How the control levels are combined, or None if there are none."""
+        return None if self.controls is None else self.grouping.over_controls
+
+    def take(self, rows: np.ndarray) -> "EncodedGroups":
+        controls = self.controls and self.controls._replace(codes=self.controls.codes[rows])
+        return EncodedGroups(
+            [attribute.take(rows) for attribute in self.attributes], controls, self.grouping
+        )
+
+    def group_labels(self) -> np.ndarray | dict[Hashable, np.ndarray]:
+        """Return an estimator's `group_labels_`."""
+        by_name = {attribute.name: label_array(attribute.labels) for attribute in self.attributes}
+        return by_name if len(by_name) > 1 else by_name.popitem()[1]
+
+
+def encode_groups(
+    sensitive_features: Any, control_features: Any, grouping: Grouping, n_rows: int
+) -> EncodedGroups:
+    """Encode a whole sample, in which every attribute must have groups to compare."""
+    attributes = read_attributes(sensitive_features, grouping, n_rows)
+    for attribute in attributes:
+        check_not_continuous(Labelled(attribute.codes, attribute.labels), SENSITIVE)
+        if len(attribute.labels) < 2:
+            subject = "sensitive_features"
+            if len(attributes) > 1:
+                subject += f" ({attribute.name!r})"
+            holds = (
+                f"only one group, {quoted(attribute.labels)}" if attribute.labels else "no group"
+            )
+            raise ValueError(
+                f"{subject} holds {holds}, so there is nothing to compare. Pass rows from at "
+                "least two groups; in cross-validation, stratify the folds by group."
+            )
+    controls = None if control_features is None else _read_controls(control_features, n_rows)
+    return EncodedGroups(with_references(attributes, grouping), controls, grouping)
+
+
+def read_attributes(sensitive_features: Any, grouping: Grouping, n_rows: int) -> list[Attribute]:
+    """Encode any rows, however few, such as a chunk of a stream."""
+    table = as_table(sensitive_features, "sensitive_features", n_rows)
+    allow_missing = grouping.missing == "ignore"
+    if not isinstance(grouping.attributes, dict):
+        check_not_probabilities(table)
+    attributes = []
+    for name, columns, estimated in _sources(table, grouping):
+        if estimated is None:
+            if isinstance(grouping.attributes, dict):
+                check_not_probabilities(columns)
+            found = factorize(columns, SENSITIVE, allow_missing)
+            attribute = Attribute(name, found.labels, found.codes, merged=found.merged)
+        else:
+            attribute = _estimated(name, columns, estimated, allow_missing)
+        attributes.append(attribute._replace(columns=named_columns(columns)))
+    return attributes
+
+
+def with_references(attributes: list[Attribute], grouping: Grouping) -> list[Attribute]:
+    names = [attribute.name for attribute in attributes]
+    wanted: Any = grouping.reference
+    if not isinstance(wanted, dict):
+        wanted = dict.fromkeys(names, wanted)
+    if unknown := [name for name in wanted if name not in names]:
+        raise ValueError(
+            f"reference names {quoted(unknown)}, but the attributes are {quoted(names)}."
+        )
+    result = []
+    for attribute in attributes:
+        if (group := wanted.get(attribute.name)) is not None:
+            group = plain(tuple(group) if isinstance(group, list) else group)
+            if (position := positions_among([group], attribute.labels).item()) < 0:
+                hint = " With several attributes, pass {attribute: group}." if names[1:] else ""
+                raise ValueError(
+                    f"The reference {group!r} is not a group of {attribute.name!r}, which has "
+                    f"{quoted(attribute.labels, 12)}.{hint}"
+                )
+            attribute = attribute._replace(reference=position)
+        result.append(attribute)
+    return result
+
+
+def _sources(
+    table: pd.DataFrame, grouping: Grouping
+) -> Iterator[tuple[Hashable, pd.DataFrame, list[Any] | None]]:
+    """Yield each attribute's name, its columns and, if they are probabilities, their groups."""
+    names = [plain(name) for name in table.columns]
+    if grouping.attributes is None:
+        unnamed = names == list(range(len(names)))
+        yield "group" if unnamed else " × ".join(map(str, names)), table, None
+    elif grouping.attributes == "separate":
+        if len(set(names)) < len(names) or len(names) > MAX_ATTRIBUTES:
+            raise ValueError(
+                f"To be compared separately, sensitive_features needs at most {MAX_ATTRIBUTES} "
+                f"columns, with distinct names; got {quoted(names)}."
+            )
+        for position, name in enumerate(names):
+            yield name, table.iloc[:, [position]], None
+    else:
+        for name, source in grouping.attributes.items():
+            estimated = list(source) if isinstance(source, dict) else None
+            keys: Any = source.values() if isinstance(source, dict) else source
+            if estimated is None and (not isinstance(source, list | tuple) or source in names):
+                keys = [source]
+            wanted_by = f"The attribute {name!r}"
+            positions = [column_position(names, k, wanted_by, "sensitive_features") for k in keys]
+            yield name, table.iloc[:, positions], estimated
+
+
+def _estimated(
+    name: Hashable, columns: pd.DataFrame, groups: list[Any], allow_missing: bool
+) -> Attribute:
+    if len(groups) > MAX_GROUPS:
+        raise ValueError(f"The attribute {name!r} has {len(groups)} groups; at most {MAX_GROUPS}.")
+    probabilities = read_probabilities(columns, name, allow_missing)
+    # A group that no row can belong to is like a categorical's unused level.
+    order = [k for k in sorted_order(groups) if probabilities[:, k].any()]
+    probabilities, labels = probabilities[:, order], [plain(groups[k]) for k in order]
+    if not order:
+        return Attribute(name, [], np.full(len(columns), -1))
+    codes = np.where(probabilities.any(axis=1), probabilities.argmax(axis=1), -1)
+    is_certain = ((probabilities == 0) | (probabilities == 1)).all()
+    return Attribute(name, labels, codes, None if is_certain else probabilities)
+
+
+def _read_controls(control_features: Any, n_rows: int) -> Labelled:
+    table = as_table(control_features, "control_features", n_rows)
+    controls = factorize(table, CONTROL)
+    check_not_continuous(controls, CONTROL)
+    for name, column in numeric_columns(table):
+        if has_fractions(column) and (count := len(pd.unique(column))) > 20:
+            raise ValueError(
+                f"The column {name!r} of control_features looks continuous: it holds {count} "
+                "distinct numbers, with fractions. Groups are compared within each level, so bin "
+                "it, e.g. with pandas.qcut(values, 4). If these are codes, convert them to text."
+            )
+    return controls

@@ -1,12 +1,19 @@
-"""Columns of membership probabilities: check them, and read them as row weights."""
+"""Signed row weights that stand in for the groups' 0/1 indicators.
+
+Groups that are only estimated need them, and so do groups that are adjusted for controls: a group's
+coefficient in a regression is linear in the outcome. Every metric, kernel and budget then applies
+unchanged.
+"""
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
-from fairipm._data.checks import quoted, reject_rows
-from fairipm._data.groups import has_fractions, numeric_columns
+from fairipm._data.checks import has_fractions, numeric_columns, quoted, reject_rows
 
 # Below this share of a group's variance, which is an AUC of about 0.63, a proxy says too little.
 WEAK = 0.05
@@ -42,40 +49,31 @@ def read_probabilities(table: pd.DataFrame, name: Hashable, allow_missing: bool)
 
 
 def check_not_probabilities(table: pd.DataFrame) -> None:
-    """Object to columns that are about to be read as labels, but look like probabilities."""
-    numeric = numeric_columns(table)
-    names, columns = [name for name, _ in numeric], [column for _, column in numeric]
-    top = {k: np.fmax.reduce(c) for k, c in enumerate(columns) if np.fmin.reduce(c) >= 0}
-    units = [k for k in top if top[k] <= 1]
-    fractional = [k for k in units if has_fractions(columns[k])]
-    percents = [k for k in top if 1 < top[k] <= 100]
-    # Whole numbers may be labels that stand beside the probabilities, or probabilities of 0 and 1.
-    suspects = [(1, fractional), (1, units if fractional else []), (100, percents)]
-    suspects += [(100, [k for k in percents if k != label]) for label in percents]
-    for total, suspect in suspects:
-        if _is_split(total, [columns[k] for k in suspect]):
-            raise ValueError(
-                f"The columns {quoted(names[k] for k in suspect)} of sensitive_features sum to "
-                f"{total} in each row, so they look like membership probabilities, not labels. "
-                f"Name each group's column, with values from 0 to 1, as in {_HOW}. If they are "
-                "labels, convert them to text."
-            )
-    if fractional:
+    """Refuse columns that are about to be read as labels, but look like probabilities."""
+    numeric = [(name, c) for name, c in numeric_columns(table) if np.fmin.reduce(c) >= 0]
+    suspects = [name for name, c in numeric if np.fmax.reduce(c) <= 1 and has_fractions(c)]
+    percents = [each for each in numeric if 1 < np.fmax.reduce(each[1]) <= 100]
+    # One of the columns may be a label that stands beside the percentages.
+    for left_out in range(len(percents) + 1):
+        others = percents[:left_out] + percents[left_out + 1 :]
+        if _share_out_100([column for _, column in others]):
+            suspects = [name for name, _ in others]
+    if suspects:
         raise ValueError(
-            f"The column(s) {quoted(names[k] for k in fractional)} of sensitive_features hold "
-            "fractions from 0 to 1, which would each be a group. If they are membership "
-            f"probabilities, pass {_HOW}; if they are labels, convert them to text."
+            f"The column(s) {quoted(suspects)} of sensitive_features look like membership "
+            f"probabilities, not labels. Name each group's column, with values from 0 to 1, as in "
+            f"{_HOW}. If they are labels, convert them to text."
         )
 
 
-def _is_split(total: float, columns: list[np.ndarray]) -> bool:
-    """Say whether the columns share out the total, in each full row and in more than one way."""
+def _share_out_100(columns: list[np.ndarray]) -> bool:
+    """Say whether the columns sum to 100, in each full row and in more than one way."""
     if len(columns) < 2:
         return False
     for stop in 100, None:  # labels give themselves away in the first few rows
         rows = np.column_stack([column[:stop] for column in columns])
         rows = rows[~np.isnan(rows).any(axis=1)]
-        if not _sums_to(total, rows.sum(axis=1), len(columns)).all():
+        if not _sums_to(100, rows.sum(axis=1), len(columns)).all():
             return False
     return bool((rows != rows[:1]).any(axis=0).sum() > 1)
 
@@ -112,3 +110,68 @@ def weak_groups(probabilities: np.ndarray, weights: np.ndarray | None) -> np.nda
 def _sums_to(total: float, sums: np.ndarray, n_columns: int) -> np.ndarray:
     """Allow for each column having been rounded to a hundredth of the total."""
     return np.abs(sums / total - 1) <= min(0.005 * n_columns, 0.05) + 1e-6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adjustment:
+    """A *block* is one control level within one of the criterion's strata."""
+
+    stratum: np.ndarray
+    block: np.ndarray
+    weights: np.ndarray  # 0 for a row that is left out of the regression
+    identified: np.ndarray  # (strata, groups): linked to the other groups through shared levels
+    solutions: np.ndarray  # (strata, groups, groups): from centred indicators to stand-ins
+
+    def centred(self, values: np.ndarray) -> np.ndarray:
+        """Subtract from each row of `values`, of shape (rows, columns), the mean of its block."""
+        return _centred(values, self.block, self.weights)
+
+    def memberships(self, indicators: np.ndarray) -> np.ndarray:
+        """Return the stand-ins for `indicators`, or for their expectations: (rows, groups).
+
+        A mean under them is the stratum's mean, plus the group's coefficient less the average one.
+        """
+        centred, result = self.centred(indicators), np.zeros(indicators.shape)
+        for stratum, solution in enumerate(self.solutions):
+            rows = (self.stratum == stratum) & (self.weights > 0)
+            result[rows] = (1 + centred[rows] @ solution) * self.identified[stratum]
+        return result
+
+
+def regress(
+    indicators: np.ndarray,
+    stratum: np.ndarray,
+    level: np.ndarray,
+    weights: np.ndarray,
+    *,
+    usable: np.ndarray,
+    reference: int | None,
+    as_shares: bool,
+) -> Adjustment:
+    """`as_shares` counts a row in each group by its probability, in place of regressing on that."""
+    n_strata, n_groups = usable.shape
+    block = np.maximum(stratum, 0) * (level.max() + 1) + level
+    centred = _centred(indicators, block, weights)
+    identified, solutions = np.zeros_like(usable), np.zeros((n_strata, n_groups, n_groups))
+    for index in np.flatnonzero(usable.any(axis=1)):
+        rows = (stratum == index) & (weights > 0)
+        own, own_weights = centred[rows], weights[rows, None]
+        gram, mass = own.T @ (own_weights * own), weights[rows] @ indicators[rows]
+        if as_shares:
+            gram += np.diag(mass) - indicators[rows].T @ (own_weights * indicators[rows])
+        _, component = connected_components(np.abs(gram) > 1e-12 * mass.sum())
+        is_anchored = reference is not None and usable[index, reference]
+        main = component[reference] if is_anchored else np.bincount(component, mass).argmax()
+        identified[index] = usable[index] & (component == main)
+        inverse = np.linalg.pinv(gram, rcond=1e-10, hermitian=True)
+        share = mass * identified[index] / (mass[identified[index]].sum() or 1)
+        solutions[index] = mass.sum() * (inverse - (inverse @ share)[:, None])
+    return Adjustment(
+        stratum=stratum, block=block, weights=weights, identified=identified, solutions=solutions
+    )
+
+
+def _centred(values: np.ndarray, block: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    shares = weights / np.maximum(np.bincount(block, weights), 1e-300)[block]
+    averaging = sparse.csr_array((shares, (block, np.arange(len(block)))))
+    return values - (averaging @ values)[block]

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
+from fairipm._core import Criterion
 from fairipm._data.checks import quoted
 from fairipm._data.labels import positions_among, spelling
-from fairipm._types import Criterion
 
 ALL_ROWS = "all rows"
 CRITERIA = get_args(Criterion)
@@ -35,6 +35,14 @@ class Strata(NamedTuple):
     of_bin: np.ndarray
     names: list[str]
     is_binned: bool = False  # the target is a number, and the edges are some rows' own values
+
+    def state(self) -> dict[str, Any]:
+        """Return the saved form, in plain containers, which skops trusts."""
+        return dict(zip(("edges", "of_bin", "names", "is_binned"), self, strict=True))
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Strata":
+        return cls(state["edges"], state["of_bin"], state["names"], state["is_binned"])
 
     @property
     def short_names(self) -> list[str]:

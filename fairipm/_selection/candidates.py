@@ -1,18 +1,111 @@
-"""What a search knows of each candidate, and how it chooses among them."""
+"""Measure a search's candidates, and choose among them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 from sklearn.base import BaseEstimator
 
 from fairipm._budget import check_any_usable
-from fairipm._selection.evaluator import Evaluator
-from fairipm._selection.folds import Result
-from fairipm._types import Budget
-from fairipm._warnings import held_warnings
-from fairipm.metrics._decision import NobodySelected
+from fairipm._core import Budget
+from fairipm._core.warnings import held_warnings
+from fairipm._data.checks import check_weights
+from fairipm._data.groups import EncodedGroups
+from fairipm._grouping import for_subset
+from fairipm._measure.binding import call_own_metric, take_columns
+from fairipm._measure.cdfs import NobodySelected
+from fairipm._measure.comparison import Comparison, compare_rows
+from fairipm._measure.rule import Rule
+from fairipm._measure.statistics import unfairness
+from fairipm._selection.folds import Data, Result
+from fairipm.metrics._resampling import bootstrap_draws, fair_draws, noise_floor
+
+_N_RESAMPLES = 200
+Fold = tuple[np.ndarray, np.ndarray]  # some rows, and a model's scores for them
+
+
+class Evaluator:
+    """The search's metric, with the groups of all its rows encoded once.
+
+    Every array of unfairness has an entry for each attribute.
+    """
+
+    def __init__(self, rule: Rule, data: Data, declined: set[str]) -> None:
+        """`declined` names the metadata that the metric's scorer has asked not to get."""
+        self.rule, self._y = rule, data.y
+        # A scorer that names columns of X decides for itself what is measured.
+        columns = {name: take_columns(data.X, keys, name) for name, keys in rule.columns.items()}
+        self.metadata = replace(data.metadata.without(declined), **columns).as_tables(len(data.y))
+        self.weights = check_weights(self.metadata.sample_weight, len(data.y))
+        encoded = self.metadata.encoded(for_subset(rule.grouping, len(data.y)), len(data.y))
+        names = [rule.metric_name] if callable(rule.metric) else encoded.names
+        budgets = rule.budgets(names)
+        if not (is_limited := np.isfinite(budgets)).any():
+            raise ValueError("FairSearchCV needs a finite max_unfairness, for some attribute.")
+        # An attribute with no finite budget takes no part in the search.
+        self.free_names = list(compress(names, ~is_limited))
+        self.names, self.budgets = list(compress(names, is_limited)), budgets[is_limited]
+        limited = [each for each in encoded.attributes if each.name not in self.free_names]
+        self.encoded = encoded._replace(attributes=limited)
+        self.names = self.encoded.names
+
+    def compare(
+        self, rows: np.ndarray, y_pred: np.ndarray, encoded: EncodedGroups | None = None
+    ) -> Comparison:
+        """`encoded`, if given, replaces the rows' own groups, and they are then unweighted."""
+        weights = None if self.weights is None or encoded else self.weights[rows]
+        groups = encoded or self.encoded.take(rows)
+        return compare_rows(self._y[rows], y_pred, groups, weights, self.rule)
+
+    def unfairness(self, rows: np.ndarray, y_pred: np.ndarray) -> np.ndarray:
+        """It is NaN if nobody is selected."""
+        try:
+            return unfairness(self.compare(rows, y_pred))
+        except NobodySelected:
+            return np.full(len(self.names), np.nan)
+
+    def beyond_noise(self, folds: list[Fold]) -> np.ndarray:
+        """Return the folds' mean unfairness less a fair model's, which errs on the low side.
+
+        Pooling the folds blurs a gap when each fold's model puts tied or nearly constant scores in
+        another place. Within a fold nothing is blurred.
+        """
+        values = []
+        for seed, (rows, y_pred) in enumerate(folds):
+            with suppress(ValueError):  # a fold with no two groups to compare
+                comparison = self.compare(rows, y_pred)
+                noise = fair_draws(comparison, 8, seed).mean(axis=1)
+                values.append(unfairness(comparison) - noise)
+        return np.mean(values or [np.zeros(len(self.names))], axis=0)
+
+    def noise_floors(self, rows: np.ndarray, y_pred: np.ndarray) -> np.ndarray:
+        """Return the floor of each attribute, and then that of the worst."""
+        draws = fair_draws(self.compare(rows, y_pred), _N_RESAMPLES)
+        return noise_floor(np.vstack([draws, draws.max(axis=0)]).T)
+
+    def standard_errors(self, rows: np.ndarray, y_pred: np.ndarray) -> np.ndarray:
+        comparison = self.compare(rows, y_pred)
+        return bootstrap_draws(comparison, _N_RESAMPLES).std(axis=1)
+
+
+class OwnEvaluator(Evaluator):
+    """For a user's own function, which gives one number, and of whose noise nothing is known."""
+
+    def unfairness(self, rows: np.ndarray, y_pred: np.ndarray) -> np.ndarray:
+        metadata = self.metadata.take(rows)
+        return np.array([call_own_metric(self._y[rows], y_pred, metadata, self.rule)])
+
+    def beyond_noise(self, folds: list[Fold]) -> np.ndarray:
+        return np.zeros(1)
+
+    def noise_floors(self, rows: np.ndarray, y_pred: np.ndarray) -> np.ndarray:
+        return np.full(2, np.nan)
+
+    def standard_errors(self, rows: np.ndarray, y_pred: np.ndarray) -> np.ndarray:
+        return np.zeros(1)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -39,11 +132,9 @@ class Candidate:
 class Candidates:
     """Tables of unfairness have the shape (candidates, attributes)."""
 
-    def __init__(
-        self, evaluator: Evaluator, budgets: np.ndarray, validated: list[np.ndarray]
-    ) -> None:
+    def __init__(self, evaluator: Evaluator, validated: list[np.ndarray]) -> None:
         """`validated` holds each fold's validation rows, as positions among the evaluator's."""
-        self.evaluator, self.budgets, self._validated = evaluator, budgets, validated
+        self.evaluator, self.budgets, self._validated = evaluator, evaluator.budgets, validated
         self._rows = np.concatenate(validated)
         # A row that is validated in several splits is still one observation.
         self._once = np.unique(self._rows, return_index=True)[1]
@@ -84,7 +175,7 @@ class Candidates:
 
     def aims(self) -> np.ndarray:
         """Return the budgets, raised to the noise floor, below which a search would chase noise."""
-        if not self.all or not self.evaluator.has_fixed_floor:
+        if not self.all or self.evaluator.rule.needs.units:  # whose floor shrinks with the scores
             return self.budgets
         return np.fmax(self.budgets, self._first_floors)
 

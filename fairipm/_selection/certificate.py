@@ -4,21 +4,21 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from scipy import sparse
 
-from fairipm._data.attributes import EncodedGroups
-from fairipm._data.cell_checks import NothingToCompare
-from fairipm._data.checks import listed
-from fairipm._data.terms import Terms
-from fairipm._selection import holdout
-from fairipm._selection.coverage import covered
-from fairipm._selection.evaluator import Evaluator
-from fairipm._selection.splits import Data
-from fairipm._warnings import held_warnings, warn
+from fairipm._core.warnings import held_warnings, warn
+from fairipm._data.checks import listed, to_pandas
+from fairipm._data.groups import EncodedGroups
+from fairipm._data.terms import NothingToCompare, Terms
+from fairipm._measure.binding import coverage_of
+from fairipm._measure.cdfs import NobodySelected
+from fairipm._measure.comparison import Comparison, strata_of
+from fairipm._measure.rule import METRICS
+from fairipm._measure.statistics import unfairness
+from fairipm._selection.candidates import Evaluator
+from fairipm._selection.folds import Data
 from fairipm.metrics._bounds import upper_bounds
-from fairipm.metrics._comparison import Comparison, strata_of
-from fairipm.metrics._decision import NobodySelected
-from fairipm.metrics._measures import unfairness_by_attribute
-from fairipm.metrics._registry import METRICS, measure_of, metric_of
 
 
 class Certifier:
@@ -37,12 +37,10 @@ class Certifier:
         _check_provable(evaluator)
         self._evaluator, self._share, self._level = evaluator, share, level
         self.holds_last_rows = holds_last_rows
-        ranks, rng = holdout.lottery(data, seed)
+        ranks, rng = lottery(data, seed)
         order = np.arange(len(ranks)) if holds_last_rows else np.argsort(ranks)
-        clusters = holdout.numbered_clusters(
-            data, order, at_random=None if holds_last_rows else rng
-        )
-        is_held = holdout.held_out(clusters, share)
+        clusters = numbered_clusters(data, order, at_random=None if holds_last_rows else rng)
+        is_held = held_out(clusters, share)
         self.held_rows, self.training_rows = np.flatnonzero(is_held), np.flatnonzero(~is_held)
         unit = "rows" if data.clusters is None else "groups"
         self._held_out = f"last {unit}" if holds_last_rows else f"random {unit}"
@@ -54,17 +52,17 @@ class Certifier:
             )
         weights = None if evaluator.weights is None else evaluator.weights[order]
         self._is_drawn = np.empty(len(order), dtype=bool)
-        self._is_drawn[order] = holdout.independent_rows(clusters[order], weights, rng)
+        self._is_drawn[order] = independent_rows(clusters[order], weights, rng)
         self._lottery = rng.random(len(ranks))[ranks]
         self.uncovered: list[str] = []  # the cells that the last bound could not cover
         self._everyone: Comparison | None = None
 
-        specification, rows = evaluator.specification, self.training_rows
-        if specification.target_type == "regression":  # bins of y, which no held-out row may move
+        rule, rows = evaluator.rule, self.training_rows
+        if rule.target_type == "regression":  # bins of y, which no held-out row may move
             weights = None if evaluator.weights is None else evaluator.weights[rows]
-            strata = strata_of(specification, data.y[rows].astype(float), weights, None)
+            strata = strata_of(rule, data.y[rows].astype(float), weights, None)
             if strata.is_binned:
-                evaluator.specification = replace(specification, bin_edges=strata.edges.tolist())
+                evaluator.rule = rule.but(bin_edges=strata.edges.tolist())
 
     def expected_slack(self, rows: np.ndarray, y_pred: np.ndarray) -> np.ndarray:
         """Foresee, from validation rows alone, how far above the unfairness the bound will lie."""
@@ -98,20 +96,18 @@ class Certifier:
     ) -> tuple[Comparison, np.ndarray, np.ndarray] | None:
         if not len(rows):
             return None
-        specification = self._evaluator.specification
-        decision = specification.decision if specification.metric == "ratio" else None
         try:
             with held_warnings():
                 comparison = self._evaluator.compare(rows, y_pred, encoded.take(rows))
-                values = unfairness_by_attribute(comparison, measure_of(specification))
-                return comparison, upper_bounds(comparison, decision, self._level), values
+                values = unfairness(comparison)
+                return comparison, upper_bounds(comparison, self._level), values
         except (NothingToCompare, NobodySelected):
             return None
 
     def terms(self) -> dict[str, Any]:
         """Return what a certificate from these rows covers, in plain containers."""
         assert self._everyone is not None
-        return covered(self._everyone) | {
+        return certified_coverage(self._everyone) | {
             "confidence_level": self._level,
             "certify_size": self._share,
             "held_out": self._held_out,
@@ -144,12 +140,22 @@ class Certifier:
         )
 
 
+def certified_coverage(comparison: Comparison) -> dict[str, Any]:
+    """Narrow a fit's coverage to the groups, cells and bins that a comparison compares."""
+    coverage, strata = coverage_of(comparison.encoded, comparison.weights), comparison.strata
+    for attribute, terms in zip(coverage["attributes"], comparison.terms, strict=True):
+        labels, cells = terms.attribute.labels, np.argwhere(terms.compared)
+        attribute["groups"] = [labels[group] for group in np.unique(cells[:, 1])]
+        attribute["cells"] = [[terms.stratum_names[k], labels[group]] for k, group in cells]
+    return coverage | {"bin_edges": strata.edges.tolist() if strata.is_binned else None}
+
+
 def _check_provable(evaluator: Evaluator) -> None:
-    encoded, specification = evaluator.encoded, evaluator.specification
+    encoded, rule = evaluator.encoded, evaluator.rule
     provable = " and ".join(repr(name) for name, each in METRICS.items() if each.can_certify)
-    can_certify = metric_of(specification, "confidence_level").can_certify
+    can_certify = rule.kind("confidence_level").can_certify
     refused = {
-        f"the metric {specification.metric!r}: only {provable} have a bound": not can_certify,
+        f"the metric {rule.metric!r}: only {provable} have a bound": not can_certify,
         "estimated groups, whose reading rests on an assumption": any(
             attribute.probabilities is not None for attribute in encoded.attributes
         ),
@@ -179,3 +185,71 @@ def _needed(terms: Terms) -> np.ndarray:
     if terms.attribute.reference is not None:
         cells = cells & cells[:, [terms.attribute.reference]]
     return cells & (cells.sum(axis=1, keepdims=True) > 1)
+
+
+def lottery(data: Data, seed: int) -> tuple[np.ndarray, np.random.Generator]:
+    """Return a random rank for each row, and a generator. Neither depends on the rows' order.
+
+    Fixed positions would hold out a biased part of every table that is sorted in the same way. So
+    the rows are first ordered by their contents, which also seed the shuffle.
+    """
+    keys = _fingerprints(data)
+    rng = np.random.default_rng([seed, int(keys.sum())])
+    ranks = np.empty(len(keys), dtype=int)
+    ranks[np.argsort(keys, kind="stable")] = rng.permutation(len(keys))
+    return ranks, rng
+
+
+def _fingerprints(data: Data) -> np.ndarray:
+    X = to_pandas(data.X)
+    if sparse.issparse(X):
+        X = X @ np.random.default_rng(0).random(X.shape[1])
+    elif not isinstance(X, pd.DataFrame | pd.Series):
+        X = np.asarray(X, dtype=None if hasattr(X, "dtype") else object).reshape(len(data.y), -1)
+    keys = np.zeros(len(data.y), np.uint64)
+    for part in X, data.y, *data.metadata.given().values():
+        for _, column in pd.DataFrame(part).infer_objects().items():
+            # Numbers are widened, and the rest is text, so that the container does not matter.
+            if column.dtype.kind in "biuf":
+                values = column.astype(float)
+            else:
+                values = column.astype(object).map(str, na_action="ignore").astype(object)
+            keys = keys * np.uint64(1_000_003) + pd.util.hash_array(values.to_numpy())
+    return keys
+
+
+def held_out(clusters: np.ndarray, share: float) -> np.ndarray:
+    """Flag the rows of the last clusters, which are numbered from 0."""
+    n_clusters = clusters.max() + 1
+    is_held = clusters >= n_clusters - round(share * n_clusters)
+    if is_held.all() or not is_held.any():
+        raise ValueError(
+            f"certify_size={share} of {n_clusters} rows or groups leaves one part empty."
+        )
+    return is_held
+
+
+def independent_rows(
+    clusters: np.ndarray, weights: np.ndarray | None, rng: np.random.Generator
+) -> np.ndarray:
+    """Flag rows that are independent, unweighted draws from the weighted population.
+
+    This is rejection sampling: each cluster gives at most one row, with a chance of that row's
+    weight over the heaviest cluster's.
+    """
+    weights = np.ones(len(clusters)) if weights is None else weights
+    totals = np.bincount(clusters, weights)
+    mark = (rng.random(len(totals)) * totals.max())[clusters]
+    ends = pd.Series(weights).groupby(clusters).cumsum().to_numpy()
+    return (ends - weights <= mark) & (mark < ends)
+
+
+def numbered_clusters(
+    data: Data, order: np.ndarray, *, at_random: np.random.Generator | None
+) -> np.ndarray:
+    """Number the clusters, or else the rows, as they first appear in `order`, or at random."""
+    clusters = np.empty(len(order), dtype=int)
+    names = order if data.clusters is None else data.clusters[order]
+    clusters[order] = pd.factorize(names)[0]
+    # A large cluster tends to appear early, so the order of appearance is not itself random.
+    return clusters if at_random is None else at_random.permutation(clusters.max() + 1)[clusters]

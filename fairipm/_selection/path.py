@@ -1,22 +1,29 @@
-"""Train many values of λ on the same rows."""
+"""Train many models on the same rows, with the steps around the fair estimator fitted once."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from copy import deepcopy
+from collections.abc import Iterator, Sequence
+from copy import copy, deepcopy
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, clone
+from sklearn.compose import TransformedTargetRegressor
+from sklearn.dummy import DummyRegressor
+from sklearn.pipeline import Pipeline
 
-from fairipm._base import Part
+from fairipm._core import Columns, MatrixLike
+from fairipm._core.docs import documented
+from fairipm._core.estimator import Path, SearchSubset
+from fairipm._core.sklearn import declined, nested, requested
+from fairipm._core.state import is_fair
 from fairipm._data.checks import check_count, check_number
-from fairipm._data.metadata import Metadata, drop_weightless
-from fairipm._selection.pipelines import fair_step, fit_outer_steps, with_fair_step
-from fairipm._types import Columns, MatrixLike
+from fairipm._data.problem import Metadata, drop_weightless
 
 
+@documented(Metadata)
 def fairness_path(
     estimator: BaseEstimator,
     X: MatrixLike,
@@ -37,8 +44,8 @@ def fairness_path(
     ----------
     estimator : fair estimator, or a pipeline or TransformedTargetRegressor that ends in one
         Left unchanged. The transformers are fitted once.
-    X, y, sensitive_features, control_features
-        As in the estimator's `fit`, with metadata routing on or off.
+    X, y
+        As in the estimator's `fit`. The rows' other arguments need no metadata routing.
     fairness_weights : int or list of float
         The values of λ, or their count: 0 and a log grid from 0.05 to 50.
     sample_weight : array of shape (n_samples,), default=None
@@ -64,14 +71,10 @@ def fairness_path(
     values = resolve_fairness_weights(fairness_weights)
     if getattr(fair_step(estimator), "max_unfairness", None) is not None:
         raise ValueError(
-            "fairness_path varies λ, which the estimator's max_unfairness replaces. Set that to "
-            "None, or fit the estimator once for each budget."
+            "fairness_path varies λ, which the estimator's max_unfairness replaces. Pass an "
+            "estimator with neither max_unfairness nor metric, or fit one for each budget."
         )
-    metadata = Metadata(
-        sensitive_features=sensitive_features,
-        control_features=control_features,
-        sample_weight=sample_weight,
-    )
+    metadata = Metadata(sensitive_features, control_features, sample_weight)
     path = PreparedPath(estimator, X, y, metadata)
     return [path.independent(model) for model in path.fit(values)]
 
@@ -85,7 +88,7 @@ class PreparedPath:
         X: Any,
         y: Any,
         metadata: Metadata,
-        part: Part | None = None,
+        subset: SearchSubset | None = None,
         clusters: np.ndarray | None = None,
     ) -> None:
         """`clusters` is a search's `groups`, for the transformers that ask for them."""
@@ -93,7 +96,8 @@ class PreparedPath:
         metadata, (X, y) = drop_weightless(metadata, X=X, y=y)
         self.template = clone(estimator)
         arguments = fit_outer_steps(self.template, X, y, metadata, clusters)
-        self.fit, self.stacks = fair_step(self.template).__fair_path__(*arguments, part)
+        path = Path(fair_step(self.template), *arguments, subset)
+        self.fit, self.stacks = path.fit, path.stacks
 
     def whole(self, model: Any) -> Any:
         """Return the whole estimator around a fitted fair step. The transformers are shared."""
@@ -115,3 +119,76 @@ def resolve_fairness_weights(fairness_weights: Any) -> list[float]:
     for value in values:
         check_number("Each entry of fairness_weights", value)
     return values
+
+
+def _outer_steps(estimator: Any) -> Iterator[Any]:
+    return takewhile(
+        lambda step: isinstance(step, Pipeline | TransformedTargetRegressor), nested(estimator)
+    )
+
+
+def fair_step(estimator: Any) -> Any:
+    steps = list(nested(estimator))
+    step = steps[min(len(list(_outer_steps(estimator))), len(steps) - 1)] if steps else None
+    if not is_fair(step):
+        raise TypeError(
+            "estimator must be a FairClassifier, a FairRegressor or one of their boosting "
+            "counterparts, or a pipeline or TransformedTargetRegressor that ends in one; got "
+            f"{type(step).__name__}. For other models, use GridSearchCV with "
+            "refit=best_within_budget(...)."
+        )
+    return step
+
+
+def parameter_name(estimator: Any, name: str) -> str:
+    """Return the name under which `set_params` takes a parameter of the fair step."""
+    steps = _outer_steps(estimator)
+    names = [step.steps[-1][0] if isinstance(step, Pipeline) else "regressor" for step in steps]
+    return "__".join([*names, name])
+
+
+def fit_outer_steps(
+    template: Any, X: Any, y: Any, metadata: Metadata, clusters: np.ndarray | None
+) -> tuple[Any, Any, Metadata]:
+    """Fit all but the fair step in place, and return the arguments of that step's `fit`."""
+    offered = metadata.given() | ({} if clusters is None else {"groups": clusters})
+    for step in list(_outer_steps(template)):
+        if isinstance(step, Pipeline):
+            X = _fit_transformers(step, X, y, offered)
+        else:
+            inner = step.regressor
+            step.set_params(regressor=DummyRegressor()).fit(X, y)
+            step.regressor = step.regressor_ = inner
+            y = np.ravel(step.transformer_.transform(np.asarray(y, dtype=float).reshape(-1, 1)))
+    return X, y, metadata.without(declined(fair_step(template), "fit"))
+
+
+def _fit_transformers(pipeline: Pipeline, X: Any, y: Any, offered: dict[str, Any]) -> Any:
+    for name, step in pipeline.steps[:-1]:
+        if hasattr(step, "fit_resample"):
+            raise ValueError(
+                f"The step {name!r} resamples the rows, after which sensitive_features would no "
+                "longer match them, and the groups' distributions would no longer be the real "
+                "ones. Remove it, and pass sample_weight to weigh a rare class."
+            )
+    # scikit-learn routes to a last step by other rules, so the head keeps one.
+    head = with_fair_step(pipeline, "passthrough", depth=1)
+    X = head.fit_transform(X, y, **requested(head, "fit_transform", offered))
+    pipeline.steps[:-1] = head.steps[:-1]  # a pipeline with a cache fits clones
+    return X
+
+
+def with_fair_step(template: Any, model: Any, depth: float = np.inf) -> Any:
+    """Return `template` ending in `model`. The transformers are shared, not copied."""
+    if depth == 0 or not isinstance(template, Pipeline | TransformedTargetRegressor):
+        return model
+    result = copy(template)
+    if isinstance(template, Pipeline):
+        name, last = template.steps[-1]
+        result.steps = [*template.steps[:-1], (name, with_fair_step(last, model, depth - 1))]
+    else:
+        result.regressor_ = with_fair_step(template.regressor_, model, depth - 1)
+        result.regressor = None if model is None else clone(result.regressor_)
+        if hasattr(result.regressor_, "feature_names_in_"):
+            result.feature_names_in_ = result.regressor_.feature_names_in_
+    return result

@@ -1,103 +1,121 @@
-"""Which candidates a search tries next: values of λ, or budgets for the training rows."""
+"""Which candidates a search tries next: values of λ, or budgets for the training rows.
 
-from collections.abc import Hashable, Sequence
-from typing import Protocol
+A candidate's *ratio* is its unfairness over the budget, so it is within the budget up to 1. NaN
+marks one that could not be measured. To propose nothing ends the search.
+"""
 
 import numpy as np
 
-from fairipm._selection import weights
-from fairipm._types import Budget
+# A stack keeps one size, so that it compiles once.
+_FIRST_STACK = [0.0, 1.0, 5.0, 25.0]
+_LARGEST = 10_000.0
+# The most candidates. A search that has not met its budget may try half as many again.
+_MOST_IN_STACKS, _MOST_ONE_AT_A_TIME = 16, 8
+_CONTENT = 0.9  # the budget ratio that is not worth improving on
+_MOST_BUDGETS = 4
+_BUDGET_AIM, _BUDGET_CONTENT = 0.94, 0.82  # ratios: to aim at, and not to improve on
 
 
-class Proposer(Protocol):
-    parameter: str
-    share_of_work: float  # of what is left, that one round of candidates stands for
-
-    def __call__(
-        self, tried: Sequence[Budget], unfairness: np.ndarray, aims: np.ndarray
-    ) -> list[Budget]:
-        """`unfairness` has a row for each value tried. Return nothing to end the search."""
-
-
-class GivenWeights:
-    parameter, share_of_work = "fairness_weight", 0.9
-
-    def __init__(self, values: list[float]) -> None:
-        self._values = values
-
-    def __call__(
-        self, tried: Sequence[Budget], unfairness: np.ndarray, aims: np.ndarray
-    ) -> list[Budget]:
-        return [] if tried else list(self._values)
+def next_weights(tried: np.ndarray, ratios: np.ndarray, stacks: bool) -> list[float]:
+    """`ratios` has a row for each λ that was tried, and a column for each attribute."""
+    proposed = _next_for_one(tried, ratios.max(axis=1), stacks)
+    if proposed or ratios.shape[1] == 1 or (ratios <= 1).all(axis=1).any():
+        return list(proposed)
+    # Some attribute is out of reach, so look for the λ that meets the others' budgets.
+    alone = (_next_for_one(tried, column, stacks) for column in ratios.T)
+    return list(next(filter(None, alone), []))
 
 
-class PlacedWeights:
-    parameter = "fairness_weight"
-
-    def __init__(self, stacks: bool) -> None:
-        self._stacks, self.share_of_work = stacks, 0.5 if stacks else 0.2
-
-    def __call__(
-        self, tried: Sequence[Budget], unfairness: np.ndarray, aims: np.ndarray
-    ) -> list[Budget]:
-        ratios, values = unfairness / aims, np.array(tried, dtype=float)
-        proposed = weights.propose(values, ratios.max(axis=1), self._stacks)
-        if proposed or len(aims) == 1 or (ratios <= 1).all(axis=1).any():
-            return list(proposed)
-        # Some attribute is out of reach, so look for the λ that meets the others' budgets.
-        alone = (weights.propose(values, column, self._stacks) for column in ratios.T)
-        return list(next(filter(None, alone), []))
-
-
-class TrainingBudgets:
-    """Starts from the ordinary model, and tightens each budget by what validation added to it."""
-
-    parameter, share_of_work = "max_unfairness", 0.35
-    _MOST = 4
-    _TARGET, _CONTENT = 0.94, 0.82  # shares of a budget: to aim at, and not to improve on
-
-    def __init__(self, names: list[Hashable]) -> None:
-        self._names = names
-
-    def __call__(
-        self, tried: Sequence[Budget], unfairness: np.ndarray, aims: np.ndarray
-    ) -> list[Budget]:
-        if not tried:
-            return [np.inf]
-        is_met = np.all(unfairness <= aims, axis=1)
-        most = self._MOST if is_met.any() else self._MOST + 2
-        if is_met[0] or len(tried) >= most:
+def _next_for_one(tried: np.ndarray, ratios: np.ndarray, stacks: bool) -> list[float]:
+    """Return nothing once the budget is used, or cannot be met."""
+    if not len(tried):
+        return _FIRST_STACK if stacks else [0.0]
+    order = np.argsort(tried)
+    tried, ratios = tried[order], ratios[order]
+    is_met = ratios <= 1
+    most = _MOST_IN_STACKS if stacks else _MOST_ONE_AT_A_TIME
+    if is_met[0] or len(tried) >= (most if is_met.any() else 1.5 * most):
+        return []
+    if is_met.any():
+        first = int(is_met.argmax())
+        low, high = tried[first - 1 : first + 1]
+        if ratios[first] >= _CONTENT or high < 1.05 * low:
             return []
-        if (is_met & (unfairness >= self._CONTENT * aims).any(axis=1)).any():
-            return []
-        budgets = np.array([self.as_array(value) for value in tried])
-        each = zip(budgets[1:].T, unfairness.T, aims, strict=True)
-        proposed = np.array([self._next(own, seen[1:], seen[0], aim) for own, seen, aim in each])
-        if np.isclose(budgets, proposed, rtol=0.02, atol=0).all(axis=1).any():
-            return []
-        rounded = [float(f"{budget:.3g}") for budget in proposed]
-        return [
-            rounded[0] if len(set(rounded)) == 1 else dict(zip(self._names, rounded, strict=True))
-        ]
+        guess = _crossing(tried, ratios, first - 1)
+        values = _around(guess, low, high) if stacks else [guess]
+    elif _has_stalled(tried, ratios):
+        return []
+    elif stacks:
+        values = list(tried[-1] * np.geomspace(2, 16, len(_FIRST_STACK)))
+    else:
+        values = [_crossing(tried, ratios, len(tried) - 1)]
+    rounded = (float(f"{min(value, _LARGEST):.3g}") for value in values)
+    return [value for value in dict.fromkeys(rounded) if value not in tried]
 
-    def as_array(self, value: Budget) -> np.ndarray:
-        if isinstance(value, dict):
-            return np.array([value[name] for name in self._names])
-        return np.full(len(self._names), value)
 
-    def _next(self, budgets: np.ndarray, seen: np.ndarray, ordinary: float, aim: float) -> float:
-        target = self._TARGET * aim
-        if not len(budgets):  # new rows nearly always add a little
-            return aim if ordinary <= aim else 0.85 * aim
-        is_within = seen <= aim
-        if is_within[-1] and (seen[-1] >= self._CONTENT * aim or budgets[-1] >= aim):
-            return budgets[-1]
-        if is_within.any() and not is_within.all():
-            low, high = budgets[is_within].argmax(), budgets[~is_within].argmin()
-            points = [seen[is_within][low], seen[~is_within][high]]
-            return np.interp(target, points, [budgets[is_within][low], budgets[~is_within][high]])
-        slope = 0.8
-        if len(budgets) > 1 and budgets[-1] != budgets[-2]:
-            slope = np.clip((seen[-1] - seen[-2]) / (budgets[-1] - budgets[-2]), 0.4, 1)
-        step = np.nan_to_num(target - seen[-1]) / slope
-        return np.clip(budgets[-1] + step, max(budgets[-1] / 2.5, aim / 10), aim)
+def _around(guess: float, low: float, high: float) -> list[float]:
+    """Spread a stack on both sides of a guess, inside the range that holds the crossing."""
+    below, above = max(low, guess / 2.5), min(high, guess * 2.5)
+    return [*np.geomspace(below, guess, 6)[[2, 4]], *np.geomspace(guess, above, 6)[[1, 3]]]
+
+
+def _has_stalled(tried: np.ndarray, ratios: np.ndarray) -> bool:
+    """Tell whether the last tenfold rise to a large λ gained under 5%."""
+    if tried[-1] == 0:
+        return False
+    earlier = np.nan_to_num(ratios[tried <= tried[-1] / 10], nan=np.inf).min()
+    return np.isnan(ratios[-1]) or (tried[-1] >= 50 and ratios[-1] > 0.95 * earlier)
+
+
+def _crossing(tried: np.ndarray, ratios: np.ndarray, below: int) -> float:
+    """Estimate where the ratio reaches 0.96, above the candidate `below`, which is over the budget.
+
+    Unfairness falls roughly as `1 / (1 + k λ^p)`, which is a straight line in these coordinates.
+    """
+    start = np.nan_to_num(np.nanmax(np.append(ratios, 1)))
+    heights = np.log(
+        np.maximum(start / np.clip(np.nan_to_num(ratios, nan=start), 1e-3, None) - 1, 1e-2)
+    )
+    goal = np.log(start / 0.96 - 1)
+    if len(tried) == 1:
+        return min(np.exp(goal), 20.0)
+    last = min(below + 1, len(tried) - 1)
+    slope = 1.0
+    if tried[last - 1] > 0:
+        slope = (heights[last] - heights[last - 1]) / np.log(tried[last] / tried[last - 1])
+    guess = tried[last] * np.exp(np.clip((goal - heights[last]) / max(slope, 0.1), -9, 9))
+    if last == below:
+        return np.clip(guess, 1.25 * tried[last], 8 * tried[last])
+    low, high = tried[below] or tried[last] / 100, tried[last]
+    return np.clip(guess, low**0.9 * high**0.1, low**0.1 * high**0.9)
+
+
+def next_budgets(tried: np.ndarray, unfairness: np.ndarray, aims: np.ndarray) -> list[np.ndarray]:
+    """Start from the ordinary model, and tighten each budget by what validation added to it."""
+    if not len(tried):
+        return [np.full(len(aims), np.inf)]
+    is_met = np.all(unfairness <= aims, axis=1)
+    is_content = (is_met & (unfairness >= _BUDGET_CONTENT * aims).any(axis=1)).any()
+    if is_met[0] or is_content or len(tried) >= _MOST_BUDGETS + 2 * (not is_met.any()):
+        return []
+    each = zip(tried[1:].T, unfairness.T, aims, strict=True)
+    proposed = np.array([_next_budget(own, seen[1:], seen[0], aim) for own, seen, aim in each])
+    return [] if np.isclose(tried, proposed, rtol=0.02, atol=0).all(axis=1).any() else [proposed]
+
+
+def _next_budget(budgets: np.ndarray, seen: np.ndarray, ordinary: float, aim: float) -> float:
+    target = _BUDGET_AIM * aim
+    if not len(budgets):  # new rows nearly always add a little
+        return aim if ordinary <= aim else 0.85 * aim
+    is_within = seen <= aim
+    if is_within[-1] and (seen[-1] >= _BUDGET_CONTENT * aim or budgets[-1] >= aim):
+        return budgets[-1]
+    if is_within.any() and not is_within.all():
+        low, high = budgets[is_within].argmax(), budgets[~is_within].argmin()
+        points = [seen[is_within][low], seen[~is_within][high]]
+        return np.interp(target, points, [budgets[is_within][low], budgets[~is_within][high]])
+    slope = 0.8
+    if len(budgets) > 1 and budgets[-1] != budgets[-2]:
+        slope = np.clip((seen[-1] - seen[-2]) / (budgets[-1] - budgets[-2]), 0.4, 1)
+    step = np.nan_to_num(target - seen[-1]) / slope
+    return np.clip(budgets[-1] + step, max(budgets[-1] / 2.5, aim / 10), aim)

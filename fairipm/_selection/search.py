@@ -1,27 +1,35 @@
 """The steps of a search: try candidates, choose one, refit it, and check what was refitted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator, is_classifier
 
-from fairipm._base import Part
-from fairipm._selection.candidates import Candidate, Candidates, best_of
+from fairipm._budget import UNINFORMATIVE_SCORE, missed_budget
+from fairipm._core import Budget
+from fairipm._core.estimator import SearchSubset, offset_alone, offset_column, swept_parameter
+from fairipm._core.sklearn import fit_mark, last_step, transformed
+from fairipm._core.warnings import held_warnings, warn
+from fairipm._measure.binding import coverage_of
+from fairipm._selection.candidates import Candidate, Candidates, Evaluator, best_of, tied_for_best
 from fairipm._selection.certificate import Certifier
-from fairipm._selection.evaluator import Evaluator
-from fairipm._selection.folds import Folds, Task
-from fairipm._selection.path import PreparedPath
-from fairipm._selection.pipelines import fair_step, last_step, transformed
-from fairipm._selection.proposals import GivenWeights, PlacedWeights, Proposer, TrainingBudgets
-from fairipm._selection.scoring import Scoring
-from fairipm._selection.splits import Data, make_splits, shrunk, within
-from fairipm._trainer import Tick
-from fairipm._trees.budget import MISSED_IN_TRAINING
-from fairipm._types import Budget
-from fairipm._warnings import held_warnings
-from fairipm.metrics._registry import budgets_of
+from fairipm._selection.folds import (
+    Data,
+    Folds,
+    Scoring,
+    Task,
+    make_splits,
+    scores_for_all_classes,
+    shrunk,
+    within,
+)
+from fairipm._selection.path import PreparedPath, fair_step
+from fairipm._selection.proposals import next_budgets, next_weights
+from fairipm._train import Tick
+from fairipm._train.trees.budget import offset_is_unfair
 
 # The first candidate to be certified must pass, or none can. It leaves this many times the
 # bound's expected slack below the budget.
@@ -46,16 +54,12 @@ class Search:
         self._data, self._evaluator, self.certifier = data, evaluator, certifier
         self._rows = np.arange(len(data.y)) if certifier is None else certifier.training_rows
         training = data if certifier is None else data.take(self._rows)
-        part = Part(n_all_rows=len(data.y), is_fold=False)
+        subset = SearchSubset(n_all_rows=len(data.y), is_fold=False)
         with held_warnings() as self._path_warnings:
             self._path = PreparedPath(
-                estimator, training.X, training.y, training.metadata, part, training.clusters
+                estimator, training.X, training.y, training.metadata, subset, training.clusters
             )
-        self.proposer: Proposer = PlacedWeights(self._path.stacks)
-        if fairness_weights is not None:
-            self.proposer = GivenWeights(fairness_weights)
-        elif getattr(fair_step(estimator), "max_unfairness", None) is not None:
-            self.proposer = TrainingBudgets(evaluator.names)
+        self.parameter, self.given_weights = swept_parameter(fair_step(estimator)), fairness_weights
 
         if certifier is not None and certifier.holds_last_rows:
             cv = shrunk(cv, len(data.y), len(self._rows))
@@ -67,13 +71,12 @@ class Search:
             estimator=estimator,
             scoring=scoring,
             data=training,
-            evaluator=evaluator,
-            part=part._replace(is_fold=True),
+            rule=evaluator.rule,
+            subset=subset._replace(is_fold=True),
         )
         self._folds = Folds(task, splits, n_jobs)
         self._keeps_folds = fairness_weights is None and not self._path.stacks
-        budgets = budgets_of(evaluator.specification, evaluator.names)
-        self.candidates = Candidates(evaluator, budgets, [self._rows[test] for _, test in splits])
+        self.candidates = Candidates(evaluator, [self._rows[test] for _, test in splits])
         self._slacks: list[np.ndarray] = []
 
     def run(self, tick: Tick) -> Candidate:
@@ -94,7 +97,7 @@ class Search:
     def _explore(self, next_values: Callable[[], list[Budget]], tick: Tick) -> None:
         while values := next_values():
             # A placed search has no known end, so each round takes a share of what is left.
-            share = self.proposer.share_of_work
+            share = 0.9 if self.given_weights else 0.5 if len(values) > 1 else 0.25
             share *= (1 - share) ** (len(self.candidates.all) // len(values))
             by_fold = []
             for results in self._folds.run(values, keep=self._keeps_folds):
@@ -104,24 +107,39 @@ class Search:
                 self.candidates.add(value, results)
 
     def _propose(self, unfairness: np.ndarray, aims: np.ndarray) -> list[Budget]:
-        return self.proposer([each.value for each in self.candidates.all], unfairness, aims)
+        tried, names = [each.value for each in self.candidates.all], self._evaluator.names
+        if self.given_weights is not None:
+            return [] if tried else list(self.given_weights)
+        if self.parameter == "fairness_weight":
+            return [*next_weights(np.array(tried), unfairness / aims, self._path.stacks)]
+        rows = [[v[name] if isinstance(v, dict) else v for name in names] for v in tried]
+        return list(map(self._as_budget, next_budgets(np.array(rows), unfairness, aims)))
+
+    def _as_budget(self, budgets: np.ndarray) -> Budget:
+        by_name = dict(
+            zip(self._evaluator.names, (float(f"{b:.3g}") for b in budgets), strict=True)
+        )
+        by_name |= dict.fromkeys(self._evaluator.free_names, np.inf)
+        return by_name if len(set(by_name.values())) > 1 else by_name.popitem()[1]
 
     def _refit(self, candidate: Candidate) -> np.ndarray:
         """Fit the candidate on all training rows, and return its scores for all rows."""
         with held_warnings() as messages:
             (fair,) = self._path.fit([candidate.value])
             candidate.model = self._path.whole(fair)
+        if self.parameter == "max_unfairness":  # the training budget is the search's own device
+            vars(fair)["_stated_budget"] = self._evaluator.rule.max_unfairness
         with held_warnings():  # about rows held out, or repeats of the fit's
             y_pred = self._respond(candidate.model, self._features)
         with held_warnings() as doubts:
             candidate.training = self._evaluator.unfairness(self._rows, y_pred[self._rows])
-        # A training budget is the search's own device, and the real one is checked here.
-        messages = [each for each in messages if not each.startswith(MISSED_IN_TRAINING)]
         candidate.warnings = [*self._path_warnings, *messages, *doubts, *candidate.warnings]
         return y_pred
 
     def _respond(self, model: BaseEstimator, X: Any) -> np.ndarray:
-        return self._evaluator.respond(last_step(model), X, self._data.metadata)
+        return scores_for_all_classes(
+            last_step(model), X, self._data.metadata, self._evaluator.rule
+        )
 
     @cached_property
     def _features(self) -> Any:
@@ -164,8 +182,141 @@ class Search:
     def unfairness_of_offset(self, model: BaseEstimator) -> np.ndarray | None:
         """Return that of a model which adds only a constant to its offset, if it has one."""
         fair = fair_step(model)
-        if fair.__fair_settings__()["offset"] is None or last_step(model) is not fair:
+        if offset_column(fair) is None or last_step(model) is not fair:
             return None
         with held_warnings():
-            y_pred = self._respond(fair.__offset_alone__(self._features), self._features)
+            y_pred = self._respond(offset_alone(fair, self._features), self._features)
             return self._evaluator.unfairness(np.arange(len(y_pred)), y_pred)
+
+
+def record(search: Search, chosen: Candidate, parameter: str) -> dict[str, Any]:
+    """`parameter` is the name under which the whole estimator takes a candidate's value."""
+    candidates, certifier = search.candidates, search.certifier
+    budgets, floors = candidates.budgets, candidates.noise_floors(chosen)
+    is_certified = bool((chosen.bound <= budgets).all())
+    warn(*chosen.warnings)
+    if candidates.is_score_uninformative():
+        warn(f"{UNINFORMATIVE_SCORE} The choice was made by validation loss.")
+    if certifier is None:
+        _warn_of_budgets(search, chosen, floors[:-1])
+    elif not is_certified:
+        warn(certifier.refusal(chosen.bound, chosen.held_out, budgets))
+
+    rows, evaluator = _in_order(search), candidates.evaluator
+    certificate = None if certifier is None else certifier.terms()
+    is_held_out = not np.isnan(chosen.held_out).any()
+    return {
+        "cv_results_": _cv_results(search, rows, chosen, parameter),
+        "best_estimator_": chosen.model,
+        "best_index_": rows.index(chosen),
+        "best_params_": {parameter: chosen.value},
+        "best_score_": float(chosen.scores.mean()),
+        "best_unfairness_": float((chosen.held_out if is_held_out else chosen.unfairness).max()),
+        "noise_floor_": float(floors[-1]),
+        "_certified": is_certified,
+        "certificate_": certificate,
+        "_coverage": certificate or coverage_of(evaluator.encoded, evaluator.weights),
+        "_rule": {k: v for k, v in deepcopy(evaluator.rule.stated).items() if k != "labels"},
+        "_fit_mark": fit_mark(chosen.model),
+        "unfairness_bound_": float(chosen.bound.max()),
+    }
+
+
+def _in_order(search: Search) -> list[Candidate]:
+    """List given values as they were given, and others from the ordinary model to the fairest."""
+    if search.given_weights is not None:
+        return search.candidates.all
+    sign = 1 if search.parameter == "fairness_weight" else -1
+
+    def strength(each: Candidate) -> float:
+        values = each.value.values() if isinstance(each.value, Mapping) else [each.value]
+        return sign * float(np.mean([v for v in values if v != np.inf] or np.inf))
+
+    return sorted(search.candidates.all, key=strength)
+
+
+def _cv_results(
+    search: Search, rows: list[Candidate], chosen: Candidate, parameter: str
+) -> dict[str, Any]:
+    budgets, names = search.candidates.budgets, search.candidates.evaluator.names
+    scores = np.array([each.scores for each in rows])
+    unfairness = np.array([each.unfairness for each in rows])
+    by_attribute = {
+        f"unfairness_{name}": each for name, each in zip(names, unfairness.T, strict=True)
+    }
+    values = [each.value for each in rows]
+    has_dicts = any(isinstance(value, dict) for value in values)
+    return {
+        # A list, where it holds dicts, since skops cannot save an array of those.
+        search.parameter: values if has_dicts else np.array(values, dtype=float),
+        "params": [{parameter: value} for value in values],
+        "unfairness": unfairness.max(axis=1),
+        **(by_attribute if len(names) > 1 else {}),
+        "validation_unfairness": np.array([each.validation.max() for each in rows]),
+        "training_unfairness": np.array([each.training.max() for each in rows]),
+        "unfairness_bound": np.array([each.bound.max() for each in rows]),
+        "mean_test_score": scores.mean(axis=1),
+        "std_test_score": scores.std(axis=1),
+        **{f"split{index}_test_score": each for index, each in enumerate(scores.T)},
+        "mean_test_loss": np.array([each.loss for each in rows]),
+        "outcome": [_outcome(each, chosen, budgets, search.certifier is not None) for each in rows],
+    }
+
+
+def _outcome(each: Candidate, chosen: Candidate, budgets: np.ndarray, certifying: bool) -> str:
+    is_tied = len(tied_for_best([chosen, each])) == 2
+    is_better = best_of([chosen, each]) is each
+    reasons = {
+        "chosen": each is chosen,
+        "selects nobody": np.isnan(each.unfairness).any(),
+        "has no score": np.isnan(each.scores).any(),
+        "bound over the budget": (each.bound > budgets).any(),
+        "within the budget, but a better model was certified too": (each.bound <= budgets).all(),
+        "over the budget in validation": (each.validation > budgets).any(),
+        "over the budget when refitted": (each.training > budgets).any(),
+        "not reached by certification": certifying and is_better,
+        "same score within noise, but a higher loss": is_tied and each.loss >= chosen.loss,
+        "within noise of the chosen model": is_tied,
+        "lower score": True,
+    }
+    return next(reason for reason, holds in reasons.items() if holds)
+
+
+def _warn_of_budgets(search: Search, chosen: Candidate, floors: np.ndarray) -> None:
+    """Give each attribute that has a problem a warning of its own."""
+    candidates = search.candidates
+    names, is_missed = candidates.evaluator.names, chosen.unfairness > candidates.budgets
+    of_offset = search.unfairness_of_offset(chosen.model) if is_missed.any() else None
+    for index, (name, budget) in enumerate(zip(names, candidates.budgets, strict=True)):
+        of, floor, sentences = f" for {name!r}" if len(names) > 1 else "", floors[index], []
+        if is_missed[index]:
+            lowest, own = np.nanmin(candidates.unfairness()[:, index]), chosen.unfairness[index]
+            if lowest <= budget:
+                sentences.append(
+                    f"No candidate meets max_unfairness={budget:.3g}{of} together with the other "
+                    f"budgets. The chosen one has {own:.3g}."
+                )
+            else:
+                sentences.append(missed_budget(budget, lowest, own, of))
+            if chosen.validation[index] <= budget or (
+                lowest > budget and any(each.validation[index] <= budget for each in candidates.all)
+            ):
+                sentences.append(
+                    "Some met it in validation, but not when refitted, as happens when many rows "
+                    "share a score: a threshold beside that score separates the groups."
+                )
+        if budget < floor:
+            sentences.append(
+                f"max_unfairness={budget:.3g}{of} is below the noise floor, {floor:.3g}, which "
+                "even a perfectly fair model exceeds one time in twenty on this data. Raise the "
+                "budget, merge small groups or use more rows."
+            )
+        elif sentences and of_offset is not None and of_offset[index] > budget:
+            sentences.append(offset_is_unfair(of_offset[index]))
+        elif sentences:
+            known = "" if np.isnan(floor) else f"The noise floor is {floor:.3g}. "
+            sentences.append(
+                f"{known}Try a larger budget, a more flexible model, or more features."
+            )
+        if sentences:
+            warn(" ".join(sentences))

@@ -1,178 +1,230 @@
-"""Reduce the rows to the tables that a report holds and its page shows. No row outlives this."""
+"""Reduce the rows to what the page says: its tables, and what it names first or may show at all."""
 
-from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Collection, Hashable
+from itertools import compress
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from fairipm._data.frames import as_mapping
+from fairipm._core.warnings import held_warnings, warn
+from fairipm._data.terms import SMALL_CELL, NothingToCompare, Terms
+from fairipm._measure.comparison import Comparison
+from fairipm._measure.statistics import Estimate
 from fairipm.audit._baseline import Baseline
-from fairipm.audit._changes import Changes
-from fairipm.audit._curves import (
-    Curves,
-    Line,
-    calibration_curves,
-    lowest_ratio_curves,
-    make_curves,
-)
-from fairipm.audit._drivers import driver_table
-from fairipm.audit._evidence import Compared, Rows
-from fairipm.audit._periods import period_limits
-from fairipm.audit._scope import Scope, make_scope
-from fairipm.metrics._cells import CellDescriber, overall_cells
-from fairipm.metrics._comparison import Comparison
-from fairipm.metrics._group_report import group_table
+from fairipm.audit._evidence import Evidence, Outputs, period_text, read_periods
+from fairipm.metrics._contrasts import CellDescriber, overall_cells
 from fairipm.metrics._limits import limits, verdict
-from fairipm.metrics._means import Estimate
-from fairipm.metrics._registry import budgets_of, measure_of
-from fairipm.metrics._report import distance_table
+from fairipm.metrics._reports import distance_table, group_table
 from fairipm.metrics._resampling import Resampling
 
+# The figures of a smaller cell are close to being one person's, so the page withholds them.
+FEWEST_ROWS = 5
+_MOST_TABLE_ROWS = 100  # for each attribute; beyond this, only some strata are listed
+_FEW_TABLE_ROWS = 24
+_MOST_WARNINGS = 3  # from the periods
 _OF_DECISIONS = [
     *("selection_rate", "impact_ratio", "impact_ratio_low", "impact_ratio_high"),
     *("tpr", "fpr", "precision", "is_most_favoured"),
 ]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Replacement:
-    """What changes from the baseline."""
-
-    comparison: pd.DataFrame
-    swaps: pd.DataFrame
-    lowest_ratios: dict[Hashable, dict[str, Line]]  # by attribute, for "baseline" and "model"
-    verdicts: dict[Hashable, str]  # the baseline's, for each attribute with a budget
-    unequal_shares: tuple[float, float] | None  # of rows selected, before and after, if they differ
-    lacks_range: bool  # it gave decisions at one cut-off, and the audit asks for a range
-    is_same_scale: bool
-
-
-@dataclass(frozen=True, kw_only=True)
 class Findings:
-    scope: Scope
-    summary: pd.DataFrame  # the report's `budget`, and the attributes that have none
-    groups: pd.DataFrame
-    distances: pd.DataFrame
-    curves: list[Curves]
-    calibration: pd.DataFrame | None
-    calibration_curves: dict[Hashable, dict[Hashable, Line]]
-    replacement: Replacement | None
-    drivers: pd.DataFrame | None
-    periods: pd.DataFrame | None
+    """The one builder of an audit. The templates read its attributes, and only lay them out."""
 
+    def __init__(
+        self,
+        evidence: Evidence,
+        model: Outputs,
+        budgets: dict[Hashable, float],
+        resampling: Resampling,
+        baseline: Baseline | None,
+        incomplete: Collection[Hashable] = (),
+    ) -> None:
+        """`incomplete` names the attributes of which the rows lack a group."""
+        self.evidence, self.model, self.baseline, self.rule = evidence, model, baseline, model.rule
+        self._budgets, self._resampling, self._incomplete = budgets, resampling, incomplete
+        self.level, scores = resampling.confidence_level, model.scores
+        self.groups = self._groups()
+        self.attributes = [AttributeFindings(terms, self.groups) for terms in scores.terms]
+        self.distances = distance_table(model.all_class_scores, resampling)
+        # The report's `budget`, and the attributes that have none.
+        self.summary = pd.DataFrame(
+            self._judged(each.name, limits(model.metric_input.of_attribute(index), resampling))
+            for index, each in enumerate(self.attributes)
+        )
+        if budgets and self.rule.metric == "kolmogorov":  # one figure, so one interval
+            ends = ["ci_low", "ci_high"]
+            self.distances.loc["kolmogorov", ends] = self.summary[ends].max()
+        self.periods = None if evidence.columns["period"] is None else self._periods()
+        self.calibration = _calibration(model, baseline, self.level)
+        self.comparison = baseline and baseline.comparison(resampling)
+        self.swaps = baseline and baseline.swaps(self.level)
+        self.baseline_verdicts = baseline and baseline.verdicts(budgets, resampling)
 
-def find(
-    model: Compared,
-    rows: Rows,
-    resampling: Resampling,
-    *,
-    is_budget_inherited: bool,
-    changes: Changes | None,
-    contributions: pd.DataFrame | None,
-    baseline_contributions: pd.DataFrame | None = None,
-    incomplete: Collection[Hashable] = (),
-) -> Findings:
-    """`incomplete` names the attributes of which the rows lack a group."""
-    specification, names = model.specification, model.ruled.encoded.names
-    budgets = _budgets(model, is_budget_inherited)
-    groups = _groups(model, resampling)
-    distances = distance_table(model.whole, resampling)
+        # What was compared, as the page must describe it.
+        self.encoded, self.is_weighted = scores.encoded, scores.weights is not None
+        self.quantity = scores.quantity.lower()  # "score", "decision" or "loss"
+        self.things = "errors" if self.quantity == "loss" else f"{self.quantity}s"
+        self.are_labels, self.classes = scores.predictions.hard, scores.predictions.classes
+        is_named = self.classes and (len(self.classes) == 2 or self.rule.pos_label is not None)
+        self.positive = None  # the class that the tables speak for, unless each is compared
+        if self.classes and is_named and len(scores.column_names) == 1:
+            self.positive = self.classes[scores.predictions.positive]
+        # Whether to be selected is a benefit, as neither an error nor every class can be.
+        self.is_favourable = self.quantity != "loss" and not (
+            self.classes and self.positive is None
+        )
+        labelled = filter(None, (*self.encoded.attributes, self.encoded.controls))
+        self.merged = [pair for each in labelled for pair in each.merged]
 
-    def judged(index: int, estimate: Estimate) -> dict[str, Any]:
-        budget = budgets.get(names[index], np.nan)
-        if names[index] in incomplete and not np.isnan(estimate.value):
-            estimate = estimate._replace(high=measure_of(specification).ceiling)
+    def _groups(self) -> pd.DataFrame:
+        """A classifier's own decisions can have another most favoured group than its scores."""
+        scores, decisions = self.model.scores, self.model.decisions
+        groups = of_rates = group_table(scores, self._resampling)
+        if decisions is not None and decisions.column_names == scores.column_names:
+            of_rates = group_table(decisions, self._resampling)
+            groups = groups.assign(**of_rates.filter(_OF_DECISIONS))
+        return groups.assign(is_ratio_reference=of_rates["is_reference"])
+
+    def _judged(self, name: Hashable, estimate: Estimate) -> dict[str, Any]:
+        """Here a budget meets its interval, and becomes the verdict."""
+        budget = self._budgets.get(name, np.nan)
+        if name in self._incomplete and not np.isnan(estimate.value):
+            estimate = estimate._replace(high=self.rule.ceiling)
         return {
-            "attribute": names[index],
-            "metric": specification.metric,
+            "attribute": name,
+            "metric": self.rule.metric,
             "budget": budget,
             **dict(zip(("value", "ci_low", "ci_high"), estimate, strict=True)),
             "verdict": None if np.isnan(budget) else verdict(estimate, budget),
         }
 
-    summary = pd.DataFrame(
-        judged(index, limits(model.ruled.of_attribute(index), specification, resampling))
-        for index in range(len(names))
-    )
-    if budgets and specification.metric == "kolmogorov":  # one figure, so one interval
-        distances.loc["kolmogorov", ["ci_low", "ci_high"]] = summary[["ci_low", "ci_high"]].max()
-
-    periods = drivers = None
-    if (period := rows.others["period"]) is not None:
-        found = period_limits(model.ruled, specification, resampling, period)
-        periods = pd.DataFrame(
-            {"period": label, "attribute": names[index], "n": n} | judged(index, estimate)
-            for label, index, n, estimate in found
+    def _periods(self) -> pd.DataFrame:
+        whole, (codes, labels) = (
+            self.model.metric_input,
+            read_periods(self.evidence.columns["period"]),
         )
-    if contributions is not None:
-        references = [_usual_reference(groups, name) for name in names]
-        drivers = driver_table(
-            model.table, references, contributions, baseline_contributions, resampling.level
-        )
-    calibration = _calibration(
-        model, None if changes is None else changes.baseline, resampling.level
-    )
-    is_hard = model.table.predictions.hard
-    return Findings(
-        scope=make_scope(model, rows, resampling.level),
-        summary=summary,
-        groups=groups,
-        distances=distances,
-        curves=[] if is_hard else make_curves(model.table, groups, specification.favorable),
-        calibration=calibration,
-        calibration_curves={} if calibration is None else calibration_curves(model.table),
-        replacement=None if changes is None else _replacement(model, changes, budgets, resampling),
-        drivers=drivers,
-        periods=periods,
-    )
+        n_tests, records, problems = len(labels) * len(whole.terms), [], []
+        resampling = self._resampling.shared_by(len(labels))
+        for code, label in enumerate(labels):
+            rows = np.flatnonzero(codes == code)
+            for index, name in enumerate(whole.encoded.names):
+                with held_warnings() as messages:
+                    try:
+                        own = whole.of_attribute(index).of_rows(rows)
+                        estimate = limits(own, resampling, n_tests)
+                        if (whole.terms[index].compared & (own.terms[0].size == 0)).any():
+                            estimate = estimate._replace(high=self.rule.ceiling)
+                    except NothingToCompare:
+                        estimate = Estimate(np.nan, np.nan, np.nan)
+                        warn(f"There are no two groups of {name!r} to compare.")
+                problems += [f"In the period {period_text(label)}: {text}" for text in messages]
+                place = {"period": label, "attribute": name, "n": len(rows)}
+                records.append(place | self._judged(name, estimate))
+        warn(*problems[:_MOST_WARNINGS])
+        if (n_more := len(problems) - _MOST_WARNINGS) > 0:
+            warn(f"The periods gave {n_more} more warnings. Use longer ones.")
+        return pd.DataFrame(records)
 
 
-def _budgets(model: Compared, is_inherited: bool) -> dict[Hashable, float]:
-    """A model's own budgets apply to the attributes that it knows, and the caller's to all."""
-    specification, names = model.specification, model.ruled.encoded.names
-    given = as_mapping(specification.max_unfairness)
-    if given is None:
-        return {}
-    if is_inherited and isinstance(given, Mapping):
-        return {name: given[name] for name in names if np.isfinite(given.get(name, np.inf))}
-    predictions = model.ruled.predictions
-    are_shares = predictions.scores.min() >= 0 and predictions.scores.max() <= 1 + 1e-6
-    target_type = "classification" if are_shares else "regression"
-    budgets = budgets_of(replace(specification, target_type=target_type), names)
-    return dict(zip(names, budgets.tolist(), strict=True))
+class Pair(NamedTuple):
+    """Two rows of the table of groups, in one stratum."""
+
+    cell: pd.Series
+    other: pd.Series
 
 
-def _groups(model: Compared, resampling: Resampling) -> pd.DataFrame:
-    """A classifier's own decisions can have another most favoured group than its scores."""
-    decision = model.specification.decision
-    groups = of_rates = group_table(model.table, decision, resampling)
-    if model.decided is not None and model.decided.column_names == model.table.column_names:
-        of_rates = group_table(model.decided, decision, resampling)
-        groups = groups.assign(**of_rates.filter(_OF_DECISIONS))
-    return groups.assign(is_ratio_reference=of_rates["is_reference"])
+class AttributeFindings:
+    def __init__(self, terms: Terms, groups: pd.DataFrame) -> None:
+        attribute, aside = terms.attribute, terms.size - terms.n_compared
+        self.name, self.labels = attribute.name, attribute.labels
+        self.reference = None if attribute.reference is None else self.labels[attribute.reference]
+        self.is_estimated = attribute.probabilities is not None
+        self.smallest_cell = terms.size[terms.compared].min()
+        self.n_missing = int(((attribute.codes < 0) & (terms.stratum >= 0)).sum())
+        self.n_compared, self.n_set_aside = terms.n_compared.sum(), round(aside.sum())
+        self.set_aside = list(compress(self.labels, aside.sum(axis=0) > 1e-6))
+
+        cells = of_attribute(groups, self.name)
+        # A comparison with a tiny reference would give that reference's figures away.
+        is_reference = cells["is_reference"] | cells["is_ratio_reference"]
+        n_reference = cells["n"].where(is_reference).groupby(cells["stratum"]).transform("min")
+        is_shown = ~cells["set_aside"] & (np.minimum(cells["n"], n_reference) >= FEWEST_ROWS)
+        self.cells = cells = cells.assign(n_reference=n_reference, is_shown=is_shown)
+        ratios = -cells.get("impact_ratio", pd.Series(np.nan, cells.index))
+        self.lowest_ratio = _worst(cells, ratios, "is_ratio_reference")
+        self.largest_gap = _worst(cells, cells["gap"].abs(), "is_reference")
+        self.largest_mean_gap = _worst(cells, cells["mean_gap"].abs(), "is_reference")
+        self.extremes = _extreme_rates(cells)  # whatever the reference
+        ahead = cells[cells["is_most_favoured"] & ~is_reference & is_shown]
+        # The most favoured group, where that is not the named reference.
+        is_passed = self.reference is not None and len(ahead)
+        self.favourite = ahead.loc[ahead["n"].idxmax()] if is_passed else None
+        pairs = self.lowest_ratio, self.largest_gap, self.largest_mean_gap, self.extremes
+        self.listed = _listed(cells, [pair.cell["stratum"] for pair in pairs if pair])
+
+    @property
+    def usual_reference(self) -> Hashable:
+        """The reference of the strata that hold the most rows."""
+        cells = self.cells[~self.cells["set_aside"]]
+        codes, references = pd.factorize(cells["reference"])
+        return references.tolist()[np.bincount(codes, cells["n"]).argmax()]
 
 
-def _usual_reference(groups: pd.DataFrame, name: Hashable) -> Hashable:
-    """Return the reference of the strata that hold the most rows."""
-    rows: dict[Hashable, float] = {}
-    for cell in groups[~groups["set_aside"]].itertuples():
-        if cell.attribute == name:
-            rows[cell.reference] = rows.get(cell.reference, 0) + cell.n
-    return max(rows, key=rows.__getitem__)
+def of_attribute(table: pd.DataFrame, name: Hashable) -> pd.DataFrame:
+    return table[[each == name for each in table["attribute"]]]  # pandas would unpack a tuple
 
 
-def _calibration(model: Compared, baseline: Baseline | None, level: float) -> pd.DataFrame | None:
-    """Take each group whole: within one true outcome, no score can be calibrated."""
-    if not _can_calibrate(model.table):
+def _worst(cells: pd.DataFrame, badness: pd.Series, is_reference: str) -> Pair | None:
+    badness = badness[cells["is_shown"] & ~cells[is_reference]].dropna()
+    if not len(badness):
         return None
-    describe, describe_old = CellDescriber(model.table, 0, level), None
-    if baseline is not None and baseline.is_same_scale and _can_calibrate(baseline.compared.table):
-        describe_old = CellDescriber(baseline.compared.table, 0, level)
+    cell = cells.loc[badness.idxmax()]
+    others = cells[(cells["stratum"] == cell["stratum"]) & cells[is_reference]]
+    return Pair(cell, others.iloc[0])
+
+
+def _extreme_rates(cells: pd.DataFrame) -> Pair | None:
+    """Take the stratum where they differ most, and pass over groups that are mostly noise."""
+    if "selection_rate" not in cells:
+        return None
+    large = cells[~cells["set_aside"] & (cells["n"] >= SMALL_CELL)]
+    rates = large["selection_rate"].groupby(large["stratum"], sort=False)
+    ratios = rates.min() / rates.max()
+    if not (ratios < 1).any():
+        return None
+    worst = rates.get_group(ratios.idxmin())
+    return Pair(cells.loc[worst.idxmin()], cells.loc[worst.idxmax()])
+
+
+def clearest_strata(cells: pd.DataFrame) -> list[str]:
+    """Rank strata by the gap less its margin. By the gap itself, tiny ones would lead."""
+    outer = cells["gap_high"].where(cells["gap"] > 0, cells["gap_low"]).abs()
+    sure = (2 * cells["gap"].abs() - outer).where(outer < 1, -1).mask(cells["is_reference"])
+    by_stratum = sure.mask(cells["set_aside"]).groupby(cells["stratum"], sort=False).max()
+    return by_stratum.sort_values(ascending=False, kind="stable").index.tolist()
+
+
+def _listed(cells: pd.DataFrame, named: list[str]) -> pd.DataFrame:
+    """Cut a long table down to the strata that the summary names, and the clearest others."""
+    if len(cells) <= _MOST_TABLE_ROWS:
+        return cells
+    sizes = cells["stratum"].value_counts()[clearest_strata(cells)]
+    clearest = sizes.index[sizes.cumsum() - sizes < _FEW_TABLE_ROWS]
+    return cells[cells["stratum"].isin([*named, *clearest])]
+
+
+def _calibration(model: Outputs, baseline: Baseline | None, level: float) -> pd.DataFrame | None:
+    """Take each group whole: within one true outcome, no score can be calibrated."""
+    if not _can_calibrate(model.scores):
+        return None
+    describe, describe_old = CellDescriber(model.scores, 0, level), None
+    if baseline is not None and baseline.is_same_scale and _can_calibrate(baseline.outputs.scores):
+        describe_old = CellDescriber(baseline.outputs.scores, 0, level)
     records = []
-    for terms, cell in overall_cells(model.table):
-        known = cell.among(model.table.known)
+    for terms, cell in overall_cells(model.scores):
+        known = cell.among(model.scores.known)
         if len(known.rows):
             record = {"attribute": terms.attribute.name, "group": cell.label, "n": known.size}
             record |= describe(known, None)
@@ -188,21 +240,3 @@ def _can_calibrate(comparison: Comparison) -> bool:
         len(comparison.column_names) == 1 and comparison.quantity != "Loss"
     )
     return predictions.target is not None and predictions.estimates_target and has_one_score
-
-
-def _replacement(
-    model: Compared, changes: Changes, budgets: dict[Hashable, float], resampling: Resampling
-) -> Replacement:
-    favorable, baseline = model.specification.favorable, changes.baseline
-    old, new = (lowest_ratio_curves(each.table, favorable) for each in (baseline.compared, model))
-    own = changes.baseline_limits(resampling) if budgets else {}
-    shares = changes.shares_selected()
-    return Replacement(
-        verdicts={name: verdict(own[name], budgets[name]) for name in own if name in budgets},
-        comparison=changes.comparison(resampling),
-        swaps=changes.swaps(resampling.level),
-        lowest_ratios={k: {"baseline": old[k], "model": new[k]} for k in new if k in old},
-        unequal_shares=shares if shares and abs(shares[0] - shares[1]) > 0.005 else None,
-        lacks_range=changes.lacks_range,
-        is_same_scale=baseline.is_same_scale,
-    )

@@ -1,45 +1,25 @@
 """Lay the findings out with the templates, which escape every string that they are given."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import cache
 
 import jinja2
 import numpy as np
 import pandas as pd
 
-from fairipm._data.cell_checks import SMALL_CELL
+from fairipm._core import Budget
 from fairipm._data.labels import label_text
-from fairipm._types import Budget
+from fairipm._data.terms import SMALL_CELL
+from fairipm._measure.rule import METRICS
 from fairipm.audit import _figures
-from fairipm.audit._curves import MOST_CURVES
-from fairipm.audit._findings import Findings
-from fairipm.audit._highlights import FEWEST_ROWS, highlights, of_attribute
-from fairipm.audit._periods import period_text
-from fairipm.audit._searches import SearchRecord
-from fairipm.metrics._registry import METRICS
+from fairipm.audit._evidence import period_text
+from fairipm.audit._figures import MOST_CURVES
+from fairipm.audit._findings import FEWEST_ROWS, Findings, of_attribute
 
 
-@dataclass(frozen=True, kw_only=True)
-class Contents:
-    """All that a page is made from."""
-
-    title: str
-    findings: Findings
-    search: SearchRecord | None
-    offset: Hashable  # the name of the model's offset, or None
-    warnings: list[str]
-    settings: dict[str, str]
-    versions: dict[str, str]
-
-
-def render(contents: Contents, template: str) -> str:
-    findings, scope = contents.findings, contents.findings.scope
-    notable = {
-        each.name: highlights(findings.groups, each.name, each.reference is not None)
-        for each in scope.attributes
-    }
-    variables = vars(contents) | vars(findings) | {"asked": scope.specification, "notable": notable}
+def render(template: str, **variables: object) -> str:
+    if isinstance(found := variables.get("found"), Findings):
+        variables |= {"rule": found.rule, "baseline": found.baseline}
     return _environment().get_template(template).render(variables)
 
 

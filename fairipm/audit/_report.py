@@ -1,50 +1,57 @@
-"""The public class: it gathers the numbers, and hands them to the page."""
+"""The public class: it gathers the evidence, from a log or a model, and keeps the findings."""
 
 from __future__ import annotations
 
 import math
 import os
+from collections.abc import Hashable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, is_classifier
 
-from fairipm._data.metadata import Metadata
-from fairipm._grouping import Grouping
-from fairipm._types import (
-    Budget,
-    Columns,
-    Criterion,
-    Favorable,
-    Label,
-    MatrixLike,
-    ResponseMethod,
-    Seed,
-    SelectionRate,
-    TargetType,
-)
-from fairipm._warnings import held_warnings, warn
-from fairipm.audit import _models
-from fairipm.audit._changes import Changes
-from fairipm.audit._contributions import (
+from fairipm._core import Budget, Columns, MatrixLike
+from fairipm._core.docs import takes
+from fairipm._core.warnings import held_warnings, warn
+from fairipm._data.checks import as_mapping, to_pandas
+from fairipm._data.problem import Metadata
+from fairipm._measure.binding import absent_groups, bind, fitted_coverage, metadata_for, respond
+from fairipm._measure.comparison import compare
+from fairipm._measure.rule import CUT_OFF, OF_DECISION, SHARED, MetricLike, Rule, merged
+from fairipm.audit._baseline import Baseline
+from fairipm.audit._drivers import (
     are_of_columns,
     as_frame,
     contributions_of,
+    driver_table,
+    has_same_link,
+    offset_name,
     read_contributions,
 )
-from fairipm.audit._evidence import Compared, Rows
-from fairipm.audit._findings import find
-from fairipm.audit._page import Contents, render
-from fairipm.audit._searches import read_search
-from fairipm.audit._settings import audit_settings, installed_versions
-from fairipm.metrics._group_report import FOR_PAGES
-from fairipm.metrics._registry import metric_of
-from fairipm.metrics._resampling import Resampling
-from fairipm.metrics._responses import absent_groups
-from fairipm.metrics._scorers import MetricLike, metric_settings
-from fairipm.metrics._specification import Specification, resolve
+from fairipm.audit._evidence import Evidence, Outputs
+from fairipm.audit._findings import Findings
+from fairipm.audit._page import render
+from fairipm.audit._searches import (
+    SearchRecord,
+    audit_settings,
+    differences,
+    find_search,
+    installed_versions,
+    keywords_text,
+    setting_text,
+)
+from fairipm.metrics._reports import FOR_PAGES
+from fairipm.metrics._resampling import (
+    RESAMPLING_KEYWORDS,
+    ROW_KEYWORDS,
+    Resampling,
+    sorted_keywords,
+)
+
+_keywords = ROW_KEYWORDS, (Rule, SHARED + OF_DECISION), RESAMPLING_KEYWORDS
 
 
 class AuditReport:
@@ -102,58 +109,45 @@ class AuditReport:
     >>> report.save("audit.html")  # doctest: +SKIP
     """
 
-    def __init__(self, contents: Contents) -> None:
-        findings, self._contents, self.title = contents.findings, contents, contents.title
-        self.groups = findings.groups.drop(columns=[*FOR_PAGES, "is_ratio_reference"])
-        self.distances = findings.distances.drop(columns="place")
-        budget = findings.summary.dropna(subset="budget").reset_index(drop=True)
+    def __init__(self, found: Findings, drivers: pd.DataFrame | None, **context: Any) -> None:
+        """The page is written now, so that the report keeps no row."""
+        self.groups = found.groups.drop(columns=[*FOR_PAGES, "is_ratio_reference"])
+        self.distances = found.distances.drop(columns="place")
+        budget = found.summary.dropna(subset="budget").reset_index(drop=True)
         self.budget = budget if len(budget) else None
-        replacement = findings.replacement
-        self.comparison = None if replacement is None else replacement.comparison
-        self.swaps = None if replacement is None else replacement.swaps
-        self.drivers, self.periods = findings.drivers, findings.periods
-        self.alternatives = None if contents.search is None else contents.search.alternatives
-        self.warnings, self.settings = contents.warnings, contents.settings
-        self.versions = contents.versions
+        self.comparison, self.swaps = found.comparison, found.swaps
+        self.drivers, self.periods = drivers, found.periods
+        self.alternatives = context["search"] and context["search"].alternatives
+        self.title, self.warnings = context["title"], context["warnings"]
+        self.settings, self.versions = context["settings"], installed_versions()
+        self._page = render(
+            "page.html", found=found, drivers=drivers, versions=self.versions, **context
+        )
+        self._n_rows = found.evidence.n_rows
 
     @classmethod
+    @takes(*_keywords, like=compare)
     def from_predictions(
         cls,
         y_true: ArrayLike | None,
         y_pred: ArrayLike,
         *,
         sensitive_features: Columns,
-        control_features: Columns | None = None,
-        grouping: Grouping | None = None,
-        criterion: Criterion = "statistical_parity",
-        sample_weight: ArrayLike | None = None,
-        pos_label: Label = None,
-        labels: ArrayLike | None = None,
-        target_type: TargetType = "auto",
-        n_strata: int = 4,
-        loss: str = "auto",
-        power: float = 1.5,
-        threshold: float | None = None,
-        selection_rate: SelectionRate = None,
-        favorable: Favorable = "high",
         metric: MetricLike | None = None,
         max_unfairness: Budget | None = None,
         baseline: ArrayLike | None = None,
         contributions: ArrayLike | None = None,
         period: ArrayLike | None = None,
-        n_resamples: int = 200,
-        confidence_level: float = 0.95,
-        random_state: Seed = None,
         title: str = "Fairness audit",
+        **params: Any,
     ) -> Self:
-        """Audit any model's decisions or scores.
-
-        The other arguments are those of `group_report`. `y_true` may be missing for some rows.
+        """Audit any model's decisions or scores. `y_true` may be missing for some rows.
 
         Parameters
         ----------
         metric : str or fairness scorer, default="kolmogorov"
-            What the summary measures. A scorer also gives its cut-off, criterion and grouping.
+            What the summary measures. A scorer also gives what you leave out of its cut-off,
+            criterion and grouping.
         max_unfairness : float or dict, default=None
             The budget to check.
         baseline : array of shape (n_samples,) or (n_samples, n_classes), default=None
@@ -164,8 +158,6 @@ class AuditReport:
             such as SHAP values.
         period : array of shape (n_samples,), default=None
             Each row's month or other period, as dates, periods or labels.
-        random_state : int, RandomState or None, default=None
-            Seeds the resampling. The same int gives the same page, byte for byte.
         title : str, default="Fairness audit"
             The page's heading.
 
@@ -173,72 +165,43 @@ class AuditReport:
         -------
         report : AuditReport
         """
-        resampling = _resampling(n_resamples, confidence_level, random_state)
-        given = Specification(
-            criterion=criterion,
-            grouping=grouping,
-            pos_label=pos_label,
-            labels=labels,
-            target_type=target_type,
-            n_strata=n_strata,
-            loss=loss,
-            power=power,
-            threshold=threshold,
-            selection_rate=selection_rate,
-            favorable=favorable,
-            max_unfairness=max_unfairness,
-        )
-        specification = resolve(metric_settings(metric), given.changed())
-        metric_of(specification, "An audit's interval")
-        if specification.control_columns is not None and control_features is None:
+        metadata, resampling, settings = sorted_keywords(sensitive_features, params)
+        rule = merged(Rule.of(max_unfairness=max_unfairness, **settings), Rule.of_metric(metric))
+        _check_question(rule, resampling)
+        if rule.control_columns is not None and metadata.control_features is None:
             raise ValueError(
                 "The metric reads control_columns of X. Pass them as control_features."
             )
-        metadata = Metadata(
-            sensitive_features=sensitive_features,
-            control_features=control_features,
-            sample_weight=sample_weight,
-        )
         with held_warnings() as messages:
-            contributions = as_frame(contributions)
-            others = {"baseline": baseline, "contributions": contributions, "period": period}
-            rows = Rows.checked(y_true, metadata, y_pred=y_pred, **others)
-            model = Compared.of(rows.others["y_pred"], None, rows, specification)
-            changes = parts = None
+            columns = {
+                "baseline": baseline,
+                "contributions": as_frame(contributions),
+                "period": period,
+            }
+            evidence = Evidence(y_true, metadata, y_pred=y_pred, **columns)
+            model, old, parts = (
+                Outputs(evidence.columns["y_pred"], None, evidence, rule),
+                None,
+                None,
+            )
             if baseline is not None:
-                changes = Changes(model, rows.others["baseline"], None, rows)
+                old = Baseline(model, evidence.columns["baseline"], None, evidence)
             if contributions is not None:
-                parts = read_contributions(rows.others["contributions"], model.table)
-            findings = find(
-                model,
-                rows,
-                resampling,
-                is_budget_inherited=False,
-                changes=changes,
-                contributions=parts,
-            )
-            if changes is not None:
-                changes.warn_beyond(messages)
-        warn(*messages)
-        settings = audit_settings(
-            specification,
-            n_resamples=n_resamples,
-            confidence_level=confidence_level,
-            random_state=random_state,
-        )
+                parts = read_contributions(evidence.columns["contributions"], model.scores)
+            found = Findings(evidence, model, _budgets(model, False), resampling, old)
         return cls(
-            Contents(
-                title=str(title),
-                findings=findings,
-                search=None,
-                offset=None,
-                warnings=messages,
-                settings=settings,
-                versions=installed_versions(),
-            )
+            found,
+            driver_table(found, parts, None),
+            title=str(title),
+            warnings=_warned(messages, old),
+            settings=audit_settings(rule, resampling),
+            search=None,
+            differences=[],
+            offset=None,
         )
 
     @classmethod
+    @takes(*_keywords, (Rule, ("response_method",)), like=from_predictions)
     def from_estimator(
         cls,
         estimator: BaseEstimator,
@@ -246,25 +209,19 @@ class AuditReport:
         y: ArrayLike | None = None,
         *,
         sensitive_features: Columns | None = None,
-        control_features: Columns | None = None,
-        sample_weight: ArrayLike | None = None,
-        response_method: ResponseMethod | None = None,
         metric: MetricLike | None = None,
         max_unfairness: Budget | None = None,
         baseline: BaseEstimator | None = None,
         contributions: ArrayLike | None = None,
         period: ArrayLike | None = None,
-        n_resamples: int = 200,
-        confidence_level: float = 0.95,
-        random_state: Seed = None,
         title: str = "Fairness audit",
-        **params: object,
+        **params: Any,
     ) -> Self:
         """Audit a fitted model, pipeline or search, preferably on rows that it never saw.
 
-        What you leave out comes from the model. A fair estimator gives its `criterion`, `grouping`
-        and `n_strata`. An estimator or search with a budget gives that, and its metric's arguments
-        and columns. If a classifier is left with no cut-off, its `predict` gives the rates.
+        What you leave out, or pass as None, comes from `metric` if that is a scorer, and then from
+        the model's own rule. Another metric than the model's does not inherit its budget. If a
+        classifier is left with no cut-off, or is wrapped in its own, its `predict` gives the rates.
 
         Parameters
         ----------
@@ -278,24 +235,13 @@ class AuditReport:
         sensitive_features : array or data frame, default=None
             Each row's group. Required, unless the search's scorer has `sensitive_columns`.
         control_features : array or data frame, default=None
-            Groups are compared within each level. A model does not remember those that it was
-            trained with, so pass them again to ask the same question.
-        sample_weight : array of shape (n_samples,), default=None
-        response_method : {"auto", "predict_proba", "decision_function", "predict"}, default=None
-            By default the search's, or else "auto": probabilities, if the model has them.
-        metric, max_unfairness, period
-            As in `from_predictions`. Another metric than the model's does not inherit its budget.
+            Groups are compared within each level. A model that was fitted with controls needs them
+            again, unless you ask for the overall gap with `grouping=Grouping()`.
         baseline : fitted estimator, default=None
-            The model in use. It gets those columns of `X` that it was fitted on.
+            The model in use. It gets those columns of `X` that it was fitted on, and keeps its own
+            cut-off if it has one and you name none.
         contributions : array or data frame of shape (n_samples, n_features), default=None
             By default they come from our trees, or from a linear model of ours or scikit-learn's.
-        n_resamples : int, default=200
-        confidence_level : float, default=0.95
-        random_state : int, RandomState or None, default=None
-        title : str, default="Fairness audit"
-        **params
-            Any other argument of `group_report`, such as `criterion`, `grouping` or `threshold`.
-            None counts as left out, so pass `Grouping()` to undo the model's grouping.
 
         Returns
         -------
@@ -313,114 +259,144 @@ class AuditReport:
         >>> report.budget["value"].round(2).tolist()
         [0.11]
         """
-        resampling = _resampling(n_resamples, confidence_level, random_state)
-        given = Metadata(
-            sensitive_features=sensitive_features,
-            control_features=control_features,
-            sample_weight=sample_weight,
-        )
-        arguments = metric_settings(metric) | {"max_unfairness": max_unfairness}
-        if response_method is not None:
-            arguments["response_method"] = response_method
-        specification = _models.specify(estimator, given, arguments, params)
-        metric_of(specification, "An audit's interval")
+        given, resampling, settings = sorted_keywords(sensitive_features, params)
+        stated = merged(Rule.of(max_unfairness=max_unfairness, **settings), Rule.of_metric(metric))
+        rule, fitted_for = bind(estimator, stated), fitted_coverage(estimator) or {}
+        _check_question(rule, resampling)
+        if given.sensitive_features is not None:  # which then stand in for a scorer's columns
+            rule = rule.but(sensitive_columns=None)
+        if given.control_features is not None:
+            rule = rule.but(control_columns=None)
         with held_warnings() as messages:
-            metadata = _models.with_searched_columns(estimator, X, given, specification)
-            others = {"contributions": as_frame(contributions), "period": period}
-            rows = Rows.checked(y, metadata, X=X, **others)
-            X, metadata = rows.others["X"], rows.metadata
-            with _models.predicting_once(estimator):
-                outputs = _models.outputs(estimator, X, metadata, specification)
-                model = Compared.of(*outputs, rows, specification)
-                if contributions is None:
-                    parts = contributions_of(estimator, X, metadata, model.table, resampling.seed)
-                else:
-                    margins = getattr(estimator, "decision_function", lambda X: None)(X)
-                    parts = read_contributions(rows.others["contributions"], model.table, margins)
-            changes = old_parts = None
-            if baseline is not None:
-                changes, old_parts = _against(
-                    baseline, estimator, specification, model, parts, rows, resampling.seed
+            metadata = metadata_for(estimator, X, given, rule, stated)
+            if metadata.control_features is None and fitted_for.get("control_levels") is not None:
+                rule = rule.but(max_unfairness=max_unfairness)  # its own is within the controls
+            columns = {"contributions": as_frame(contributions), "period": period}
+            evidence = Evidence(y, metadata, X=X, **columns)
+            X, metadata, seed = evidence.columns["X"], evidence.metadata, resampling.seed
+            model = Outputs(*_predictions(estimator, X, metadata, rule), evidence, rule)
+            if contributions is None:
+                parts = contributions_of(estimator, X, metadata, model.scores, seed)
+            else:
+                margins = getattr(estimator, "decision_function", lambda X: None)(X)
+                parts = read_contributions(
+                    evidence.columns["contributions"], model.scores, margins, X
                 )
-            findings = find(
-                model,
-                rows,
-                resampling,
-                is_budget_inherited=max_unfairness is None,
-                incomplete=absent_groups(estimator, model.table),
-                changes=changes,
-                contributions=parts,
-                baseline_contributions=old_parts,
+            old = old_parts = None
+            if baseline is not None:
+                old = _predict_baseline(baseline, model, evidence, stated)
+                if (
+                    old.is_same_scale
+                    and has_same_link(estimator, baseline)
+                    and are_of_columns(parts, X)
+                ):
+                    old_parts = contributions_of(
+                        baseline, _columns_for(baseline, X), metadata, model.scores, seed
+                    )
+            budgets, absent = (
+                _budgets(model, max_unfairness is None),
+                absent_groups(estimator, model.scores),
             )
-            if changes is not None:
-                changes.warn_beyond(messages)
-            search = read_search(estimator, model, metadata)
-        warn(*messages)
-        settings = _models.model_settings_text(estimator, baseline)
-        settings["response_method"] = repr(specification.response_method)
-        settings |= audit_settings(
-            specification,
-            n_resamples=n_resamples,
-            confidence_level=confidence_level,
-            random_state=random_state,
-        )
+            found = Findings(evidence, model, budgets, resampling, old, absent)
+            changed = list(dict.fromkeys(differences(estimator, model.metric_input)))
+        search = find_search(estimator)
+        described = {
+            "model": setting_text(estimator),
+            "chosen": search and keywords_text(search.best_params_),
+            "baseline": baseline if baseline is None else setting_text(baseline),
+            "response_method": repr(rule.response_method),
+        }
         return cls(
-            Contents(
-                title=str(title),
-                findings=findings,
-                search=search,
-                offset=_models.offset_name(estimator),
-                warnings=messages,
-                settings=settings,
-                versions=installed_versions(),
-            )
+            found,
+            driver_table(found, parts, old_parts if are_of_columns(old_parts, X) else None),
+            title=str(title),
+            warnings=_warned(messages, old),
+            settings={k: v for k, v in described.items() if v is not None}
+            | audit_settings(rule, resampling),
+            search=search and SearchRecord(search),
+            differences=changed,
+            offset=offset_name(estimator),
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the page as one UTF-8 file.
-
-        Parameters
-        ----------
-        path : str or Path
-        """
-        page = render(self._contents, "document.html")
-        Path(path).write_bytes(page.encode("utf-8", "backslashreplace"))
+        """Write the page to this path, as one UTF-8 file."""
+        document = render("document.html", title=self.title, page=self._page)
+        Path(path).write_bytes(document.encode("utf-8", "backslashreplace"))
 
     def _repr_html_(self) -> str:
-        return render(self._contents, "page.html")
+        return self._page
 
     def __repr__(self) -> str:
-        return f"<AuditReport {self.title!r}, of {self._contents.findings.scope.n_rows:,} rows>"
+        return f"<AuditReport {self.title!r}, of {self._n_rows:,} rows>"
 
 
-def _against(
-    baseline: BaseEstimator,
-    estimator: BaseEstimator,
-    specification: Specification,
-    model: Compared,
-    parts: pd.DataFrame | None,
-    rows: Rows,
-    seed: int,
-) -> tuple[Changes, pd.DataFrame | None]:
-    """Return what changes from the model in use, and its contributions if they are comparable."""
-    whole, metadata, old_parts = rows.others["X"], rows.metadata, None
-    X = _models.columns_for(baseline, whole)
-    with _models.predicting_once(baseline):
-        outputs = _models.baseline_outputs(baseline, X, metadata, specification)
-        changes = Changes(model, *outputs, rows)
-        is_alike = changes.baseline.is_same_scale and _models.has_same_link(estimator, baseline)
-        if is_alike and are_of_columns(parts, whole):
-            old_parts = contributions_of(baseline, X, metadata, model.table, seed)
-    return changes, old_parts if are_of_columns(old_parts, whole) else None
-
-
-def _resampling(n_resamples: int, confidence_level: float, random_state: Seed) -> Resampling:
-    resampling = Resampling.of(n_resamples, confidence_level, random_state)
+def _check_question(rule: Rule, resampling: Resampling) -> None:
+    rule.kind("An audit's interval")
     # With fewer, no p-value is small enough, and the page would put any gap down to chance.
-    fewest = math.ceil(1 / (1 - confidence_level) - 1e-6)
-    if n_resamples < fewest:
+    fewest = math.ceil(1 / (1 - resampling.confidence_level) - 1e-6)
+    if resampling.n_resamples < fewest:
         raise ValueError(
-            f"confidence_level={confidence_level} needs n_resamples of at least {fewest}; "
-            f"got {n_resamples}."
+            f"confidence_level={resampling.confidence_level} needs n_resamples of at least "
+            f"{fewest}; got {resampling.n_resamples}."
         )
-    return resampling
+
+
+def _budgets(model: Outputs, is_inherited: bool) -> dict[Hashable, float]:
+    """A model's own budgets apply to the attributes that it knows, and the caller's to all."""
+    rule, names = model.rule, model.scores.encoded.names
+    if (given := as_mapping(rule.max_unfairness)) is None:
+        return {}
+    if is_inherited and isinstance(given, Mapping):
+        given = {name: given.get(name, np.inf) for name in names}
+    scale = "classification" if model.metric_input.predictions.are_shares else "regression"
+    budgets = rule.but(max_unfairness=given, target_type=scale).budgets(names).tolist()
+    return {name: each for name, each in zip(names, budgets, strict=True) if each != np.inf}
+
+
+def _warned(messages: list[str], baseline: Baseline | None) -> list[str]:
+    """Issue the audit's warnings, and those of the baseline that the model has not drawn too."""
+    own = [text for text in baseline.warnings if text not in messages] if baseline else []
+    messages = [*messages, *(f"Of the baseline: {text}" for text in own)]
+    warn(*messages)
+    return messages
+
+
+def _predictions(model: BaseEstimator, X: Any, metadata: Metadata, rule: Rule) -> tuple[Any, Any]:
+    """Return a model's scores and, if no cut-off turns those into decisions, a classifier's own."""
+    scores = respond(model, X, rule.but(metric="kolmogorov"), metadata)
+    if rule.has_cut_off or not is_classifier(model) or np.ndim(scores) == 1:
+        return scores, None
+    return scores, respond(model, X, rule.but(response_method="predict"), metadata)
+
+
+def _predict_baseline(
+    baseline: BaseEstimator, model: Outputs, evidence: Evidence, stated: Rule
+) -> Baseline:
+    if not hasattr(baseline, "predict"):
+        raise ValueError(
+            "In from_estimator, baseline must be a fitted model. If you have only its scores, pass "
+            "both models' scores to from_predictions."
+        )
+    own, rule = bind(baseline, stated), model.rule
+    if None not in (own.classes, rule.classes) and own.classes != rule.classes:
+        raise ValueError(
+            f"The baseline's classes are {own.classes}, but the model's are {rule.classes}. Pass "
+            "both models' scores for the same class to from_predictions."
+        )
+    cut_off = {name: getattr(own, name) for name in (*CUT_OFF, "response_method")}
+    has_own = own.given.intersection(CUT_OFF) and rule.but(**cut_off) != rule
+    rule = rule.but(**cut_off) if has_own else rule
+    # It may give other kinds of score than its challenger.
+    methods = [rule.response_method, "predict_proba", "decision_function", "predict"]
+    asked = rule.but(response_method=next(name for name in methods if hasattr(baseline, name)))
+    X = _columns_for(baseline, evidence.columns["X"])
+    predictions = _predictions(baseline, X, evidence.metadata, asked)
+    return Baseline(model, *predictions, evidence, rule if has_own else None)
+
+
+def _columns_for(baseline: BaseEstimator, X: Any) -> Any:
+    """Return the columns that the model in use was fitted on, since a challenger may have more."""
+    names, table = getattr(baseline, "feature_names_in_", None), to_pandas(X)
+    if names is None or not isinstance(table, pd.DataFrame) or list(names) == list(table.columns):
+        return X
+    return table[list(names)] if set(names) <= set(table.columns) else X

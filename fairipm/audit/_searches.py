@@ -1,226 +1,258 @@
-"""What a fitted search tried, and why it chose as it did."""
+"""How the model came about: its settings, and what its search tried and why it chose as it did."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+import platform
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from inspect import Parameter, isclass, isroutine, signature
+from numbers import Integral, Number
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 
-from fairipm._budget import BudgetRule, frontier
-from fairipm._data.frames import as_mapping
-from fairipm._data.metadata import Metadata
-from fairipm._grouping import check_grouping
+from fairipm._budget import BudgetRule, budget_refit_of, frontier
+from fairipm._core.sklearn import innermost, last_step, nested
+from fairipm._core.state import fitted_parameters, is_fair
+from fairipm._data.checks import as_mapping
+from fairipm._data.labels import absent_from, label_text
+from fairipm._data.strata import usual_positive
+from fairipm._grouping import Grouping, check_grouping
+from fairipm._measure.binding import bind, fitted_coverage, method_of, rule_of_search
+from fairipm._measure.comparison import Comparison
+from fairipm._measure.rule import OF_DECISION, SHARED, Rule
 from fairipm._search import FairSearchCV, was_refitted
-from fairipm._selection.coverage import is_anonymous, uncovered
-from fairipm._selection.pipelines import last_step
-from fairipm._selection.scoring import score_name
-from fairipm._types import Budget, Label
-from fairipm._warnings import held_warnings
-from fairipm._wrappers import nested
-from fairipm.audit._evidence import Compared
-from fairipm.audit._settings import keywords_text
-from fairipm.metrics._registry import own_params
-from fairipm.metrics._responses import describe, from_columns, method_of
+from fairipm._selection.certificate import certified_coverage
+from fairipm._selection.folds import score_name
+from fairipm.metrics._resampling import RESAMPLING_KEYWORDS, Resampling
 from fairipm.metrics._scorers import FairnessScorer
-from fairipm.metrics._specification import Specification, resolve
 from fairipm.plot._frontier import read_frontier
 
-AnySearch: TypeAlias = FairSearchCV | GridSearchCV | RandomizedSearchCV
+_LIBRARIES = "fairipm", "numpy", "scipy", "pandas", "scikit-learn", "jax", "lightgbm"
+_MOST_ITEMS = 12
 
 
-@dataclass(frozen=True, kw_only=True)
-class Certificate:
-    is_certified: bool
-    record: dict[str, Any] | None  # the search's `certificate_`, which format 2 did not save
-    is_anonymous: bool
-
-
-@dataclass(frozen=True, kw_only=True)
 class SearchRecord:
-    kind: str
-    rule: str  # "budget", "score" or "custom"
-    score_name: str
-    metric: str | None
-    budget: Budget | None
-    meets_budget: bool
-    alternatives: pd.DataFrame
-    best_index: int
-    frontier: dict[str, Any] | None  # the arguments of a FrontierDisplay
-    certificate: Certificate | None = None
-    warnings: list[str]
-    changed: list[str]  # how the audit's question differs from the search's
+    """A fitted search's alternatives, as the page tells of them."""
+
+    def __init__(self, search: Any) -> None:
+        self.kind, self.best_index = type(search).__name__, search.best_index_
+        self.warnings, rule = list(getattr(search, "fit_warnings_", [])), rule_of_search(search)
+        self.metric = rule and rule.metric_name
+        self.chose_by, self.budget, self.frontier = "budget", None, None
+        self.tried_to_certify = not np.isnan(getattr(search, "unfairness_bound_", np.nan))
+        self.was_certified = vars(search).get("_certified", False)
+        self.certificate = getattr(search, "certificate_", None)
+        self.meets_budget = True
+        if isinstance(search, FairSearchCV) or budget_refit_of(search) is not None:
+            self.frontier = read_frontier(search)
+            self.budget = as_mapping((rule or search.refit).max_unfairness)
+            self.score_name = self.frontier.score_name
+            is_over = (
+                np.take(self.frontier.unfairness, self.best_index) > self.frontier.max_unfairness
+            )
+            self.meets_budget = self.was_certified or not is_over
+        read = self._of_fair_search if isinstance(search, FairSearchCV) else self._of_grid
+        self.alternatives = pd.DataFrame(read(search))
+
+    def _of_fair_search(self, search: Any) -> dict[str, Any]:
+        results = search.cv_results_
+        titles = {"fairness_weight": "fairness weight", "max_unfairness": "training budget"}
+        columns = {title: results[key] for key, title in titles.items() if key in results}
+        columns |= {"score": results["mean_test_score"], "unfairness": results["unfairness"]}
+        for key in results:
+            if key.startswith("unfairness_") and key != "unfairness_bound":
+                columns[f"unfairness: {key.removeprefix('unfairness_')}"] = results[key]
+        if self.tried_to_certify:
+            columns["upper bound"] = results["unfairness_bound"]
+        return columns | {"outcome": results["outcome"]}
+
+    def _of_grid(self, search: Any) -> dict[str, Any]:
+        results, best, refit = search.cv_results_, search.best_index_, search.refit
+        # One function may give all the scores, and then there are no scorers by name.
+        scorers, is_several = (
+            search.scorer_ if isinstance(search.scorer_, dict) else {},
+            search.multimetric_,
+        )
+        columns: dict[str, Any] = {"parameters": list(map(keywords_text, results["params"]))}
+        for key in (k.removeprefix("mean_test_") for k in results if k.startswith("mean_test_")):
+            is_ours = isinstance(scorers.get(key, search.scorer_), FairnessScorer)
+            if is_ours or key == getattr(refit, "unfairness", None):
+                columns[f"unfairness: {key}"] = -results[f"mean_test_{key}"]
+            else:
+                columns[f"score: {key}" if is_several else "score"] = results[f"mean_test_{key}"]
+        reasons = {"chosen": np.arange(len(results["params"])) == best}
+        if self.frontier is not None:
+            scores, values = frontier(results, refit.score, refit.unfairness)
+            reasons["has no score"] = np.isnan(scores + values)
+            reasons["over the budget in validation"] = values > self.budget
+            reasons["same score, but no fairer"] = scores == scores[best]
+        elif callable(refit):
+            self.chose_by, reasons["not picked by the rule"] = "custom", ~reasons["chosen"]
+        else:
+            self.chose_by, scores = (
+                "score",
+                results[f"mean_test_{refit if is_several else 'score'}"],
+            )
+            self.score_name = (
+                refit if is_several else score_name(search.scoring, search.best_estimator_)
+            )
+            reasons["has no score"] = np.isnan(scores)
+            reasons["same score, but listed later"] = scores == scores[best]
+        outcomes = np.select(list(reasons.values()), list(reasons), "lower score")
+        return columns | {"outcome": outcomes.tolist()}
+
+    @property
+    def is_anonymous(self) -> bool:
+        """Whether a certified column had no name, and labels such as 0 and 1 that any has."""
+        record = self.certificate or {}
+        sets = [(each["columns"], each["groups"]) for each in record["attributes"]]
+        if record["control_levels"] is not None:
+            sets.append((record["control_columns"], record["control_levels"]))
+        return any(not columns and all(map(_is_generic, labels)) for columns, labels in sets)
 
 
-def find_search(estimator: BaseEstimator) -> AnySearch | None:
-    fitted = (step for step in nested(estimator) if "cv_results_" in getattr(step, "__dict__", {}))
-    return next((step for step in fitted if isinstance(step, AnySearch)), None)
+def _is_generic(label: Any) -> bool:
+    if isinstance(label, tuple):
+        return any(map(_is_generic, label))
+    return not isinstance(label, str) or label.lower() in ("true", "false", "yes", "no", "y", "n")
 
 
-def searched_for(search: AnySearch | None) -> Specification | None:
-    """Return what a search measured against its budget, if other rows can be measured so too."""
-    if isinstance(search, FairSearchCV):
-        return search.__fair_search__()[0]
-    if search is None or (rule := _rule_of(search)) is None:
-        return None
-    scorer = _scorers(search).get(rule.unfairness)
-    if not isinstance(scorer, FairnessScorer):
-        return None
-    return resolve(describe(search), scorer.settings, {"max_unfairness": rule.max_unfairness})
+def find_search(estimator: BaseEstimator) -> Any:
+    kinds = FairSearchCV, GridSearchCV, RandomizedSearchCV
+    found = (step for step in nested(estimator) if isinstance(step, kinds))
+    return next((step for step in found if "cv_results_" in vars(step)), None)
 
 
-def _rule_of(search: Any) -> BudgetRule | None:
-    """`refit` may have been replaced since the fit, which shows if it would now choose another."""
-    if not isinstance(search.refit, BudgetRule):
-        return None
-    with held_warnings():
-        return search.refit if search.refit(search.cv_results_) == search.best_index_ else None
-
-
-def read_search(
-    estimator: BaseEstimator, model: Compared, metadata: Metadata
-) -> SearchRecord | None:
-    if (search := find_search(estimator)) is None:
-        return None
-    changed = list(dict.fromkeys(_differences(estimator, search, model, metadata)))
-    return (_read_fair if isinstance(search, FairSearchCV) else _read_sklearn)(search, changed)
-
-
-def _differences(
-    estimator: BaseEstimator, search: AnySearch, model: Compared, metadata: Metadata
-) -> Iterator[str]:
-    if (before := searched_for(search)) is None:
+def differences(estimator: BaseEstimator, audited: Comparison) -> Iterator[str]:
+    """Name each way in which the audit asks another question than the model's budget did."""
+    search, model = find_search(estimator), innermost(estimator)
+    fitted = model if search is None else search
+    if not (is_fair(fitted) or rule_of_search(fitted)) or bind(fitted).max_unfairness is None:
         return
     if isinstance(search, FairSearchCV) and was_refitted(search):
         yield "the model, which has been fitted again since"
-    now = model.specification
-    if before.metric != now.metric:
+    before, now = (_question(rule, fitted) for rule in (bind(fitted), audited.rule))
+    if before["the metric"] != now["the metric"]:
         yield "the metric"
         return
-    earlier, later = (
-        {name: getattr(each, name) for name in ("criterion", "n_strata", "loss", "power")}
-        | {"grouping": check_grouping(each.grouping), "response_method": method_of(each, search)}
-        | own_params(each)
-        for each in (before, now)
-    )
-    yield from (
-        name for name in earlier | later if repr(earlier.get(name)) != repr(later.get(name))
-    )
-    if _positive(before) != _positive(now):
-        yield "pos_label"
-    if last_step(estimator) is not search:
+    yield from (name for name in before | now if repr(before.get(name)) != repr(now.get(name)))
+    if search is not None and last_step(estimator) is not search:
         yield "the model, which wraps the search"
-    if (certificate := getattr(search, "certificate_", None)) is not None:
-        yield from uncovered(certificate, model.ruled)
-    elif (fitted_with := getattr(search, "fit_metadata_", None)) is not None:
-        only_one = {*fitted_with, *from_columns(before)} ^ set(metadata.given())
-        names = {"control_features": "the controls", "sample_weight": "the weights"}
-        yield from (names[each] for each in names if each in only_one)
+    # A scikit-learn search records nothing itself, and its scorer may have read other columns.
+    reads_columns = not isinstance(fitted, FairSearchCV) and bind(fitted).columns
+    if not reads_columns and (coverage := fitted_coverage(fitted)):
+        yield from _uncovered(coverage, audited, getattr(fitted, "certificate_", None) is not None)
 
 
-def _positive(specification: Specification) -> Label:
-    labels = specification.classes or []
-    is_implied = specification.pos_label is None and len(labels) == 2
-    return labels[1] if is_implied else specification.pos_label
-
-
-def _scorers(search: Any) -> dict[str, Any]:
-    """Return the scorers by name. One function may give all the scores, and then there are none."""
-    return search.scorer_ if isinstance(search.scorer_, dict) else {}
-
-
-def _read_fair(search: Any, changed: list[str]) -> SearchRecord:
-    results, best, specification = search.cv_results_, search.best_index_, searched_for(search)
-    assert specification is not None
-    title, key = "fairness weight", "fairness_weight"
-    if key not in results:
-        title, key = "training budget", "max_unfairness"
-    columns = {
-        title: results[key],
-        "score": results["mean_test_score"],
-        "unfairness": results["unfairness"],
+def _question(rule: Rule, model: BaseEstimator) -> dict[str, Any]:
+    classes, positive = rule.classes or [], rule.pos_label
+    if positive is None and len(classes) == 2:
+        positive = classes[usual_positive(classes) != 0]
+    return {
+        "the metric": rule.metric,
+        **{name: getattr(rule, name) for name in ("criterion", "n_strata", "loss", "power")},
+        "grouping": check_grouping(rule.grouping),
+        "response_method": method_of(rule, model),
+        **rule.own_keywords,
+        "pos_label": positive,
     }
-    for key in results:
-        if key.startswith("unfairness_") and key != "unfairness_bound":
-            columns[f"unfairness: {key.removeprefix('unfairness_')}"] = results[key]
-    certificate, record = None, search.certificate_
-    if not np.isnan(search.unfairness_bound_):
-        columns["upper bound"] = results["unfairness_bound"]
-        certificate = Certificate(
-            is_certified=vars(search)["_certified"],
-            record=record,
-            is_anonymous=record is not None and is_anonymous(record),
-        )
-    drawn = read_frontier(search)
-    is_over = drawn["unfairness"] > drawn["max_unfairness"]
-    # A search that was saved in format 1 did not record its reasons.
-    reasons = np.where(is_over, "over the budget", "within the budget, but not the best")
-    columns["outcome"] = results.get("outcome", _with_chosen(reasons, best))
-    return SearchRecord(
-        kind=type(search).__name__,
-        rule="budget",
-        score_name=drawn["score_name"],
-        metric=specification.metric_name,
-        budget=as_mapping(specification.max_unfairness),
-        meets_budget=search.certified_ or not is_over[best],
-        alternatives=pd.DataFrame(columns),
-        best_index=best,
-        frontier=drawn,
-        certificate=certificate,
-        warnings=list(search.fit_warnings_),
-        changed=changed,
-    )
 
 
-def _read_sklearn(search: Any, changed: list[str]) -> SearchRecord:
-    results, best, refit = search.cv_results_, search.best_index_, search.refit
-    is_several = search.multimetric_
-    columns: dict[str, Any] = {"parameters": list(map(keywords_text, results["params"]))}
-    for key in (k.removeprefix("mean_test_") for k in results if k.startswith("mean_test_")):
-        scorer = _scorers(search).get(key, search.scorer_)
-        means = results[f"mean_test_{key}"]
-        if isinstance(scorer, FairnessScorer) or key == getattr(refit, "unfairness", None):
-            columns[f"unfairness: {key}"] = -means
-        else:
-            columns[f"score: {key}" if is_several else "score"] = means
+def _uncovered(before: dict[str, Any], audited: Comparison, is_certificate: bool) -> Iterator[str]:
+    """A certificate covers only the very columns and cells that it names."""
+    now = certified_coverage(audited)
 
-    name = str(refit) if is_several else score_name(search.scoring, search.best_estimator_)
-    budget, drawn, is_over = None, None, np.zeros(len(results["params"]), dtype=bool)
-    if _rule_of(search) is not None:
-        rule, budget, drawn = "budget", refit.max_unfairness, read_frontier(search)
-        scores, unfairness = frontier(results, refit.score, refit.unfairness)
-        is_over = unfairness > budget
-        reasons = np.select(
-            [np.isnan(scores + unfairness), is_over, scores == scores[best]],
-            ["has no score", "over the budget in validation", "same score, but no fairer"],
-            "lower score",
-        )
-    elif callable(refit):
-        rule, name, reasons = "custom", "", np.full(len(is_over), "not picked by the rule")
+    def are_alike(old: list[str] | None, new: list[str] | None) -> bool:
+        has_no_names = [] in (old, new) and None not in (old, new)
+        return old == new or (has_no_names and not is_certificate)
+
+    if not are_alike(before["control_columns"], now["control_columns"]):
+        yield "the controls"
+        return
+    if before["control_levels"] and absent_from(now["control_levels"], before["control_levels"]):
+        yield "the control levels"
+        return
+    if before["is_weighted"] not in (None, now["is_weighted"]):
+        yield "the weights"
+    for new, terms in (
+        zip(now["attributes"], audited.terms, strict=True) if before["attributes"] else []
+    ):
+        alike = [
+            each for each in before["attributes"] if are_alike(each["columns"], new["columns"])
+        ]
+        old = next((each for each in alike if each["name"] == new["name"]), None)
+        if old is None and not is_certificate:
+            old = next((k for k in alike if not absent_from(new["groups"], k["groups"])), None)
+        if old is None:
+            yield f"the attribute “{label_text(new['name'])}”"
+        elif groups := absent_from(new["groups"], old["groups"]):
+            yield f"the group “{label_text(groups[0])}”"
+        elif is_certificate and (
+            cells := absent_from(*(list(map(tuple, each["cells"])) for each in (new, old)))
+        ):
+            place = terms.short_names[terms.stratum_names.index(cells[0][0])]
+            yield f"the group “{label_text(cells[0][1])}” where {place}"
+
+
+def audit_settings(rule: Rule, resampling: Resampling) -> dict[str, str]:
+    settings = {name: getattr(rule, name) for name in (*SHARED, *OF_DECISION)} | {
+        "labels": rule.classes
+    }
+    settings |= {name: getattr(resampling, name) for name in RESAMPLING_KEYWORDS[1]}
+    shown = {name: setting_text(value) for name, value in settings.items() if value is not None}
+    if rule.max_unfairness is not None or rule.metric != "kolmogorov":
+        shown = {"metric": f"{rule.metric}({keywords_text(rule.own_keywords)})", **shown}
+    if not isinstance(resampling.random_state, Integral):
+        shown["random_state"] = "no fixed seed, so the intervals can differ a little between runs"
+    return shown
+
+
+def setting_text(value: Any) -> str:
+    """Write out what is known to be a setting, and give only the type of anything else."""
+    value = value.item() if isinstance(value, np.generic) else value
+    kind = type(value).__name__
+    if value is None or isinstance(value, Number | str | Grouping | FairnessScorer | BudgetRule):
+        return repr(value)
+    if isclass(value) or isroutine(value):
+        return value.__name__
+    if hasattr(value, "get_params") or hasattr(value, "get_n_splits"):
+        return f"{kind}({keywords_text(_changed_parameters(value))})"
+    if not isinstance(value, dict | list | tuple):
+        return f"<{kind}>"
+    if len(value) > _MOST_ITEMS:
+        return f"<{kind} of {len(value):,}>"
+    if isinstance(value, dict):
+        pairs = (f"{setting_text(key)}: {setting_text(each)}" for key, each in value.items())
+        return "{" + ", ".join(pairs) + "}"
+    items = ", ".join(map(setting_text, value))
+    return f"[{items}]" if isinstance(value, list) else f"({items})"
+
+
+def keywords_text(keywords: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={setting_text(value)}" for name, value in keywords.items())
+
+
+def _changed_parameters(model: Any) -> dict[str, object]:
+    """Return the parameters of an estimator or a splitter that are not at their defaults."""
+    defaults = {name: each.default for name, each in signature(type(model)).parameters.items()}
+    if hasattr(model, "get_params"):
+        values = fitted_parameters(model)
     else:
-        rule, scores = "score", results[f"mean_test_{refit if is_several else 'score'}"]
-        reasons = np.select(
-            [np.isnan(scores), scores == scores[best]],
-            ["has no score", "same score, but listed later"],
-            "lower score",
-        )
-    searched = searched_for(search)
-    return SearchRecord(
-        kind=type(search).__name__,
-        rule=rule,
-        score_name=name,
-        metric=None if searched is None else searched.metric_name,
-        budget=budget,
-        meets_budget=not is_over[best],
-        alternatives=pd.DataFrame({**columns, "outcome": _with_chosen(reasons, best)}),
-        best_index=best,
-        frontier=drawn,
-        warnings=[],
-        changed=changed,
-    )
+        values = {name: getattr(model, name) for name in defaults if hasattr(model, name)}
+    return {
+        name: value
+        for name, value in values.items()
+        if defaults.get(name) is Parameter.empty
+        or setting_text(value) != setting_text(defaults.get(name))
+    }
 
 
-def _with_chosen(reasons: np.ndarray, best: int) -> list[str]:
-    return ["chosen" if index == best else str(reason) for index, reason in enumerate(reasons)]
+def installed_versions() -> dict[str, str]:
+    versions = {"Python": platform.python_version()}
+    for name in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    return versions

@@ -1,7 +1,6 @@
 """Unfairness metrics, their scorers, and reports with error bars. They work on any model."""
 
-from fairipm.metrics._group_report import group_report
-from fairipm.metrics._report import unfairness_report
+from fairipm.metrics._reports import group_report, unfairness_report
 from fairipm.metrics._scorers import (
     kernel_scorer,
     kolmogorov_scorer,

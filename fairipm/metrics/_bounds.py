@@ -9,14 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import integrate, optimize, stats
-from scipy.special import ndtr
+from scipy.special import betainccinv, ndtr
 
-from fairipm.metrics._binomial import upper_limit
-from fairipm.metrics._comparison import Comparison
-from fairipm.metrics._decision import Cuts, Decision, cuts_at_rates
-from fairipm.metrics._panel import Panel
-from fairipm.metrics._ratios import shortfall
+from fairipm._measure.cdfs import Cuts, Panel, cut_at, shortfall
+from fairipm._measure.comparison import Comparison
 
+Numbers = np.ndarray | float
 # The share of the risk that is spent on finding where a selection rate cuts the population.
 _RISK_FOR_CUTS = 0.2
 # The steps in which two groups share the risk, and the counts at which their limits are tabulated.
@@ -25,7 +23,41 @@ _FINE, _COARSE = (24, 2000), (8, 400)
 _MOST_FINE_PAIRS, _MOST_FINE_PAIRS_IN_ALL = 12, 100
 
 
-class Limits(NamedTuple):
+def upper_limit(rate: Numbers, size: Numbers, risk: Numbers) -> np.ndarray:
+    """Return a limit that the true rate exceeds with a chance of at most `risk`."""
+    count = np.clip(rate, 0, 1) * size
+    rest = size - count
+    return np.where(rest > 1e-9, betainccinv(count + 1, np.maximum(rest, 1e-9), risk), 1.0)
+
+
+def lower_limit(rate: Numbers, size: Numbers, risk: Numbers) -> np.ndarray:
+    return 1 - upper_limit(1 - rate, size, risk)
+
+
+def weighted_upper_limit(
+    hits: np.ndarray, misses: np.ndarray, risk: float, if_unseen: float = 1
+) -> float:
+    """Return `upper_limit` for weighted rows, given the weights on either side.
+
+    Each side counts at its own effective size, since a few heavy hits are as noisy as any few.
+    Clopper and Pearson allow for one more hit; here it is as heavy as a hit, or a row, tends to be.
+    If there is no hit, it is `if_unseen` times as heavy as a miss.
+    """
+    if not len(misses):
+        return 1.0
+    own = _typical(hits) if len(hits) else if_unseen * _typical(misses)
+    sides = np.append(hits, max(own, _typical(np.append(hits, misses)))), misses
+    scales = np.array([_typical(side) for side in sides])
+    share = betainccinv(*(np.array([side.sum() for side in sides]) / scales), risk)
+    return float(scales[0] * share / (scales @ [share, 1 - share]))
+
+
+def _typical(weights: np.ndarray) -> float:
+    """Return the weight of the row in which a unit of weight lies, on average."""
+    return weights @ weights / weights.sum()
+
+
+class LimitTable(NamedTuple):
     """Upper limits for a cell's rate, for each of some counts and at each of some levels."""
 
     size: int
@@ -42,38 +74,36 @@ class Limits(NamedTuple):
         return 1 - self.upper(self.size - counts)
 
 
-def upper_bounds(
-    comparison: Comparison, decision: Decision | None, level: float, n_calls: int = 1
-) -> np.ndarray:
-    """Bound each attribute's Kolmogorov unfairness or, given a decision, its ratio unfairness.
+def upper_bounds(comparison: Comparison, level: float, n_calls: int = 1) -> np.ndarray:
+    """Bound each attribute's unfairness, by the Kolmogorov metric or the ratio.
 
     The rows must be independent and unweighted, and the model must not depend on them.
     `n_calls` is the number of such bounds that the caller needs, since many are made more coarsely.
     """
     risk, cuts = 1 - level, None
-    if decision is not None and decision.selection_rate is not None:
-        cuts = _widened_cuts(comparison, decision, risk * _RISK_FOR_CUTS)
+    if comparison.rule.metric == "ratio" and comparison.rule.selection_rate is not None:
+        cuts = _widened_cuts(comparison, risk * _RISK_FOR_CUTS)
         risk *= 1 - _RISK_FOR_CUTS
-    elif decision is not None:
-        cuts = decision.cuts(comparison)
+    elif comparison.rule.metric == "ratio":
+        cuts = comparison.cuts()
     n_pairs = sum(len(panel.pairs[0]) for panel in comparison.panels if panel.column == 0)
     is_fine = n_pairs <= _MOST_FINE_PAIRS and n_pairs * n_calls <= _MOST_FINE_PAIRS_IN_ALL
     bounds = [_bound(panel, cuts, risk, is_fine) for panel in comparison.panels]
     return comparison.by_attribute(np.array(bounds))
 
 
-def _widened_cuts(comparison: Comparison, decision: Decision, risk: float) -> Cuts:
+def _widened_cuts(comparison: Comparison, risk: float) -> Cuts:
     """Return cuts that hold the population's cut for any one rate in the range."""
-    values, (low, high) = comparison.values[:, 0], decision.rate_range
-    n = len(values)
+    values, (low, high) = comparison.values[:, 0], comparison.rule.rate_range
+    n, favorable = len(values), comparison.rule.favorable
     # The population's quantile lies between these two order statistics.
     first = stats.binom.ppf(risk / 2, n, low)
     last = stats.binom.ppf(1 - risk / 2, n, high) + 1
-    cuts, _ = cuts_at_rates(values, None, (first / n, min(last / n, 1)), decision.favorable)
+    ends, _ = cut_at(values, None, (first / n, min(last / n, 1)), favorable)
     # A sample too small to reach the strictest cut cannot rule out that it selects none of it.
-    is_open = (first < 1, last > n) if decision.favorable == "low" else (last > n, first < 1)
-    return cuts._replace(
-        low=-np.inf if is_open[0] else cuts.low, high=np.inf if is_open[1] else cuts.high
+    is_open = (first < 1, last > n) if favorable == "low" else (last > n, first < 1)
+    return Cuts(
+        -np.inf if is_open[0] else ends.min(), np.inf if is_open[1] else ends.max(), favorable
     )
 
 
@@ -101,7 +131,9 @@ def _bound(panel: Panel, cuts: Cuts | None, risk: float, is_fine: bool) -> float
 
 
 @lru_cache(maxsize=512)
-def _pair_limits(size_a: int, size_b: int, risk: float, is_fine: bool) -> tuple[Limits, Limits]:
+def _pair_limits(
+    size_a: int, size_b: int, risk: float, is_fine: bool
+) -> tuple[LimitTable, LimitTable]:
     """Return limits whose k-th levels, taken together, cover the k-th way of sharing the risk."""
     n_steps, n_counts = _FINE if is_fine else _COARSE
     # Each group's weight follows its noise. The floor keeps the levels within float64.
@@ -111,10 +143,10 @@ def _pair_limits(size_a: int, size_b: int, risk: float, is_fine: bool) -> tuple[
     return _limits(size_a, z[0] * shares, n_counts), _limits(size_b, z[1] * shares[::-1], n_counts)
 
 
-def _limits(size: int, z: np.ndarray, n_counts: int) -> Limits:
+def _limits(size: int, z: np.ndarray, n_counts: int) -> LimitTable:
     # Evenly spaced in angle, so that small counts are all there, and the steps follow the noise.
     counts = np.unique(np.rint(size * np.sin(np.linspace(0, np.pi / 2, n_counts)) ** 2))
-    return Limits(size, counts, upper_limit(counts / size, size, ndtr(-z)[:, None]))
+    return LimitTable(size, counts, upper_limit(counts / size, size, ndtr(-z)[:, None]))
 
 
 def _critical_value(a: float, b: float, risk: float) -> float:

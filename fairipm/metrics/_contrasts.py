@@ -1,34 +1,156 @@
-"""Each group against the reference: its gaps and its impact ratio, with intervals."""
+"""A group's own figures, and its gaps and impact ratio against the reference, with intervals."""
 
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize
 from scipy.special import ndtr
 
-from fairipm.metrics._binomial import lower_limit, upper_limit, weighted_upper_limit
-from fairipm.metrics._decision import Cuts
-from fairipm.metrics._distances import cdf_gap
-from fairipm.metrics._means import Estimate, GroupMeans
-from fairipm.metrics._measures import lp_norm, snapped
-from fairipm.metrics._panel import Panel
+from fairipm._core.warnings import held_warnings
+from fairipm._data.strata import NO_STRATA
+from fairipm._data.terms import Terms, make_terms
+from fairipm._measure.cdfs import Cuts, Panel
+from fairipm._measure.comparison import Comparison
+from fairipm._measure.distances import lp_norm, snapped
+from fairipm._measure.statistics import (
+    Estimate,
+    GroupMeans,
+    interval,
+    typical_size,
+    with_unseen_row,
+)
+from fairipm.metrics._bounds import lower_limit, upper_limit, weighted_upper_limit
 from fairipm.metrics._resampling import Resampler, Resampling, critical_value
 
-
-def impact_ratios(panel: Panel, cuts: Cuts, at: np.ndarray) -> np.ndarray:
-    """Return each group's rate over the reference's, or over the highest: (groups, len(at))."""
-    rates = np.array([cuts.rates(sample.at(at)) for sample in panel.samples])
-    base = rates.max(axis=0) if panel.reference is None else rates[panel.reference]
-    return rates / np.where(base > 0, base, np.nan)
+MISSING = "(missing)"
 
 
-def worst_cut(panel: Panel, cuts: Cuts) -> Cuts:
-    """Narrow a range to the one cut with the lowest ratio."""
-    at = cuts.among(np.unique(panel.values))
-    pieces = np.array_split(at, 1 + len(at) * len(panel.groups) // 2**22)
-    lowest = np.concatenate([impact_ratios(panel, cuts, each).min(axis=0) for each in pieces])
-    cut = at[np.nan_to_num(lowest, nan=2).argmin()]
-    return Cuts(cut, cut, cuts.favorable)
+class Cell(NamedTuple):
+    group: int  # -1 for the rows whose group is missing
+    label: Any
+    size: float
+    rows: np.ndarray
+    shares: np.ndarray  # of those rows. They sum to 1, and are signed if the groups are estimated.
+
+    def among(self, kept: np.ndarray | None) -> "Cell":
+        """Return the cell of the flagged rows alone."""
+        if kept is None:
+            return self
+        own = kept[self.rows]
+        total = self.shares[own].sum()
+        if not total > 0:
+            return self._replace(size=0, rows=self.rows[:0], shares=self.shares[:0])
+        size = self.size * total if len(self.rows) > self.size else own.sum()
+        return self._replace(size=size, rows=self.rows[own], shares=self.shares[own] / total)
+
+
+def cells_of(terms: Terms, stratum: int, rows: np.ndarray) -> Iterator[Cell]:
+    """Yield each group that has some of a stratum's rows."""
+    codes = terms.attribute.codes[rows]
+    weights = np.ones(len(rows)) if terms.weights is None else terms.weights[rows]
+    for group in np.flatnonzero(terms.size[stratum]).tolist():
+        label, size = terms.attribute.labels[group], terms.size[stratum, group]
+        mass = terms.mass[stratum, group] if terms.mass[stratum, group] > 0 else np.nan
+        if terms.membership is None:
+            own = codes == group
+            yield Cell(group, label, int(size), rows[own], weights[own] / mass)
+        else:
+            yield Cell(group, label, size, rows, weights * terms.membership[rows, group] / mass)
+    if (own := codes < 0).any():
+        yield Cell(-1, MISSING, int(own.sum()), rows[own], weights[own] / weights[own].sum())
+
+
+def overall_cells(comparison: Comparison) -> Iterator[tuple[Terms, Cell]]:
+    """Yield each group whole, whatever the criterion's strata, the controls and `min_size`."""
+    encoded, rows = comparison.encoded, np.arange(len(comparison.values))
+    encoded = encoded._replace(controls=None, grouping=replace(encoded.grouping, min_size=0))
+    with held_warnings():
+        all_terms = make_terms(encoded, NO_STRATA, None, comparison.weights)
+    for terms in all_terms:
+        yield from ((terms, cell) for cell in cells_of(terms, 0, rows) if cell.group >= 0)
+
+
+class CellDescriber:
+    """Gives any cell's figures for one column of a comparison."""
+
+    def __init__(self, comparison: Comparison, column: int, level: float) -> None:
+        self._predictions = predictions = comparison.predictions
+        self._values, self._level = comparison.values[:, column], level
+        self._known = comparison.known
+        self._cuts_scores = comparison.quantity != "Loss"
+        label = column if len(comparison.column_names) > 1 else predictions.positive
+        self._scores, self._truth = predictions.scores_of(label), None
+        if predictions.target is not None:
+            self._truth = predictions.truth_of(label)
+            errors = self._scores - self._truth
+            if self._known is not None:
+                errors = errors[self._known]
+            self._typical_error = typical_size(errors - errors.mean())
+
+    def __call__(self, cell: Cell, cut: Cuts | None) -> dict[str, float]:
+        record = {"mean_score": cell.shares @ self._scores[cell.rows]}
+        if cut is not None:
+            rate = _rate(cell.shares, cut.selects(self._values[cell.rows]))
+            record["selection_rate"] = np.clip(rate, 0, 1)
+        cell = cell.among(self._known)
+        if self._truth is None or not len(cell.rows):
+            return record
+        scores, truth, shares = self._scores[cell.rows], self._truth[cell.rows], cell.shares
+        hard = self._predictions.hard
+        predicted = scores > 0.5 if hard else None
+        if cut is not None and self._cuts_scores:
+            predicted = self._values[cell.rows] > cut.low
+        record["mean_target"] = shares @ truth
+        if self._predictions.estimates_target:
+            record |= self._calibration(scores - truth, shares).named("calibration_gap")
+        if self._predictions.classes is None:
+            return record | {"mae": shares @ np.abs(scores - truth)}
+        if not hard:
+            record["auc"] = _if_possible(auc(scores, truth, shares).value)
+        if predicted is not None:
+            record["tpr"] = _if_possible(_rate(shares * truth, predicted))
+            record["fpr"] = _if_possible(_rate(shares * ~truth, predicted))
+            record["precision"] = _if_possible(_rate(shares * predicted, truth))
+        return record
+
+    def _calibration(self, errors: np.ndarray, shares: np.ndarray) -> Estimate:
+        value, unseen = shares @ errors, typical_size(shares) * self._typical_error
+        influence = with_unseen_row(shares * (errors - value), unseen)
+        return interval(value, influence, (1 - self._level) / 2)
+
+
+def _rate(shares: np.ndarray, event: np.ndarray) -> float:
+    hits, misses = shares @ event, shares @ ~event  # so that none is exactly 0, and all exactly 1
+    return hits / (hits + misses) if hits + misses > 0 else np.nan
+
+
+def _if_possible(share: float) -> float:
+    """Signed weights can give a share beyond 0 or 1, which to clip would be to show as certain."""
+    return np.clip(share, 0, 1) if -1e-9 < share < 1 + 1e-9 else np.nan
+
+
+class Accuracy(NamedTuple):
+    value: float
+    influence: np.ndarray  # each row's part in its sampling error
+
+
+def auc(scores: np.ndarray, truth: np.ndarray, shares: np.ndarray) -> Accuracy:
+    """Unlike `roc_auc_score`, this takes the signed shares of estimated groups.
+
+    A row's influence is its *placement* among the other class, as in DeLong's test.
+    """
+    positives, negatives = shares * truth, shares * ~truth
+    if not (positives.sum() > 0 and negatives.sum() > 0):
+        return Accuracy(np.nan, np.zeros(len(scores)))
+    positives, negatives = positives / positives.sum(), negatives / negatives.sum()
+    index = np.unique(scores, return_inverse=True)[1]
+    ahead, behind = np.bincount(index, positives), np.bincount(index, negatives)
+    beats, is_beaten = np.cumsum(behind) - behind / 2, 1 - np.cumsum(ahead) + ahead / 2
+    value = float(ahead @ beats)
+    influence = positives * (beats[index] - value) + negatives * (is_beaten[index] - value)
+    return Accuracy(value, influence)
 
 
 def most_favoured(panel: Panel, cut: Cuts | None, favorable: str) -> int:
@@ -37,8 +159,7 @@ def most_favoured(panel: Panel, cut: Cuts | None, favorable: str) -> int:
     means = [sign * sample.values @ np.diff(sample.cdf) for sample in panel.samples]
     if cut is None:
         return int(np.lexsort([means])[-1])
-    rates = [cut.rates(sample.at(np.array(cut.low))) for sample in panel.samples]
-    return int(np.lexsort((means, rates))[-1])
+    return int(np.lexsort((means, panel.rates(cut)))[-1])
 
 
 def contrasts(
@@ -48,7 +169,7 @@ def contrasts(
 
     `cut` is the worst of the range `among`, and so is partly the unluckiest.
     """
-    reference, risk = panel.reference, 1 - resampling.level
+    reference, risk = panel.reference, 1 - resampling.confidence_level
     favourite = most_favoured(panel, cut, favorable)
     if reference is None:
         # The most favoured group in a sample is partly the luckiest, so allow for any being it.
@@ -81,7 +202,7 @@ def contrasts(
             "relative_gap": mean_gap.value / (means.own[reference] or np.nan),
         }
         if cut is not None:
-            rates = [cut.rates(panel.samples[k].at(np.array(cut.low))) for k in pair]
+            rates = panel.rates(cut, groups=pair)
             if not rates[1] or (position != reference and panel.impossible[pair].any()):
                 ratio = Estimate(np.nan, 0, np.inf)
             figures |= Estimate(*snapped(np.array(ratio, dtype=float))).named("impact_ratio")
@@ -94,7 +215,7 @@ def contrasts(
 def _gap_margins(panel: Panel, reference: int, resampling: Resampling) -> np.ndarray:
     """Bound each group's error against the reference, whichever group turned out to be that."""
     resampler, (first, second) = Resampler(panel, [lp_norm(np.inf)], resampling.seed), panel.pairs
-    n_resamples, level = resampling.n_resamples, resampling.level
+    n_resamples, level = resampling.n_resamples, resampling.confidence_level
     scaled = np.array(
         [
             np.concatenate([resampler.values(cdfs)[..., 0] / panel.noise for cdfs in draws])
@@ -119,7 +240,7 @@ def _signed_gap(panel: Panel, pair: list[int], sign: int, margin: float) -> Esti
     To flip it, the error's range must make up their difference. That is Kuiper's statistic, whose
     upper quantiles are under 1.5 times those of the largest error, which is the margin.
     """
-    advantage = np.clip(-sign * cdf_gap(*(panel.samples[k] for k in pair)).height, -1, 1)
+    advantage = np.clip(-sign * panel.gap(*pair).height, -1, 1)
     ahead, behind = advantage.max(initial=0), -advantage.min(initial=0)
     value = ahead if ahead >= behind else -behind
     if abs(ahead - behind) <= 1.5 * margin:
@@ -129,10 +250,7 @@ def _signed_gap(panel: Panel, pair: list[int], sign: int, margin: float) -> Esti
 
 def rate_limits(panel: Panel, groups: list[int], cuts: Cuts, risk: float) -> list[Estimate]:
     """Return some groups' favourable rates with exact limits at their effective sizes."""
-    if panel.terms.membership is None:
-        shares = np.where(panel.members == np.array(groups)[:, None], panel.shares, 0)
-    else:
-        shares = panel.shares[groups]
+    shares = panel.shares_of(groups)
     selected = cuts.rates(panel.values <= cuts.low)
     rates, sizes = np.clip(shares @ selected, 0, 1), 1 / (shares**2).sum(axis=1)
     # Weights that go with the outcome, and the rows that estimated groups share, add noise.

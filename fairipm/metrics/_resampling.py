@@ -5,17 +5,23 @@ values the grid holds them all, and nothing is approximated. A large panel is fi
 histograms, from which each draw is much cheaper.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from fairipm._core import Seed
 from fairipm._data.checks import check_count, check_share, make_rng
-from fairipm._types import Seed
-from fairipm.metrics._binomial import lower_limit, upper_limit
-from fairipm.metrics._comparison import Comparison
-from fairipm.metrics._measures import Grid, Measure, Statistic
-from fairipm.metrics._panel import Panel
+from fairipm._data.problem import Metadata
+from fairipm._measure.cdfs import Panel
+from fairipm._measure.comparison import Comparison
+from fairipm._measure.distances import Grid, Statistic
+from fairipm._measure.statistics import statistics_of
+from fairipm.metrics._bounds import lower_limit, upper_limit
 
 # Histograms pay from this many rows for each group. With more groups, they take too much memory.
 _MANY_ROWS, _FEW_GROUPS = 10_000, 16
@@ -23,25 +29,55 @@ _N_BUCKETS = 512
 _MOST_BINS = 2048
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Resampling:
-    """How a report's intervals are made."""
+    """How a report's intervals are made.
 
-    n_resamples: int
-    level: float
-    seed: int
+    Parameters
+    ----------
+    n_resamples : int, default=200
+        The number of permutations, and of bootstrap samples, behind the interval of a gap in
+        scores. Intervals for rates and their ratios come from exact binomial limits.
+    confidence_level : float, default=0.95
+        Each interval, taken by itself, holds the true value at least this often, given at least
+        `1 / (1 - confidence_level)` resamples.
+    random_state : int, RandomState or None, default=None
+        Seeds the resampling. The same int gives the same result, and the same page, byte for byte.
+    """
+
+    n_resamples: int = 200
+    confidence_level: float = 0.95
+    random_state: Seed = None
     most_bins: int = _MOST_BINS
 
-    @classmethod
-    def of(cls, n_resamples: int, confidence_level: float, random_state: Seed) -> "Resampling":
-        check_count("n_resamples", n_resamples)
-        check_share("confidence_level", confidence_level)
-        seed = int(make_rng(random_state).integers(2**31))
-        return cls(n_resamples=n_resamples, level=confidence_level, seed=seed)
+    def __post_init__(self) -> None:
+        check_count("n_resamples", self.n_resamples)
+        check_share("confidence_level", self.confidence_level)
 
-    def shared_by(self, n_parts: int) -> "Resampling":
+    @cached_property
+    def seed(self) -> int:
+        return int(make_rng(self.random_state).integers(2**31))
+
+    def shared_by(self, n_parts: int) -> Resampling:
         """Return a coarser grid, for each of several parts of the rows."""
         return replace(self, most_bins=max(self.most_bins // n_parts, 256))
+
+
+# The keywords of the public functions, as `takes` wants them.
+ROW_KEYWORDS = Metadata, ("control_features", "sample_weight")
+RESAMPLING_KEYWORDS = Resampling, ("n_resamples", "confidence_level", "random_state")
+
+
+def sorted_keywords(
+    sensitive_features: Any, params: dict[str, Any]
+) -> tuple[Metadata, Resampling, dict[str, Any]]:
+    """Sort a public function's keywords into those of the rows, the intervals and the rule."""
+    rest = dict(params)
+    of_rows, of_intervals = (
+        {name: rest.pop(name) for name in names if name in rest}
+        for _, names in (ROW_KEYWORDS, RESAMPLING_KEYWORDS)
+    )
+    return Metadata(sensitive_features, **of_rows), Resampling(**of_intervals), rest
 
 
 class Resampler:
@@ -217,24 +253,20 @@ def has_uneven_weights(comparison: Comparison) -> bool:
     )
 
 
-def fair_draws(
-    comparison: Comparison, measure: Measure, n_resamples: int, seed: int = 0
-) -> np.ndarray:
+def fair_draws(comparison: Comparison, n_resamples: int, seed: int = 0) -> np.ndarray:
     """Return a perfectly fair model's unfairness, of shape (attributes, n_resamples)."""
-    permuted = _draws(comparison, measure, seed, lambda each: each.permuted(n_resamples))
+    permuted = _draws(comparison, seed, lambda each: each.permuted(n_resamples))
     if not has_uneven_weights(comparison):
         return permuted
     errors = _draws(
-        comparison, measure, seed, lambda each: (each.pooled + e for e in each.errors(n_resamples))
+        comparison, seed, lambda each: (each.pooled + e for e in each.errors(n_resamples))
     )
     return np.where((noise_floor(errors.T) > noise_floor(permuted.T))[:, None], errors, permuted)
 
 
-def bootstrap_draws(comparison: Comparison, measure: Measure, n_resamples: int) -> np.ndarray:
+def bootstrap_draws(comparison: Comparison, n_resamples: int) -> np.ndarray:
     """Return the unfairness on bootstrap samples, of shape (attributes, n_resamples)."""
-    return _draws(
-        comparison, measure, 0, lambda each: (each.cdfs + e for e in each.errors(n_resamples))
-    )
+    return _draws(comparison, 0, lambda each: (each.cdfs + e for e in each.errors(n_resamples)))
 
 
 def noise_floor(fair: np.ndarray) -> np.ndarray:
@@ -254,16 +286,15 @@ def critical_value(draws: np.ndarray, level: float) -> np.ndarray:
 
 def _draws(
     comparison: Comparison,
-    measure: Measure,
     seed: int,
     source: Callable[[Resampler], Iterator[np.ndarray]],
 ) -> np.ndarray:
     draws = []
-    for panel, statistic in zip(comparison.panels, measure.statistics(comparison), strict=True):
+    for panel, statistic in zip(comparison.panels, statistics_of(comparison), strict=True):
         resampler = Resampler(panel, [statistic], seed)
         values = map(resampler.values, source(resampler))
         draws.append(np.concatenate([each.max(axis=(1, 2)) for each in values]))
-    return comparison.by_attribute(np.minimum(draws, measure.ceiling))
+    return comparison.by_attribute(np.minimum(draws, comparison.rule.ceiling))
 
 
 def _make_grid(values: np.ndarray, cuts: np.ndarray, n_bins: int) -> tuple[Grid, np.ndarray]:

@@ -2,37 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import fields
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils.metadata_routing import MetadataRequest
 
+from fairipm._core import ColumnKeys, Columns, MatrixLike, ResponseMethod
+from fairipm._core.docs import documented
+from fairipm._core.sklearn import Scorer, accepts, candidate_parameters
 from fairipm._data.checks import check_option
-from fairipm._data.metadata import Metadata, drop_weightless
-from fairipm._grouping import check_grouping
-from fairipm._sklearn import Scorer
-from fairipm._types import ColumnKeys, Columns, MatrixLike, ResponseMethod
-from fairipm._warnings import warn
-from fairipm._wrappers import inner_value, trained_with
-from fairipm.metrics import _unfairness
-from fairipm.metrics._comparison import Comparison
-from fairipm.metrics._measures import unfairness_by_attribute
-from fairipm.metrics._own_metric import call_own_metric, takes
-from fairipm.metrics._registry import METRICS, measure_of, unfairness
-from fairipm.metrics._responses import (
+from fairipm._data.problem import Metadata, drop_weightless
+from fairipm._measure.binding import (
+    bind,
+    call_own_metric,
     compare_model,
-    describe,
-    from_columns,
-    needs_positive_class,
+    metadata_for,
     respond,
-    with_columns,
+    varies_the_rule,
 )
-from fairipm.metrics._specification import OF_DECISION, SHARED, Specification, resolve
+from fairipm._measure.comparison import compare
+from fairipm._measure.rule import METRICS, OF_DECISION, SHARED, MetricLike, Rule, merged
+from fairipm._measure.statistics import of_panel, unfairness
+from fairipm._migrations import scorer_state
 
-MetricLike: TypeAlias = str | Callable[..., float]  # a name, a metric function, or our scorer
 _ROUTED = [each.name for each in fields(Metadata)]
 
 
@@ -52,14 +46,21 @@ class FairnessScorer(Scorer):
         self.sensitive_columns = sensitive_columns
         self.control_columns = control_columns
         self.params = params
-        columns = from_columns(resolve(self.settings))
+        columns = self.rule.columns
         self._requests = {name: True for name in _ROUTED if name not in columns}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "control_columns" not in state:  # saved in format 1
-            requests = {"control_features": True, **state["_requests"]}
-            state = {**state, "control_columns": None, "_requests": requests}
-        self.__dict__.update(state)
+        self.__dict__.update(scorer_state(state))
+
+    @property
+    def rule(self) -> Rule:
+        """What this scorer states, and nothing that it leaves to the model."""
+        reading = Rule.of(
+            response_method=None if self.response_method == "auto" else self.response_method,
+            sensitive_columns=self.sensitive_columns,
+            control_columns=self.control_columns,
+        )
+        return Rule.of_metric(self.metric, **self.params).but(**reading.stated)
 
     def __call__(
         self,
@@ -71,65 +72,14 @@ class FairnessScorer(Scorer):
         control_features: Columns | None = None,
         sample_weight: ArrayLike | None = None,
     ) -> float:
-        metadata = Metadata(
-            sensitive_features=sensitive_features,
-            control_features=control_features,
-            sample_weight=sample_weight,
-        )
-        specification = resolve(describe(estimator), self.settings)
-        if isinstance(self.metric, str):
-            comparison = self.compare(estimator, X, y_true, metadata)
-            return -float(unfairness_by_attribute(comparison, measure_of(specification)).max())
-        metadata = with_columns(X, metadata, specification)
+        stated, inherits = self.rule, not varies_the_rule(candidate_parameters())
+        rule = bind(estimator, stated, inherits=inherits)
+        given = Metadata(sensitive_features, control_features, sample_weight)
+        metadata = metadata_for(estimator, X, given, rule, stated)
         metadata, (X, y_true) = drop_weightless(metadata, X=X, y_true=y_true)
-        y_pred = respond(estimator, X, specification, metadata)
-        return -call_own_metric(y_true, y_pred, metadata, specification)
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """What this scorer says of a `Specification`, and nothing that it leaves open."""
-        shared = {
-            name: self.params[name] for name in (*SHARED, *OF_DECISION) if name in self.params
-        }
-        return shared | {
-            "metric": self.metric,
-            "metric_params": {k: value for k, value in self.params.items() if k not in shared},
-            "response_method": self.response_method,
-            "sensitive_columns": self.sensitive_columns,
-            "control_columns": self.control_columns,
-        }
-
-    def compare(
-        self, estimator: BaseEstimator, X: MatrixLike, y_true: ArrayLike | None, metadata: Metadata
-    ) -> Comparison:
-        """Predict, and split the rows into what the metric compares."""
-        specification = resolve(describe(estimator), self.settings)
-        comparison = compare_model(estimator, X, y_true, metadata, specification)
-        if inner_value(estimator, "group_labels_") is not None:
-            self._warn_of_defaults(resolve(*model_settings(estimator)), comparison)
-        return comparison
-
-    def _warn_of_defaults(self, trained: Specification, comparison: Comparison) -> None:
-        """Say so if a default, and not the caller, asks another question than the model's own."""
-        grouping, attribute = check_grouping(trained.grouping), comparison.encoded.attributes[0]
-        is_crossed = isinstance(attribute.labels[0], tuple)
-        has_reference = grouping.reference in attribute.labels
-        contradicts = {
-            "criterion": trained.criterion != "statistical_parity",
-            "n_strata": comparison.strata.is_binned and trained.n_strata != Specification.n_strata,
-            "grouping": (is_crossed and grouping.attributes is not None)
-            or (has_reference and (len(attribute.labels) > 2 or self.metric == "ratio"))
-            or comparison.encoded.over_controls not in (None, grouping.over_controls),
-        }
-        for name, is_contradicted in contradicts.items():
-            if is_contradicted and self.params.get(name) is None:
-                own, default = getattr(trained, name), getattr(Specification, name)
-                default = check_grouping(default) if name == "grouping" else default
-                warn(
-                    f"The model was trained with {name}={own!r}, but this measures with the "
-                    f"default, {name}={default!r}. Pass the one that you mean as {name}= to "
-                    "make_fairness_scorer, or to the plot."
-                )
+        if callable(rule.metric):
+            return -call_own_metric(y_true, respond(estimator, X, rule, metadata), metadata, rule)
+        return -float(unfairness(compare_model(estimator, X, y_true, metadata, rule)).max())
 
     def metric_of_decisions(self, y_true: Any, y_pred: Any, **metadata: Any) -> float:
         """Serve `TunedThresholdClassifierCV`, which shows its scorer neither `X` nor the model."""
@@ -139,14 +89,15 @@ class FairnessScorer(Scorer):
                 "call sklearn.set_config(enable_metadata_routing=True), pass sensitive_features= "
                 "to fit, and leave sensitive_columns and control_columns unset."
             )
-        specification = resolve({"target_type": "classification"}, self.settings)
-        if needs_positive_class(specification) and specification.pos_label is None:
+        rule, rows = merged(self.rule, Rule.of(target_type="classification")), Metadata(**metadata)
+        if rule.needs_positive_class and rule.pos_label is None:
             raise ValueError(
                 "TunedThresholdClassifierCV hides the estimator's pos_label from its scorer. Pass "
                 "pos_label= to make_fairness_scorer."
             )
-        measured = unfairness if isinstance(self.metric, str) else call_own_metric
-        return measured(y_true, y_pred, Metadata(**metadata), specification)
+        if callable(rule.metric):
+            return call_own_metric(y_true, y_pred, rows, rule)
+        return float(unfairness(compare(y_true, y_pred, rows, rule)).max())
 
     def set_score_request(self, **requests: bool | str | None) -> Self:
         """Change how the three keywords are routed. Each starts as True."""
@@ -174,6 +125,7 @@ class FairnessScorer(Scorer):
         return f"make_fairness_scorer({metric}{extra})"
 
 
+@documented(Rule)
 def make_fairness_scorer(
     metric: MetricLike = "kolmogorov",
     *,
@@ -191,19 +143,15 @@ def make_fairness_scorer(
         function of that name. Your own function, `f(y_true, y_pred, *, sensitive_features, ...)`,
         must return 0 for a fair model and more for an unfair one. Of two classes' scores it gets
         the positive one's. It has no interval, certificate or noise floor.
-    response_method : {"auto", "predict_proba", "decision_function", "predict"}, default="auto"
-        "auto" uses probabilities if the estimator has them, and `predict` otherwise. For the ratio
-        without a cut-off it uses `predict`.
     sensitive_columns : column name or position, or a list of them, default=None
         Read the groups from these columns of `X`, which needs no metadata routing. By default the
         scorer asks for `sensitive_features` to be routed to it.
     control_columns : column name or position, or a list of them, default=None
         Likewise for `control_features`.
     **metric_params
-        Passed to the metric, such as `criterion` or `grouping`. `labels`, `pos_label` and
-        `target_type` are filled in from the estimator, as is a fair regressor's `loss`. Its
-        `criterion` and `grouping` are not, and a default that contradicts them draws a warning. A
-        grouping's positions count among the `sensitive_columns`.
+        Passed to the metric, such as `criterion` or `grouping`. What you leave out comes from
+        the model's own rule, unless a search varies that rule. A grouping's positions count among
+        the `sensitive_columns`.
 
     Returns
     -------
@@ -216,56 +164,33 @@ def make_fairness_scorer(
     >>> make_fairness_scorer("wasserstein", criterion="equalized_odds")
     make_fairness_scorer('wasserstein', criterion='equalized_odds')
     """
-    ours = (name for name in METRICS if metric is getattr(_unfairness, f"{name}_unfairness"))
-    metric = next(ours, metric)
     # Checked now, because a search would turn a later error into NaN.
-    if callable(metric):
-        for parameter in "sensitive_features", *metric_params:
-            if not takes(metric, parameter):
-                raise ValueError(
-                    f"metric must be one of {list(METRICS)}, or a function of y_true and y_pred "
-                    f"that takes the keyword {parameter}; got {metric!r}."
-                )
-    else:
-        check_option("metric", metric, METRICS)
-        allowed = [*SHARED, *METRICS[metric].parameters]
-        for parameter in metric_params:
-            check_option(f"A parameter of the {metric} metric", parameter, allowed)
+    metric = Rule.of_metric(metric).metric
+    for name in metric_params:
+        if isinstance(metric, str):
+            allowed = [*SHARED, *METRICS[metric].keywords, *OF_DECISION * (metric == "ratio")]
+            check_option(f"A parameter of the {metric} metric", name, allowed)
+        elif not accepts(metric, name):
+            raise ValueError(f"The metric must take the keyword {name}; got {metric!r}.")
     scorer = FairnessScorer(
         metric, response_method, sensitive_columns, metric_params, control_columns
     )
-    if not callable(metric):
-        measure_of(resolve(scorer.settings))
+    if isinstance(metric, str) and metric != "ratio":
+        of_panel(scorer.rule)
     return scorer
 
 
-def metric_settings(metric: MetricLike | None) -> dict[str, Any]:
-    """Return what the `metric` of an estimator, a search or an audit says of a `Specification`."""
-    if metric is None or isinstance(metric, FairnessScorer):
-        return {} if metric is None else metric.settings
-    return {"metric": make_fairness_scorer(metric).metric}
-
-
-def model_settings(estimator: BaseEstimator) -> list[dict[str, Any]]:
-    """Return the layers of settings that the fair estimator inside was trained for."""
-    trained = trained_with(estimator)
-    layers = [{name: trained.get(name) for name in ("criterion", "grouping", "n_strata")}]
-    if (budget := trained.get("max_unfairness")) is not None:
-        layers.append(metric_settings(trained["metric"]) | {"max_unfairness": budget})
-    return layers
-
-
 kolmogorov_scorer = make_fairness_scorer("kolmogorov")
-"""The negated `kolmogorov_unfairness`, for statistical parity."""
+"""The negated `kolmogorov_unfairness`, under the model's own rule."""
 wasserstein_scorer = make_fairness_scorer("wasserstein")
-"""The negated `wasserstein_unfairness`, for statistical parity."""
+"""The negated `wasserstein_unfairness`, under the model's own rule."""
 lp_scorer = make_fairness_scorer("lp")
-"""The negated `lp_unfairness`, for statistical parity."""
+"""The negated `lp_unfairness`, under the model's own rule."""
 kernel_scorer = make_fairness_scorer("kernel")
-"""The negated `kernel_unfairness`, for statistical parity."""
+"""The negated `kernel_unfairness`, under the model's own rule."""
 total_variation_scorer = make_fairness_scorer("total_variation")
-"""The negated `total_variation_unfairness`, for statistical parity."""
+"""The negated `total_variation_unfairness`, under the model's own rule."""
 ratio_scorer = make_fairness_scorer("ratio")
-"""The negated `ratio_unfairness` of the estimator's decisions, for statistical parity."""
+"""The negated `ratio_unfairness` under the model's own rule, or else of its decisions."""
 mean_scorer = make_fairness_scorer("mean")
-"""The negated `mean_unfairness`, for statistical parity."""
+"""The negated `mean_unfairness`, under the model's own rule."""

@@ -3,30 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.model_selection import check_cv
 from sklearn.utils.validation import check_is_fitted
 
 from fairipm._budget import BudgetRule, frontier
-from fairipm._data.frames import as_mapping
-from fairipm._data.metadata import Metadata
+from fairipm._core import Columns, MatrixLike
+from fairipm._core.state import fitted_parameters
+from fairipm._data.checks import as_mapping
+from fairipm._data.problem import Metadata
+from fairipm._measure.binding import bind, metadata_for, respond, varies_the_rule
+from fairipm._measure.rule import Rule
 from fairipm._search import FairSearchCV
-from fairipm._selection.evaluator import mean_fold_noise_floor
-from fairipm._selection.scoring import score_name
-from fairipm._selection.splits import Data
-from fairipm._types import Columns, MatrixLike
-from fairipm.metrics._responses import with_columns
+from fairipm._selection.candidates import Evaluator
+from fairipm._selection.folds import Data, score_name
+from fairipm.metrics._resampling import fair_draws, noise_floor
 from fairipm.metrics._scorers import FairnessScorer
-from fairipm.metrics._specification import resolve
-from fairipm.plot._matplotlib import AS_TYPED, pyplot
+from fairipm.plot._group_cdf import AS_TYPED, pyplot
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class FrontierDisplay:
     """Score against unfairness, with the budget, the noise floor and the chosen model.
 
@@ -51,33 +55,16 @@ class FrontierDisplay:
     ax_ : matplotlib Axes
     """
 
-    bounds: Sequence[float] | None = None  # for a display that was saved without them
+    scores: ArrayLike
+    unfairness: ArrayLike
+    fairness_weights: Sequence[float] | None = None
+    max_unfairness: float | None = None
+    noise_floor: float | None = None
+    best_index: int | None = None
+    score_name: str = "score"
+    unfairness_name: str = "unfairness"
+    bounds: Sequence[float] | None = None
     ordinary_index: int | None = None
-
-    def __init__(
-        self,
-        *,
-        scores: Sequence[float],
-        unfairness: Sequence[float],
-        fairness_weights: Sequence[float] | None = None,
-        max_unfairness: float | None = None,
-        noise_floor: float | None = None,
-        best_index: int | None = None,
-        score_name: str = "score",
-        unfairness_name: str = "unfairness",
-        bounds: Sequence[float] | None = None,
-        ordinary_index: int | None = None,
-    ) -> None:
-        self.scores = np.asarray(scores)
-        self.unfairness = np.asarray(unfairness)
-        self.fairness_weights = fairness_weights
-        self.max_unfairness = max_unfairness
-        self.noise_floor = noise_floor
-        self.best_index = best_index
-        self.score_name = score_name
-        self.unfairness_name = unfairness_name
-        self.bounds = bounds
-        self.ordinary_index = ordinary_index
 
     @classmethod
     def from_estimator(
@@ -101,25 +88,22 @@ class FrontierDisplay:
             A `FairSearchCV` needs no other argument.
         X, y, sensitive_features, control_features, groups
             The search's training data. Only with these does a scikit-learn search get a noise
-            floor: that of its mean over folds, without lambdas.
+            floor, which is that of its unfairness: a mean over the folds.
         score, unfairness : str
             Keys of a scikit-learn search's `scoring`. By default, those of `best_within_budget`.
         ax : matplotlib Axes
         """
         check_is_fitted(search, "cv_results_")
-        arguments = read_frontier(search, score, unfairness)
+        display = read_frontier(search, score, unfairness)
         if X is not None and not isinstance(search, FairSearchCV):
             scorer = search.scorer_[unfairness or search.refit.unfairness]
             if not isinstance(scorer, FairnessScorer):
                 raise ValueError(
                     "The noise floor needs a scorer from make_fairness_scorer. Leave out X."
                 )
-            metadata = Metadata(
-                sensitive_features=sensitive_features, control_features=control_features
-            )
-            data = Data.checked(X, y, with_columns(X, metadata, resolve(scorer.settings)), groups)
-            arguments["noise_floor"] = mean_fold_noise_floor(search, scorer, data)
-        return cls(**arguments).plot(ax=ax)
+            given = Metadata(sensitive_features, control_features)
+            display.noise_floor = _noise_floor(search, scorer.rule, X, y, given, groups)
+        return cls(**vars(display)).plot(ax=ax)
 
     def plot(self, ax: Axes | None = None) -> Self:
         """Draw on `ax`, or else on a new figure."""
@@ -127,10 +111,9 @@ class FrontierDisplay:
             _, ax = pyplot().subplots(layout="constrained")
         lambdas, best = self.fairness_weights, self.best_index
         joined = lambdas is not None and len(set(lambdas)) == len(lambdas)
-        order = np.arange(len(self.scores)) if lambdas is None else np.argsort(lambdas)
-        ax.plot(
-            self.unfairness[order], self.scores[order], "o-" if joined else "o", label="Candidates"
-        )
+        order = np.arange(np.size(self.scores)) if lambdas is None else np.argsort(lambdas)
+        points = np.column_stack([self.unfairness, self.scores])
+        ax.plot(*points[order].T, "o-" if joined else "o", label="Candidates")
         if self.bounds is not None:  # these, and not the points, had to be within the budget
             ax.hlines(self.scores, self.unfairness, self.bounds, color="0.4", linestyle=":")
             ax.plot(self.bounds, self.scores, "|", color="0.4", ms=10, label="Upper bound")
@@ -141,12 +124,10 @@ class FrontierDisplay:
             label = f"Budget, {self.max_unfairness:g}"
             ax.axvline(self.max_unfairness, color="tab:red", linestyle="--", label=label)
         if self.ordinary_index is not None:
-            point = self.unfairness[self.ordinary_index], self.scores[self.ordinary_index]
-            ax.plot(*point, "s", color="0.2", ms=8, label="Ordinary model")
+            ax.plot(*points[self.ordinary_index], "s", color="0.2", ms=8, label="Ordinary model")
         if best is not None:
             label = "Chosen" if lambdas is None else f"Chosen, λ = {lambdas[best]:g}"
-            point = self.unfairness[best], self.scores[best]
-            ax.plot(*point, "*", color="tab:orange", ms=16, label=label)
+            ax.plot(*points[best], "*", color="tab:orange", ms=16, label=label)
         ax.set_xlim(left=0)
         ax.set_xlabel(f"Validation {self.unfairness_name}", **AS_TYPED)
         ax.set_ylabel(f"Validation {self.score_name}", **AS_TYPED)
@@ -155,10 +136,22 @@ class FrontierDisplay:
         return self
 
 
+def _noise_floor(search: Any, stated: Rule, X: Any, y: Any, given: Metadata, groups: Any) -> float:
+    model, inherits = search.best_estimator_, not varies_the_rule(search.best_params_)
+    rule = bind(model, stated, inherits=inherits).but(max_unfairness=1)
+    data = Data.checked(X, y, metadata_for(model, X, given, rule, stated), groups)
+    evaluator, y_pred = Evaluator(rule, data, set()), respond(model, data.X, rule, data.metadata)
+    splitter = check_cv(search.cv, data.y, classifier=is_classifier(search))
+    draws = [
+        fair_draws(evaluator.compare(test, y_pred[test]), 200, seed).max(axis=0)
+        for seed, (_, test) in enumerate(splitter.split(data.X, data.y, data.clusters))
+    ]
+    return noise_floor(np.mean(draws, axis=0)).item()
+
+
 def read_frontier(
     search: Any, score: str | None = None, unfairness: str | None = None
-) -> dict[str, Any]:
-    """Return the arguments of a `FrontierDisplay`."""
+) -> FrontierDisplay:
     if isinstance(search, FairSearchCV):
         return _read_fair_search(search)
     results, budget = search.cv_results_, None
@@ -168,42 +161,43 @@ def read_frontier(
     scores, values = frontier(results, score, unfairness)
     swept = [key for key in results if key.endswith("_fairness_weight")]
     lambdas = np.ma.filled(results[swept[0]].astype(float), np.nan).tolist() if swept else None
-    return {
-        "scores": scores,
-        "unfairness": values,
-        "fairness_weights": lambdas,
-        "max_unfairness": budget,
-        "best_index": getattr(search, "best_index_", None),
-        "score_name": str(score),
-        "unfairness_name": f"unfairness ({unfairness})",
-    }
+    return FrontierDisplay(
+        scores=scores,
+        unfairness=values,
+        fairness_weights=lambdas,
+        max_unfairness=budget,
+        best_index=getattr(search, "best_index_", None),
+        score_name=str(score),
+        unfairness_name=f"unfairness ({unfairness})",
+    )
 
 
-def _read_fair_search(search: FairSearchCV) -> dict[str, Any]:
-    specification, scoring = search.__fair_search__()
-    results, budget = search.cv_results_, as_mapping(specification.max_unfairness)
+def _read_fair_search(search: Any) -> FrontierDisplay:
+    rule, scoring = bind(search), fitted_parameters(search)["scoring"]
+    results, budget = search.cv_results_, as_mapping(rule.max_unfairness)
     values, floor = results["unfairness"], search.noise_floor_
-    metric = specification.metric_name
+    metric = rule.metric_name
     name = f"unfairness ({'1 − impact ratio' if metric == 'ratio' else metric})"
-    bounds = results.get("unfairness_bound")
-    bounds = None if bounds is None or np.isnan(bounds).all() else bounds
+    bounds = None if np.isnan(results["unfairness_bound"]).all() else results["unfairness_bound"]
+    if isinstance(budget, Mapping):
+        budget = {name: each for name, each in budget.items() if each != np.inf}
     if isinstance(budget, Mapping) and len(set(budget.values())) > 1:
         # Unequal budgets share an axis only as multiples of each one's own.
         values = np.max(
             [results[f"unfairness_{key}"] / each for key, each in budget.items()], axis=0
         )
-        budget, floor, bounds, name = 1.0, None, None, f"{name}, as a multiple of its budget"
+        budget, floor, bounds, name = 1.0, np.nan, None, f"{name}, as a multiple of its budget"
     elif isinstance(budget, Mapping):
         budget = max(budget.values())
-    return {
-        "scores": results["mean_test_score"],
-        "unfairness": values,
-        "fairness_weights": results.get("fairness_weight"),
-        "ordinary_index": 0 if "max_unfairness" in results else None,
-        "max_unfairness": budget,
-        "noise_floor": None if floor is None or np.isnan(floor) else floor,
-        "best_index": search.best_index_,
-        "score_name": score_name(scoring, search.best_estimator_),
-        "unfairness_name": name,
-        "bounds": bounds,
-    }
+    return FrontierDisplay(
+        scores=results["mean_test_score"],
+        unfairness=values,
+        fairness_weights=results.get("fairness_weight"),
+        ordinary_index=0 if "max_unfairness" in results else None,
+        max_unfairness=budget,
+        noise_floor=None if np.isnan(floor) else floor,
+        best_index=search.best_index_,
+        score_name=score_name(scoring, search.best_estimator_),
+        unfairness_name=name,
+        bounds=bounds,
+    )

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
+from fairipm._core import Columns, MatrixLike
+from fairipm._core.docs import takes
 from fairipm._data.labels import label_text
-from fairipm._data.metadata import Metadata
-from fairipm._grouping import Grouping
-from fairipm._types import Columns, MatrixLike, ResponseMethod
-from fairipm.metrics._comparison import Comparison, compare
-from fairipm.metrics._distances import Sample, cdf_gap
-from fairipm.metrics._measures import lp_norm, pair_values
-from fairipm.metrics._panel import Panel
-from fairipm.metrics._scorers import make_fairness_scorer
-from fairipm.metrics._specification import resolve
-from fairipm.metrics._target_type import Needs
-from fairipm.plot._matplotlib import AS_TYPED, add_legend, line_style, pyplot
+from fairipm._data.problem import drop_weightless
+from fairipm._measure.binding import bind, compare_model, metadata_for
+from fairipm._measure.cdfs import Panel, Sample
+from fairipm._measure.comparison import Comparison, compare
+from fairipm._measure.distances import lp_norm, pair_values
+from fairipm._measure.rule import SHARED, Rule
+from fairipm.metrics._resampling import ROW_KEYWORDS, sorted_keywords
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,8 +28,11 @@ if TYPE_CHECKING:
 _MOST_PANELS = 24
 # A curve is thinned to where it has risen by this much, which is less than a pixel.
 _RESOLUTION = 1 / 2000
+# Text properties under which a user's label appears as typed, dollar signs and all.
+AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class GroupCDFDisplay:
     """Each group's CDF and the largest gap, in a panel for each attribute, stratum and class.
 
@@ -55,45 +57,28 @@ class GroupCDFDisplay:
     ax_ : matplotlib Axes, or an array of them if there are several panels
     """
 
-    attributes: dict[str, Hashable] | None = None  # for a display that was saved without it
-
-    def __init__(
-        self,
-        *,
-        curves: dict[str, dict[Hashable, tuple[np.ndarray, np.ndarray]]],
-        gaps: dict[str, tuple[float, float, float, Hashable, Hashable]],
-        xlabel: str = "Score",
-        attributes: dict[str, Hashable] | None = None,
-    ) -> None:
-        self.curves = curves
-        self.gaps = gaps
-        self.xlabel = xlabel
-        self.attributes = attributes
+    curves: dict[str, dict[Hashable, tuple[np.ndarray, np.ndarray]]]
+    gaps: dict[str, tuple[float, float, float, Hashable, Hashable]]
+    xlabel: str = "Score"
+    attributes: dict[str, Hashable] | None = None
 
     @classmethod
+    @takes(ROW_KEYWORDS, (Rule, SHARED), like=compare)
     def from_predictions(
         cls,
         y_true: ArrayLike | None,
         y_pred: ArrayLike,
         *,
         sensitive_features: Columns,
-        control_features: Columns | None = None,
-        grouping: Grouping | None = None,
-        sample_weight: ArrayLike | None = None,
         ax: Axes | ArrayLike | None = None,
-        **params: object,
+        **params: Any,
     ) -> Self:
-        """Plot any model's predictions. The arguments are those of `kolmogorov_unfairness`."""
-        metadata = Metadata(
-            sensitive_features=sensitive_features,
-            control_features=control_features,
-            sample_weight=sample_weight,
-        )
-        scorer = make_fairness_scorer("kolmogorov", grouping=grouping, **params)  # type: ignore[arg-type]
-        comparison = compare(y_true, y_pred, metadata, resolve(scorer.settings), Needs())
-        return cls(**_arguments(comparison)).plot(ax=ax)
+        """Plot any model's predictions, on `ax` if that is given."""
+        metadata, _, settings = sorted_keywords(sensitive_features, params)
+        return cls(**_arguments(compare(y_true, y_pred, metadata, Rule.of(**settings)))).plot(ax)
 
     @classmethod
+    @takes(ROW_KEYWORDS, (Rule, (*SHARED, "response_method")))
     def from_estimator(
         cls,
         estimator: BaseEstimator,
@@ -101,23 +86,16 @@ class GroupCDFDisplay:
         y: ArrayLike | None = None,
         *,
         sensitive_features: Columns,
-        control_features: Columns | None = None,
-        grouping: Grouping | None = None,
-        sample_weight: ArrayLike | None = None,
-        response_method: ResponseMethod = "auto",
         ax: Axes | ArrayLike | None = None,
-        **params: object,
+        **params: Any,
     ) -> Self:
-        """Plot a fitted estimator's scores on `X`: its probabilities, if it has them."""
-        scorer = make_fairness_scorer(
-            "kolmogorov", response_method=response_method, grouping=grouping, **params
-        )
-        metadata = Metadata(
-            sensitive_features=sensitive_features,
-            control_features=control_features,
-            sample_weight=sample_weight,
-        )
-        return cls(**_arguments(scorer.compare(estimator, X, y, metadata))).plot(ax=ax)
+        """Plot a fitted estimator's scores on `X`, under its own rule for what you leave out."""
+        given, _, settings = sorted_keywords(sensitive_features, params)
+        stated = Rule.of(metric="kolmogorov", **settings).but(threshold=None, selection_rate=None)
+        rule = bind(estimator, stated)
+        metadata = metadata_for(estimator, X, given, rule, stated)
+        metadata, (X, y) = drop_weightless(metadata, X=X, y_true=y)
+        return cls(**_arguments(compare_model(estimator, X, y, metadata, rule))).plot(ax)
 
     def plot(self, ax: Axes | ArrayLike | None = None) -> Self:
         """Draw on `ax`, which holds one Axes a panel, or else on a new figure."""
@@ -145,7 +123,7 @@ class GroupCDFDisplay:
                 lines |= self._draw_panel(axes[index], titles[index], groups)
             host = axes[indexes[min(n_columns, len(indexes)) - 1]]
             names, handles = list(map(label_text, groups)), [lines[group] for group in groups]
-            add_legend(host, handles, names, ncols=math.ceil(len(names) / 16), **place)
+            _add_legend(host, handles, names, ncols=math.ceil(len(names) / 16), **place)
         self.figure_, self.ax_ = axes[0].figure, axes[0] if n_panels == 1 else axes
         return self
 
@@ -163,7 +141,7 @@ class GroupCDFDisplay:
         left = min(values[0] for values, _ in curves.values())
         right = max(values[-1] for values, _ in curves.values())
         for group, (values, cdf) in curves.items():
-            style = line_style(groups.index(group))
+            style = _line_style(groups.index(group))
             (lines[group],) = ax.step([left, *values, right], [0, *cdf, 1], where="post", **style)
         at, low, high, lower, upper = self.gaps[title]
         ax.plot([at, at], [low, high], color="black", linewidth=2, marker="_", ms=9)
@@ -206,7 +184,30 @@ def _steps(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
 def _largest_gap(panel: Panel) -> tuple[float, float, float, Any, Any]:
     worst = pair_values(panel, [lp_norm(np.inf)]).argmax()
     pair = [int(side[worst]) for side in panel.pairs]
-    gap = cdf_gap(*(panel.samples[k] for k in pair))
+    gap = panel.gap(*pair)
     at = gap.points[np.abs(gap.height).argmax()]
     (low, lower), (high, upper) = sorted((float(panel.samples[k].at(at)), k) for k in pair)
     return float(at), low, high, panel.label(lower), panel.label(upper)
+
+
+def pyplot() -> Any:
+    import matplotlib.pyplot
+
+    return matplotlib.pyplot
+
+
+def _add_legend(ax: Any, handles: list[Any], labels: list[str], **options: Any) -> None:
+    # The labels are set afterwards, because a legend may drop one that starts with an underscore.
+    legend = ax.legend(handles, ["label"] * len(labels), **options)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, **AS_TYPED)
+
+
+def _line_style(index: int) -> dict[str, Any]:
+    """Go through the current style's colours, however many it has, and then change the dashes."""
+    # Not "C0" and so on, which are looked up when drawing, perhaps under another style.
+    cycle = pyplot().rcParams["axes.prop_cycle"].by_key().get("color", "k")
+    colors = [color for at, color in enumerate(cycle) if color not in cycle[:at]]
+    lap, position = divmod(index, len(colors))
+    dashes = "-" if lap == 0 else (0, (5, 1.5) * (lap % 2) + (1, 1.5) * (lap // 2))
+    return {"color": colors[position], "linestyle": dashes}

@@ -37,6 +37,11 @@ def test_the_class_that_the_scores_speak_for_is_not_guessed():
     for y, named in (words, {"pos_label": "denied"}), (1 - Y, {}):
         with pytest.raises(ValueError, match="rises with the other one. Pass pos_label=('appr|0)"):
             audit(PROBA, y=y, **named)
+    for reversed_ in np.c_[PROBA, 1 - PROBA], PROBA < 0.5:
+        with pytest.raises(ValueError, match="rises with the other one"):
+            audit(reversed_, y=Y)
+    with pytest.raises(ValueError, match="Make an outcome that is not known NaN"):
+        audit_model(MODEL, y=np.where(THIRDS, Y, -1))
     assert (audit(PROBA, y=words, pos_label="approved").report.groups["auc"] > 0.9).all()
 
 
@@ -118,7 +123,15 @@ def test_periods_are_in_the_order_of_time(labels):
 
 @pytest.mark.parametrize(
     "labels",
-    [[11.2025, 12.2025, 1.2026], [112025, 122025, 12026], ["Q4 25", "Q1 26", "Q2 26"], [*"xyz"]],
+    [
+        [11.2025, 12.2025, 1.2026],
+        [112025, 122025, 12026],
+        ["Q4 25", "Q1 26", "Q2 26"],
+        [*"xyz"],
+        ["Nov", "Dec", "Jan"],
+        ["1125", "1225", "0126"],
+        [11, 12, 1],
+    ],
     ids=str,
 )
 def test_periods_that_do_not_show_their_order_are_refused(labels):

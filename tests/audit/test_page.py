@@ -290,7 +290,10 @@ def test_a_search_with_a_ratio_budget_for_each_attribute():
             f"Lowest impact ratio at least {1 - row.budget:g}, with 50% to 80% selected",
             f"{1 - expected:.3f}",
         ]
-    assert "differs from it in threshold" in audit_model(search, people, threshold=0.5).found
+    assert (
+        "differs from it in selection_rate and threshold"
+        in audit_model(search, people, threshold=0.5).found
+    )
 
 
 def fit_search(budget, groups=SEX, controls=None, **params):
@@ -407,7 +410,7 @@ def test_a_grid_search_is_audited_on_its_own_question():
     assert page.row("group")[1] == f"{ks_2samp(scores[F], scores[M]).statistic:.3f}"
 
 
-def test_a_models_criterion_gives_way_to_that_of_a_grid_searchs_budget():
+def test_a_grid_search_and_its_model_are_audited_under_the_models_criterion():
     table, model = np.c_[X, GROUP], FairBoostingClassifier(criterion="equalized_odds", **BOOSTING)
     search = GridSearchCV(
         model,
@@ -416,9 +419,9 @@ def test_a_models_criterion_gives_way_to_that_of_a_grid_searchs_budget():
         refit=best_within_budget(score="auc", unfairness="ks", max_unfairness=0.9),
         cv=2,
     ).fit(table, Y)
-    for estimator, criterion in (search, "statistical"), (search.best_estimator_, "equalized"):
+    for estimator in search, search.best_estimator_:
         page = audit_model(estimator, X=table, response_method="predict")
-        assert f"This is called {criterion}" in page.text
+        assert "This is called equalized" in page.text
 
 
 def test_a_search_whose_scores_come_from_one_function():
@@ -435,9 +438,9 @@ def test_a_search_whose_scores_come_from_one_function():
 
 
 def test_mistaken_arguments():
-    with pytest.raises(ValueError, match="treshold"):
+    with pytest.raises(TypeError, match="treshold"):
         audit_model(MODEL, treshold=0.5)
-    with pytest.raises(ValueError, match="sensitive_features is None"):
+    with pytest.raises(ValueError, match="got no sensitive_features"):
         audit_model(MODEL, None)
 
 

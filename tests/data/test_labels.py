@@ -68,7 +68,7 @@ def test_the_code_of_a_missing_category_is_missing_and_signed_groups_are_groups(
     codes = pd.Series(SEX).mask(IS_STRAY).astype("category").cat.codes
     actual = kolmogorov_unfairness(None, VALUE, sensitive_features=codes, grouping=IGNORING)
     assert actual == pytest.approx(gap(~IS_STRAY))
-    with pytest.raises(ValueError, match="the code -1.*unless the codes are text"):
+    with pytest.raises(ValueError, match="the code -1.*for a real group, use text"):
         kolmogorov_unfairness(None, VALUE, sensitive_features=codes)
     assert len(group_report(None, VALUE, sensitive_features=codes.astype(str), **SEEDED)) == 3
     signed = kolmogorov_unfairness(None, VALUE, sensitive_features=2 * GROUP - 1, grouping=IGNORING)

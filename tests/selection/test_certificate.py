@@ -21,7 +21,7 @@ from fairipm import (
     FairSearchCV,
     Grouping,
 )
-from fairipm._selection.holdout import independent_rows
+from fairipm._selection.certificate import independent_rows
 from fairipm.audit import AuditReport
 from fairipm.metrics import make_fairness_scorer
 from fairipm.metrics._bounds import _pair_limits

@@ -201,7 +201,7 @@ def test_a_budget_below_the_noise_floor():
     )
     with pytest.warns(FairnessWarning, match=r"No candidate.*below the noise floor, 0\.\d+"):
         search.fit(X, Y, sensitive_features=GROUP)
-    assert search.best_index_ == 1 + search.cv_results_["mean_test_score"][1:].argmax()
+    assert search.best_index_ in (1, 2)  # whose scores tie within noise
 
 
 @pytest.mark.slow

@@ -1,0 +1,262 @@
+"""What `FairClassifier` and `FairRegressor` share. JAX is imported only to train."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn.base import is_regressor
+from sklearn.utils import assert_all_finite
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from fairipm._core.estimator import FairEstimator, SearchSubset
+from fairipm._core.state import fitted_parameters
+from fairipm._data.checks import check_alignment, quoted
+from fairipm._data.features import Features
+from fairipm._data.groups import (
+    SENSITIVE,
+    Attribute,
+    as_table,
+    check_not_continuous,
+    factorize,
+    read_attributes,
+    with_references,
+)
+from fairipm._data.labels import Labelled, absent_from, label_array, positions_among
+from fairipm._data.problem import Metadata, Problem
+from fairipm._data.strata import Strata
+from fairipm._data.terms import cell_codes, cell_name
+from fairipm._grouping import Grouping, check_grouping
+from fairipm._train import Trainer, progress_bar
+from fairipm._train.network.layers import raw_output
+from fairipm._train.network.settings import NetworkSettings, network_settings, optimiser_of
+
+# partial_fit cannot continue a model after a change to one of these.
+_STRUCTURAL = ("criterion", "standardize", "n_strata", "pos_label", "loss", "power", "offset")
+_FEWEST_ROWS_TO_MEASURE = 10
+
+
+class NetworkEstimator(NetworkSettings, FairEstimator):
+    """What the two network estimators share.
+
+    Attributes
+    ----------
+    coefs_, intercepts_ : list of arrays
+        Each layer's weights, of shape (inputs, outputs), and biases. An offset is no input.
+    loss_curve_, penalty_curve_ : list of float
+        The loss and D², in rescaled units: the mean of each epoch after `fit`, and the value on
+        each of the last 100 batches after `partial_fit`.
+    n_iter_ : int
+        Epochs run by `fit`, or batches run by `partial_fit`.
+    """
+
+    __metadata_request__partial_fit = {"sensitive_features": True, "control_features": True}
+
+    coefs_: list[np.ndarray]
+    intercepts_: list[np.ndarray]
+    _seen: dict[str, int]  # the steps and rows trained on
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        network_settings(self.__dict__)
+
+    def _read_X(self, X: Any, *, reset: bool) -> Features:
+        options = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
+        try:
+            X = validate_data(self, X, reset=reset, ensure_all_finite=False, **options)
+        except (TypeError, ValueError) as error:
+            if isinstance(X, pd.DataFrame) and (names := _non_numeric_columns(X)):
+                raise ValueError(
+                    f"X has the non-numeric column(s) {quoted(names)}. Drop them, or encode them "
+                    f"ahead of {type(self).__name__} in a pipeline, e.g. with a OneHotEncoder. "
+                    "The boosting estimators take them as they are."
+                ) from error
+            raise
+        X, offset = self._split_offset(X, reset=reset)
+        try:
+            assert_all_finite(X, input_name="X")
+        except ValueError as error:
+            raise ValueError(
+                f"{error} Replace NaN and infinity in X, e.g. with a SimpleImputer ahead of "
+                f"{type(self).__name__} in a pipeline, or drop those rows."
+            ) from None
+        if sparse.issparse(X) and not X.has_canonical_format:
+            X = X.copy()
+            X.sum_duplicates()
+        return Features(X, offset)
+
+    def _make_trainer(self, problem: Problem, subset: SearchSubset | None) -> Trainer:
+        from fairipm._train.network.fit import NetworkTrainer
+
+        settings = network_settings(self.__dict__)
+        if subset is not None and subset.is_fold:  # the finish hardly moves a score or a gap
+            settings.solver = optimiser_of(settings)
+        return NetworkTrainer(problem, self._objective(), settings)
+
+    def _forward(self, X: Any) -> np.ndarray:
+        return raw_output(self.coefs_, self.intercepts_, X)
+
+    def _has_left_the_start(self) -> bool:
+        return self._seen["steps"] >= 100
+
+    def _linear_layer(self) -> tuple[np.ndarray, np.ndarray]:
+        check_is_fitted(self)
+        if len(self.coefs_) > 1:
+            raise AttributeError(
+                "coef_ and intercept_ exist only for a linear model, hidden_layer_sizes=(). "
+                "Use coefs_ and intercepts_."
+            )
+        return self._with_offset_column(self.coefs_[0].T, 1.0), self.intercepts_[0]
+
+    def _learn_chunk(self, X: Any, y: Any, metadata: Metadata, group_labels: Any) -> None:
+        """Do the work of `partial_fit`."""
+        from fairipm._train.network.stream import Progress, Stream, StreamCells
+
+        check_alignment(X=X, y=y, **metadata.given())
+        fresh = not self.__sklearn_is_fitted__()
+        grouping = check_grouping(self.grouping)
+        if not fresh:
+            self._check_unchanged(group_labels)
+        self._begin()
+        features = self._check_X(X, reset=fresh)
+        target = self._encode_target(self._check_y(y, features.X.shape[0]))
+        chunk = read_chunk(metadata, grouping, len(target))
+        if fresh:
+            self._check_offset(features.offset, target, None)
+            self._coverage = None
+            self._start_stream(target, first_labels(chunk, group_labels))
+        self._check_has_groups("partial_fit")
+
+        labels, strata = self._labels(), Strata.from_state(self._strata)
+        if chunk is not None:
+            chunk = recoded(chunk, labels, grouping)
+        elif labels:
+            raise ValueError(
+                "This model has groups, so every call to partial_fit needs sensitive_features."
+            )
+        chunk = chunk or Attribute(None, [], np.full(len(target), -1))
+        names = [cell_name(stratum, label) for stratum in strata.names for label in labels]
+        cells = StreamCells((len(strata.names), len(labels)), names, chunk.reference)
+        stream = Stream(self._objective(), network_settings(self.__dict__), cells)
+        progress = stream.start(features, target) if fresh else Progress.from_state(self.__dict__)
+        codes = cell_codes(strata.of_rows(target, len(target)), chunk)
+        with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
+            progress = stream.learn(progress, features, target, codes, self.fairness_weight, tick)
+        self.__dict__.update(progress.state())
+        if len(target) >= _FEWEST_ROWS_TO_MEASURE:
+            self._warn_if_collapsed(features, target)
+
+    def _start_stream(self, target: np.ndarray, labels: list[Any] | None) -> None:
+        needs = {
+            "the scaling; or pass standardize=False and scale the data yourself": self.standardize,
+            "the quantile bins of y": self.criterion == "equalized_odds" and is_regressor(self),
+        }
+        for what, needed in needs.items():
+            if needed and len(target) < _FEWEST_ROWS_TO_MEASURE:
+                raise ValueError(
+                    f"The first call to partial_fit has {len(target)} sample(s). Pass at least "
+                    f"{_FEWEST_ROWS_TO_MEASURE}, ideally hundreds, since it fixes {what}."
+                )
+        self.group_labels_ = None if labels is None else label_array(labels)
+        self._learn_strata(target, None)
+
+    def _check_unchanged(self, group_labels: Any) -> None:
+        before = _structure(fitted_parameters(self))
+        for name, value in _structure(self.__dict__).items():
+            if value != before[name]:
+                raise ValueError(
+                    f"{name} is {value!r}, but the model was trained with "
+                    f"{before[name]!r}. Restore it, or start again with a clone."
+                )
+        if self._coverage and self._coverage["control_levels"] is not None:
+            raise ValueError("partial_fit cannot continue a fit that had control_features.")
+        if isinstance(self.group_labels_, dict):
+            raise ValueError("partial_fit cannot continue a fit of several separate attributes.")
+        labels = self._labels()
+        if group_labels is not None and set(declared_labels(group_labels)) != set(labels):
+            raise ValueError(
+                f"group_labels differs from the groups that are already fixed, {labels}. "
+                "Leave it out, or start again with a clone."
+            )
+
+    def _labels(self) -> list[Any]:
+        return [] if self.group_labels_ is None else self.group_labels_.tolist()
+
+
+def _structure(parameters: dict[str, Any]) -> dict[str, Any]:
+    settings = network_settings(parameters)
+    shape = {"hidden_layer_sizes": settings.hidden_layer_sizes, "solver": optimiser_of(settings)}
+    return {name: parameters.get(name) for name in _STRUCTURAL} | shape
+
+
+def _non_numeric_columns(X: pd.DataFrame) -> list[Any]:
+    is_numeric = pd.api.types.is_numeric_dtype
+    return [name for name, column in X.items() if not is_numeric(column.infer_objects())]
+
+
+def read_chunk(metadata: Metadata, grouping: Grouping, n_rows: int) -> Attribute | None:
+    """Encode a chunk's groups, and refuse the comparisons that a stream cannot make unbiased.
+
+    Parameters
+    ----------
+    control_features : None
+        Refused, as are several attributes, membership probabilities and `min_size`: a stream
+        cannot train on them without bias.
+    group_labels : list, default=None
+        Every group that the stream will hold. Needed if the first call lacks some.
+    classes : list, default=None
+        Every class that the stream will hold. Needed if the first call lacks some.
+    """
+    sources = grouping.attributes.values() if isinstance(grouping.attributes, dict) else []
+    attributes = []
+    if metadata.sensitive_features is not None:
+        attributes = read_attributes(metadata.sensitive_features, grouping, n_rows)
+    refused = {
+        "control_features": metadata.control_features is not None,
+        "min_size": grouping.min_size > 0,
+        "membership probabilities": any(isinstance(source, dict) for source in sources),
+        "several separate attributes": len(attributes) > 1,
+    }
+    for what, is_used in refused.items():
+        if is_used:
+            raise ValueError(
+                f"partial_fit cannot train on {what} without bias: a stream's batch closes on two "
+                "rows of every cell of one attribute, and the cells' sizes are unknown. Use fit."
+            )
+    return attributes[0] if attributes else None
+
+
+def first_labels(chunk: Attribute | None, group_labels: Any) -> list[Any] | None:
+    if group_labels is not None:
+        return declared_labels(group_labels)
+    if chunk is None:
+        return None
+    if len(chunk.labels) < 2:
+        raise ValueError(
+            "The first call to partial_fit fixes the groups, but sensitive_features holds only "
+            "one group. Pass them all as group_labels=[...]."
+        )
+    check_not_continuous(Labelled(chunk.codes, chunk.labels), SENSITIVE)
+    return chunk.labels
+
+
+def declared_labels(group_labels: Any) -> list[Any]:
+    if isinstance(group_labels, set | frozenset):
+        group_labels = list(group_labels)
+    role = SENSITIVE._replace(argument="group_labels", if_missing="Leave them out.")
+    labels = factorize(as_table(group_labels, role.argument), role).labels
+    if len(labels) < 2:
+        raise ValueError(f"group_labels must name at least two groups; got {labels}.")
+    return labels
+
+
+def recoded(chunk: Attribute, known: list[Any], grouping: Grouping) -> Attribute:
+    """Return the chunk's attribute with the `known` groups, which must cover every row."""
+    if unseen := absent_from(chunk.labels, known):
+        raise ValueError(
+            f"sensitive_features holds the unseen group(s) {quoted(unseen)}; the known groups "
+            f"are {quoted(known)}. Declare every group with group_labels= in the first call to "
+            "partial_fit."
+        )
+    codes = np.append(positions_among(chunk.labels, known), -1)[chunk.codes]
+    return with_references([Attribute(chunk.name, known, codes)], grouping)[0]

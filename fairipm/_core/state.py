@@ -1,0 +1,53 @@
+"""Guard an estimator's fitted state: against a failed fit, later changes, and across releases."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sklearn.base import BaseEstimator, clone
+
+from fairipm import _migrations
+
+_KEY = "_fairipm_format"
+
+
+class VersionedEstimator(BaseEstimator):
+    """An estimator that updates a state saved by an earlier release, and refuses a later one."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**super().__getstate__(), _KEY: _migrations.FORMAT_VERSION}
+        state.pop("_fit_rows", None)  # a callback may save the model that it is shown
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        super().__setstate__(_migrations.migrated(self, state, state.pop(_KEY)))
+
+
+def is_fair(step: object) -> bool:
+    """Tell whether this is one of the four estimators."""
+    return isinstance(step, VersionedEstimator) and hasattr(step, "fairness_weight")
+
+
+def remember_parameters(estimator: BaseEstimator) -> None:
+    """Keep the parameters that a fit used. Nothing fitted reads a live parameter again."""
+    parameters = estimator.get_params(deep=False)
+    for name, value in parameters.items():
+        if name == "estimator" or isinstance(value, dict | list):  # which can change in place
+            parameters[name] = clone(value, safe=False)
+    vars(estimator)["_parameters"] = parameters
+
+
+def fitted_parameters(estimator: BaseEstimator) -> dict[str, Any]:
+    return getattr(estimator, "_parameters", None) or estimator.get_params(deep=False)
+
+
+@contextmanager
+def unchanged_on_failure(estimator: Any) -> Iterator[None]:
+    """Restore the estimator's attributes if the block fails. It must rebind, never mutate, them."""
+    before = dict(vars(estimator))
+    try:
+        yield
+    except BaseException:
+        estimator.__dict__ = before
+        raise

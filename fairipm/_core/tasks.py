@@ -1,0 +1,159 @@
+"""The two tasks: how `y` is read, and what is predicted, whatever the kind of model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted
+
+from fairipm._core import Label, MatrixLike
+from fairipm._core.estimator import FairEstimator
+from fairipm._core.state import fitted_parameters
+from fairipm._data.checks import as_classes, check_count, check_values, quoted
+from fairipm._data.labels import absent_from, positions_among
+from fairipm._data.strata import positive_class
+from fairipm._train.losses import CrossEntropy, Loss, has_log_link, regression_loss
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Classifying(ClassifierMixin, FairEstimator):
+    """Predicts labels.
+
+    Parameters
+    ----------
+    criterion : str, default="statistical_parity"
+        What must have the same distribution in every group: the probability
+        ("statistical_parity"), the probability among positives ("equal_opportunity") or within
+        each class ("equalized_odds"), or the cross-entropy ("risk_parity").
+    offset : str, int or None, default=None
+        A column of `X`, by name or position, that is added to the raw output with a coefficient of
+        1: log-odds, such as those of a model in use. It needs two classes.
+        It is not a feature. Fairness holds for the final prediction.
+    bandwidth : float, default=0.1
+        The kernel's width, in units of probability. Only Gaussian and Laplacian kernels have one.
+    pos_label : label or None, default=None
+        The positive class for equal opportunity, cut-offs and `monotonic_cst`. A usual pair of
+        labels needs none.
+
+    Attributes
+    ----------
+    classes_ : array
+        The sorted labels.
+    """
+
+    pos_label: Label = None
+
+    def decision_function(self, X: MatrixLike) -> np.ndarray:
+        """Return the logits: of the second class if binary, else one column a class."""
+        logits = self._raw_output(X)
+        return logits[0] if len(logits) == 1 else logits.T
+
+    def predict_proba(self, X: MatrixLike) -> np.ndarray:
+        """Return the probabilities, with the columns in the order of `classes_`."""
+        logits = self._raw_output(X)
+        return self._loss().predict(logits)
+
+    def predict(self, X: MatrixLike) -> np.ndarray:
+        """Return the most probable labels."""
+        logits = self.decision_function(X)
+        return self.classes_[(logits > 0).astype(int) if logits.ndim == 1 else logits.argmax(1)]
+
+    def score(self, X: MatrixLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Return the accuracy of `predict`."""
+        check_is_fitted(self)
+        return super().score(X, as_classes(y, self.classes_.tolist()), sample_weight)
+
+    def _loss(self) -> Loss:
+        return CrossEntropy(len(self.classes_))
+
+    def _learn_target(self, y: np.ndarray) -> None:
+        check_classification_targets(y)
+        self.classes_ = np.unique(y)
+        if len(self.classes_) < 2:
+            raise ValueError(
+                f"y holds only one class, {self.classes_.tolist()[0]!r}. Pass rows of at least "
+                "two classes or, in the first call to partial_fit, declare them with classes=[...]."
+            )
+        if self.pos_label is not None:
+            positive_class(self.classes_.tolist(), self.pos_label)
+
+    def _encode_target(self, y: np.ndarray) -> np.ndarray:
+        codes, labels = pd.factorize(y)
+        if unseen := absent_from(labels.tolist(), self.classes_.tolist()):
+            raise ValueError(
+                f"y holds the unseen label(s) {quoted(unseen)}; the classes are {self.classes_}. "
+                "Declare every class with classes= in the first call to partial_fit."
+            )
+        return positions_among(labels.tolist(), self.classes_.tolist()).astype(np.int32)[codes]
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Regressing(RegressorMixin, FairEstimator):
+    """Predicts numbers.
+
+    Parameters
+    ----------
+    loss : {"squared_error", "poisson", "gamma", "tweedie"}, default="squared_error"
+        The last three are deviances with a log link, for counts, positive amounts, and amounts
+        that are often zero. Their predictions are positive, and after `fit` their weighted total
+        equals the target's. With an exposure, pass the rate as `y` and the exposure as
+        `sample_weight`.
+    power : float, default=1.5
+        The power of the Tweedie loss, from 1 (Poisson) to 2 (Gamma).
+    criterion : str, default="statistical_parity"
+        What must have the same distribution in every group: the prediction
+        ("statistical_parity"), the prediction within each bin of y ("equalized_odds"), or the
+        loss ("risk_parity").
+    offset : str, int or None, default=None
+        A column of `X`, by name or position, that is added to the raw output with a coefficient of
+        1: in the target's units or, under a log link, the log of a factor.
+        It is not a feature. Fairness holds for the final prediction.
+    bandwidth : float, default=0.5
+        The kernel's width, in units of the rescaled target, or of the prediction's log under a
+        log link. Only Gaussian and Laplacian kernels have one.
+    n_strata : int, default=4
+        The number of quantile bins of y for equalized odds.
+    """
+
+    bandwidth: float = 0.5
+    loss: str = "squared_error"
+    power: float = 1.5
+    n_strata: int = 4
+
+    def predict(self, X: MatrixLike) -> np.ndarray:
+        """Return the predictions, of shape (n_samples,)."""
+        raw = self._raw_output(X)
+        return self._loss().predict(raw)
+
+    def _loss(self) -> Loss:
+        parameters = fitted_parameters(self)
+        return regression_loss(parameters["loss"], parameters["power"])
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_count("n_strata", self.n_strata)
+        regression_loss(self.loss, self.power)
+
+    def _encode_target(self, y: np.ndarray) -> np.ndarray:
+        try:
+            if y.dtype.kind in "mM":
+                raise TypeError("it holds dates or times")
+            numbers = y.astype(float, copy=False)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"y must be numeric ({error}). For labels, use a classifier."
+            ) from None
+        target = check_values("y", numbers)
+        self._loss().check_target(target)
+        return target
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = has_log_link(self.loss)
+        return tags

@@ -1,0 +1,1 @@
+"""The rule, and the exact unfairness of some predictions under it."""

@@ -1,0 +1,233 @@
+"""The one owner of the groups' CDFs, which gives every cut-off, rate, gap and ratio."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fairipm._data.terms import Terms
+
+
+class NobodySelected(ValueError):
+    """No ratio exists. A search passes over such a candidate."""
+
+
+class Cuts(NamedTuple):
+    """Every cut from `low` to `high`. A cut parts the values at or below it from those above."""
+
+    low: float
+    high: float
+    favorable: str
+
+    def among(self, values: np.ndarray) -> np.ndarray:
+        """Return the cuts at which the rates among these values can differ."""
+        return np.append(self.low, values[(self.low < values) & (values <= self.high)])
+
+    def only(self, cut: float) -> "Cuts":
+        return Cuts(cut, cut, self.favorable)
+
+    def selects(self, values: np.ndarray) -> np.ndarray:
+        """Flag the values that get the favourable outcome at the most lenient cut."""
+        return values <= self.high if self.favorable == "low" else values > self.low
+
+    def rates(self, cdf: np.ndarray) -> np.ndarray:
+        """Turn the shares at or below cuts into favourable rates."""
+        rates = np.clip(1.0 * cdf if self.favorable == "low" else 1.0 - cdf, 0, 1)
+        return np.where(rates < 1e-14, 0, rates)  # a sum of shares can fall short of 1
+
+
+def cut_at(
+    values: np.ndarray, weights: np.ndarray | None, rates: ArrayLike, favorable: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the strictest cut that selects at least each share, and the share that it does.
+
+    Tied rows stay together.
+    """
+    sign = 1 if favorable == "low" else -1
+    distinct, index = np.unique(sign * values, return_inverse=True)
+    selected = np.cumsum(np.bincount(index, weights))
+    selected = selected / selected[-1]
+    last = np.searchsorted(selected, np.multiply(rates, 1 - 1e-12))
+    return distinct[last] if sign == 1 else np.nextafter(-distinct[last], -np.inf), selected[last]
+
+
+def shortfall(rate: np.ndarray, other: np.ndarray, to_reference: bool) -> np.ndarray:
+    """Return 1 minus the ratio to the other rate if it is the reference's, else to the higher."""
+    top = np.maximum(rate, other)
+    bottom = rate if to_reference else np.minimum(rate, other)
+    return 1 - np.divide(bottom, top, out=np.ones_like(top), where=top > 0)
+
+
+class Sample(NamedTuple):
+    values: np.ndarray  # sorted
+    cdf: np.ndarray  # cdf[i] is the share of the weight in the first i values
+
+    @classmethod
+    def of(cls, values: np.ndarray, weights: np.ndarray | None) -> "Sample":
+        cdf = np.arange(len(values) + 1.0) if weights is None else np.append(0, np.cumsum(weights))
+        return cls(values, cdf / cdf[-1])
+
+    def at(self, points: Any) -> np.ndarray:
+        """Return the share of the weight at or below each point."""
+        return self.cdf[np.searchsorted(self.values, points, side="right")]
+
+
+class Gap(NamedTuple):
+    points: np.ndarray  # the distinct values of two samples, sorted
+    height: np.ndarray  # F_a - F_b, from each point up to the next
+
+
+@dataclass(frozen=True, kw_only=True)
+class Panel:
+    """One quantity in one stratum, whose distribution must not depend on one attribute."""
+
+    terms: Terms
+    attribute: int
+    stratum: int
+    column: int
+    is_only_column: bool
+    rows: np.ndarray
+    values: np.ndarray
+    title: str
+
+    @cached_property
+    def weights(self) -> np.ndarray | None:
+        return None if self.terms.weights is None else take(self.terms.weights, self.rows)
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """The groups that are compared. `pairs` and `samples` go by position in this."""
+        return np.flatnonzero(self.terms.compared[self.stratum])
+
+    @cached_property
+    def pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        first, second = self.terms.pairs(self.stratum)
+        return np.searchsorted(self.groups, first), np.searchsorted(self.groups, second)
+
+    @property
+    def reference(self) -> int | None:
+        """The position of the grouping's reference, if it has one."""
+        return None if self.terms.attribute.reference is None else int(self.pairs[1][0])
+
+    @cached_property
+    def members(self) -> np.ndarray:
+        """Each row's position in `groups`. Not for estimated groups."""
+        compared = self.terms.compared[self.stratum]
+        codes = take(self.terms.attribute.codes, self.rows)
+        return (codes if compared.all() else (np.cumsum(compared) - 1)[codes]).astype(np.uint8)
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """Each group's number of rows. Not for estimated groups."""
+        return self.terms.size[self.stratum, self.groups].astype(int)
+
+    @cached_property
+    def by_group(self) -> list[np.ndarray]:
+        """Each group's positions among the rows. Not for estimated groups."""
+        stops = np.cumsum(self.sizes)
+        return np.split(np.argsort(self.members, kind="stable"), stops[:-1])
+
+    @cached_property
+    def shares(self) -> np.ndarray:
+        """Each row's share of its group or, if groups are estimated, of each: (groups, rows)."""
+        mass = self.terms.mass[self.stratum, self.groups]
+        weights = 1.0 if self.weights is None else self.weights
+        if self.terms.membership is None:
+            return weights / mass[self.members]
+        return weights * self.terms.membership[self.rows][:, self.groups].T / mass[:, None]
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        if self.terms.membership is not None:
+            order = np.argsort(self.values)
+            return [Sample.of(self.values[order], share[order]) for share in self.shares]
+        samples = []
+        for index in self.by_group:
+            if self.weights is None:
+                values = self.values.take(index)
+                values.sort()
+                samples.append(Sample.of(values, None))
+            else:
+                index = index[np.argsort(self.values[index])]
+                samples.append(Sample.of(self.values[index], self.weights[index]))
+        return samples
+
+    def gap(self, first: int, second: int) -> Gap:
+        a, b = self.samples[first], self.samples[second]
+        points = np.concatenate([a.values, b.values])
+        order = np.argsort(points, kind="stable")  # on two sorted runs, this is a linear merge
+        points = points[order]
+        n_a = np.cumsum(order < len(a.values))
+        n_b = np.arange(1, len(points) + 1) - n_a
+        last_of_tie = np.append(points[1:] != points[:-1], True)
+        if not last_of_tie.all():
+            points, n_a, n_b = points[last_of_tie], n_a[last_of_tie], n_b[last_of_tie]
+        return Gap(points, a.cdf[n_a] - b.cdf[n_b])
+
+    def rates(self, cuts: Cuts, at: Any = None, groups: Iterable[int] | None = None) -> np.ndarray:
+        """Return each group's favourable rate at some cuts, or else at the only one."""
+        samples = self.samples if groups is None else [self.samples[k] for k in groups]
+        return cuts.rates(np.array([each.at(cuts.low if at is None else at) for each in samples]))
+
+    def ratios(self, cuts: Cuts, at: np.ndarray, groups: Iterable[int] | None = None) -> np.ndarray:
+        """Return each group's rate over the reference's, or over the highest: (groups, len(at))."""
+        rates = self.rates(cuts, at, groups)
+        base = (
+            rates.max(axis=0) if self.reference is None else self.rates(cuts, at, [self.reference])
+        )
+        return rates / np.where(base > 0, base, np.nan)
+
+    def worst_cut(self, cuts: Cuts) -> Cuts:
+        """Narrow a range to the one cut with the lowest ratio."""
+        at = cuts.among(np.unique(self.values))
+        pieces = np.array_split(at, 1 + len(at) * len(self.groups) // 2**22)
+        lowest = np.concatenate([self.ratios(cuts, each).min(axis=0) for each in pieces])
+        return cuts.only(at[np.nan_to_num(lowest, nan=2).argmin()])
+
+    def shares_of(self, groups: list[int]) -> np.ndarray:
+        """Return every row's share of each of these groups, of whatever kind: (groups, rows)."""
+        if self.terms.membership is not None:
+            return self.shares[groups]
+        return np.where(self.members == np.array(groups)[:, None], self.shares, 0)
+
+    @cached_property
+    def noise(self) -> np.ndarray:
+        """Each pair's `√(1/n_a + 1/n_b)`, with effective sizes, and allowing for shared rows."""
+        first, second = self.pairs
+        if self.terms.membership is None:
+            variance = 1 / self.terms.effective_size[self.stratum, self.groups]
+            return np.sqrt(variance[first] + variance[second])
+        gram = self.shares @ self.shares.T
+        variance = gram[first, first] + gram[second, second] - 2 * gram[first, second]
+        return np.sqrt(np.maximum(variance, 1e-24))
+
+    @cached_property
+    def impossible(self) -> np.ndarray:
+        """Flag the groups whose CDF, under the linear reading of a proxy, clearly leaves [0, 1]."""
+        flags = np.zeros(len(self.groups), dtype=bool)
+        if self.terms.attribute.probabilities is None or self.terms.adjustment is not None:
+            return flags
+        order = np.argsort(self.values)
+        is_last_of_tie = np.append(np.diff(self.values[order]) > 0, True)
+        for position, shares in enumerate(self.shares[:, order]):
+            cdf, squares = np.cumsum(shares)[is_last_of_tie], np.cumsum(shares**2)[is_last_of_tie]
+            for rate, variance in (cdf, squares), (cdf[-1] - cdf, squares[-1] - squares):
+                allowed = np.minimum(4 * np.sqrt(np.abs(variance)), 0.15) + 1e-9
+                flags[position] |= (rate < -allowed).any()
+        return flags & ~self.terms.weak[self.stratum, self.groups]
+
+    @property
+    def doubtful(self) -> np.ndarray:
+        """Flag the groups whose figures could be anything, because their proxy cannot be read."""
+        return self.terms.weak[self.stratum, self.groups] | self.impossible
+
+    def label(self, position: int | np.integer) -> Any:
+        return self.terms.attribute.labels[self.groups[position]]
+
+
+def take(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Index by increasing positions, with no copy if they are all of them."""
+    return values if len(rows) == len(values) else values[rows]

@@ -1,0 +1,304 @@
+"""From a metric's arguments to the samples that it compares."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fairipm._core.warnings import warn
+from fairipm._data.checks import (
+    check_length,
+    check_values,
+    check_weights,
+    listed,
+)
+from fairipm._data.groups import EncodedGroups
+from fairipm._data.problem import Metadata, drop_weightless
+from fairipm._data.strata import (
+    ALL_ROWS,
+    Strata,
+    binned_strata,
+    make_strata,
+)
+from fairipm._data.terms import Terms, make_terms
+from fairipm._measure.cdfs import Cuts, Panel, cut_at, take
+from fairipm._measure.predictions import (
+    Predictions,
+    check_direction,
+    read_predictions,
+    row_losses,
+    use_container_hints,
+)
+from fairipm._measure.rule import Needs, Rule
+
+# How far ties may push the share of selected rows past the requested one without a warning.
+_TIE_TOLERANCE = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """Some predictions, split into a panel for each attribute, stratum and class of a rule."""
+
+    rule: Rule
+    panels: list[Panel]
+    terms: list[Terms]
+    encoded: EncodedGroups
+    predictions: Predictions
+    strata: Strata
+    values: np.ndarray  # what is compared, for all rows: (rows, columns)
+    column_names: list[str]  # for titles; blank if there is one column
+    weights: np.ndarray | None
+    quantity: str
+    dtype: np.dtype  # of `y_pred` as it came
+    known: np.ndarray | None = None  # flags the rows that have a target, if some have a stand-in
+
+    @property
+    def value_weights(self) -> np.ndarray | None:
+        """The weights of all `values`, among which a row with no outcome has no loss."""
+        if self.quantity != "Loss" or self.known is None:
+            return self.weights
+        return self.known * (1.0 if self.weights is None else self.weights)
+
+    @property
+    def has_decision(self) -> bool:
+        return self.rule.has_cut_off or self.predictions.hard
+
+    def cuts(self, column: int = 0) -> Cuts:
+        """Place the rule's cut-offs among all the rows, whichever of them are compared."""
+        rule, hard, values = self.rule, self.predictions.hard, self.values[:, column]
+        if not self.has_decision:
+            raise ValueError(
+                "y_pred holds scores, so the ratio needs a cut-off. Pass threshold=, or "
+                "selection_rate= as the share of all rows that get the favourable outcome."
+            )
+        parts_zero_from_one = self.predictions.classes == [0, 1] and 0 < (rule.threshold or 0) <= 1
+        if hard and rule.has_cut_off and not parts_zero_from_one:
+            raise ValueError(
+                "y_pred is read as class labels, which need no cut-off. Leave out threshold and "
+                "selection_rate or, if it holds scores, pass target_type='regression'."
+            )
+        if rule.selection_rate is None:
+            threshold = 0.5 if rule.threshold is None else rule.threshold
+            if self.dtype in (np.float16, np.float32) and self.quantity == "Score":
+                threshold = self.dtype.type(threshold)  # a float32 0.7 lies below 0.7
+            cut = np.nextafter(float(threshold), -np.inf)
+            return Cuts(cut, cut, rule.favorable)
+        ends, reached = cut_at(values, self.value_weights, rule.rate_range, rule.favorable)
+        if reached[0] > rule.rate_range[1] + max(_TIE_TOLERANCE, 1 / len(values)):
+            warn(
+                f"Many rows share a score, so no cut-off gives selection_rate={rule.selection_rate}"
+                f". The nearest one that selects at least that share selects {reached[0]:.1%}."
+            )
+        return Cuts(ends.min(), ends.max(), rule.favorable)
+
+    def by_attribute(self, by_panel: np.ndarray) -> np.ndarray:
+        """Reduce the first axis from panels to attributes: the worst, or the mean over levels."""
+        attribute = np.array([panel.attribute for panel in self.panels])
+        level = np.array([panel.terms.level[panel.stratum] for panel in self.panels])
+        results = []
+        for index, terms in enumerate(self.terms):
+            values, own = by_panel[attribute == index], level[attribute == index]
+            if self.encoded.over_controls != "mean":
+                results.append(values.max(axis=0))
+            else:
+                levels, starts = np.unique(own, return_index=True)
+                worst = np.maximum.reduceat(values, starts, axis=0)
+                results.append(np.average(worst, axis=0, weights=terms.level_mass[levels]))
+        return np.array(results)
+
+    def of_attribute(self, index: int) -> "Comparison":
+        return replace(
+            self,
+            panels=[replace(p, attribute=0) for p in self.panels if p.attribute == index],
+            terms=[self.terms[index]],
+            encoded=self.encoded._replace(attributes=[self.encoded.attributes[index]]),
+        )
+
+    def of_rows(self, rows: np.ndarray) -> "Comparison":
+        """Compare some of the rows, in the same strata."""
+        encoded, predictions = self.encoded.take(rows), self.predictions.take(rows)
+        weights = None if self.weights is None else self.weights[rows]
+        known = None if self.known is None else self.known[rows]
+        terms = make_terms(
+            encoded, self.strata, predictions.target, weights, _counted(self.rule, known)
+        )
+        values = self.values[rows]
+        return replace(
+            self,
+            panels=_panels(terms, values, self.column_names),
+            terms=terms,
+            encoded=encoded,
+            predictions=predictions,
+            values=values,
+            weights=weights,
+            known=known,
+        )
+
+    def place(self, terms: Terms, stratum: int, column: int) -> str:
+        """Name a stratum and a class as a page should, or return "" if that is all the rows."""
+        parts = [] if terms.short_names[stratum] == ALL_ROWS else [terms.short_names[stratum]]
+        if len(self.column_names) > 1:
+            parts.append(f"class = {(self.predictions.classes or [])[column]!r}")
+        return ", ".join(parts)
+
+
+def compare(
+    y_true: Any,
+    y_pred: Any,
+    metadata: Metadata,
+    rule: Rule,
+    needs: Needs | None = None,
+    known: np.ndarray | None = None,
+) -> Comparison:
+    """Validate a metric's arguments, and split the rows into panels. `needs` replaces the rule's.
+
+    Parameters
+    ----------
+    y_true : array of shape (n_samples,) or None
+        The true labels or targets. May be None for statistical parity.
+    y_pred : array of shape (n_samples,) or (n_samples, n_classes)
+        Scores, probabilities or predicted labels.
+    """
+    metadata, (y_true, y_pred) = drop_weightless(metadata, y_true=y_true, y_pred=y_pred)
+    y_true, y_pred, labels = use_container_hints(y_true, y_pred, rule)
+    y_pred = check_values("y_pred", y_pred)
+    if y_true is not None:
+        y_true = check_values("y_true", y_true)
+        check_length("y_true", len(y_true), len(y_pred))
+    elif rule.criterion != "statistical_parity":
+        raise ValueError(f"criterion={rule.criterion!r} needs y_true, but it is None.")
+    weights = check_weights(metadata.sample_weight, len(y_pred))
+    encoded = metadata.encoded(rule.grouping, len(y_pred))
+    rule = replace(rule, labels=labels)
+    return compare_rows(y_true, y_pred, encoded, weights, rule, needs, known)
+
+
+def compare_rows(
+    y_true: np.ndarray | None,
+    y_pred: np.ndarray,
+    encoded: EncodedGroups,
+    weights: np.ndarray | None,
+    rule: Rule,
+    needs: Needs | None = None,
+    known: np.ndarray | None = None,
+) -> Comparison:
+    """Split checked rows, of positive weight, into panels. `known` is as in `Comparison`."""
+    needs = needs or rule.needs
+    predictions = read_predictions(y_true, y_pred, rule, needs)
+    values, quantity, names = _quantity(predictions, rule, needs)
+    if quantity == "Loss":
+        check_direction(predictions, y_pred, rule, known)
+    if (values == values[0]).all() and quantity != "Loss":
+        warn(
+            f"Every row gets the same {quantity.lower()}, so the groups cannot differ. An "
+            "unfairness of 0 then says nothing about the model; check its scores and its cut-off."
+        )
+    if quantity == "Score" and rule.response_method != "decision_function":
+        _check_threshold(rule.threshold, predictions)
+    rows = slice(None) if known is None else known
+    target, own = (each if each is None else each[rows] for each in (predictions.target, weights))
+    strata = strata_of(rule, target, own, predictions.classes)
+    all_terms = make_terms(encoded, strata, predictions.target, weights, _counted(rule, known))
+    return Comparison(
+        rule=rule,
+        panels=_panels(all_terms, values, names),
+        terms=all_terms,
+        encoded=encoded,
+        predictions=predictions,
+        strata=strata,
+        values=values,
+        column_names=names,
+        weights=weights,
+        quantity=quantity,
+        dtype=y_pred.dtype,
+        known=known,
+    )
+
+
+def _counted(rule: Rule, known: np.ndarray | None) -> np.ndarray | None:
+    return None if rule.criterion == "statistical_parity" else known
+
+
+def _check_threshold(threshold: float | None, predictions: Predictions) -> None:
+    """Refuse a threshold that is on another scale than the scores, and so parts nobody."""
+    reach = [predictions.scores.min(), predictions.scores.max()]
+    if predictions.are_shares:
+        reach += [0, 1]
+    if predictions.classes is None and predictions.target is not None:
+        reach += [predictions.target.min(), predictions.target.max()]
+    if threshold is not None and not min(reach) <= threshold <= max(reach):
+        raise ValueError(
+            f"threshold={threshold!r} is beyond the reach of these scores, {min(reach):.4g} to "
+            f"{max(reach):.4g}, so it parts nobody. Give it in their units: 0.5 for 50%."
+        )
+
+
+def _panels(all_terms: list[Terms], values: np.ndarray, names: list[str]) -> list[Panel]:
+    panels = []
+    for index, terms in enumerate(all_terms):
+        prefix = f"{terms.attribute.name}: " if len(all_terms) > 1 else ""
+        own = [
+            Panel(
+                terms=terms,
+                attribute=index,
+                stratum=stratum,
+                column=column,
+                is_only_column=len(names) == 1,
+                rows=rows,
+                values=take(values[:, column], rows),
+                title=prefix + terms.stratum_names[stratum] + name,
+            )
+            for stratum, rows in terms.rows_by_stratum()
+            for column, name in enumerate(names)
+        ]
+        _warn_of_impossible_rates(own)
+        panels += own
+    return panels
+
+
+def strata_of(
+    rule: Rule,
+    target: np.ndarray | None,
+    weights: np.ndarray | None,
+    classes: list[Any] | None,
+) -> Strata:
+    if rule.bin_edges is not None and classes is None:
+        return binned_strata(np.array(rule.bin_edges))
+    return make_strata(
+        rule.criterion,
+        target,
+        weights,
+        classes=classes,
+        pos_label=rule.pos_label,
+        n_strata=rule.n_strata,
+    )
+
+
+def _quantity(
+    predictions: Predictions, rule: Rule, needs: Needs
+) -> tuple[np.ndarray, str, list[str]]:
+    """Return the values that are compared, what they are, and the names of their columns."""
+    if rule.criterion == "risk_parity":
+        losses = row_losses(predictions, rule.loss, rule.power)
+        return losses[:, None], "Loss", [""]
+    scores, quantity = predictions.scores, "Decision" if predictions.hard else "Score"
+    if scores.shape[1] == 1:
+        return scores, quantity, [""]
+    if needs.direction:
+        return scores[:, [predictions.positive]], quantity, [""]
+    return scores, quantity, [f", class {label!r}" for label in predictions.classes or []]
+
+
+def _warn_of_impossible_rates(panels: list[Panel]) -> None:
+    cells = {
+        panel.terms.cell_name(panel.stratum, group): None
+        for panel in panels
+        for group in panel.groups[panel.impossible]
+    }
+    if cells:
+        warn(
+            f"The linear reading of {panels[0].terms.attribute.name!r} gives {listed(list(cells))} "
+            "a rate below 0 or above 1, so its assumption fails on these rows, or they are too "
+            "few. The true gap could be anything, whatever is measured. Check it on rows whose "
+            "group is known, or use Grouping(proxy='weighted') if its assumption holds."
+        )

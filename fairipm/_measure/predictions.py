@@ -1,0 +1,449 @@
+"""Reduce `y_true` and `y_pred` to numbers, and refuse where the data cannot tell how."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fairipm._data.checks import (
+    MOST_CLASSES,
+    check_values,
+    few_whole_numbers,
+    quoted,
+    reject_rows,
+    runs_against,
+    to_pandas,
+)
+from fairipm._data.labels import absent_from, positions_among, spelled_as
+from fairipm._data.strata import positive_class, usual_positive
+from fairipm._measure.rule import Needs, Rule
+from fairipm._train.losses import REGRESSION_LOSSES, has_log_link, regression_loss
+
+# Text that is mostly digits, such as "68%", "0,68", "$1,200", "1e-3" or "12 EUR".
+_NUMBER_AS_TEXT = re.compile(r"\W*\d[\d\W]*(e[-+]?\d+)?[^\d]{0,4}", re.IGNORECASE)
+_CHOICE = "Pass target_type='classification' for class labels, or 'regression' for ordered values."
+
+
+@dataclass(frozen=True)
+class Predictions:
+    scores: np.ndarray  # (rows, columns): one column, or with over two classes one a class
+    target: np.ndarray | None  # y_true, or each label's position in `classes`
+    classes: list[Any] | None  # None for regression
+    positive: int = 1  # the class that a single column speaks for
+    hard: bool = False  # the scores are indicators of predicted labels
+
+    def take(self, rows: np.ndarray) -> "Predictions":
+        target = None if self.target is None else self.target[rows]
+        return replace(self, scores=self.scores[rows], target=target)
+
+    def scores_of(self, label: int) -> np.ndarray:
+        """Return the scores for the class at this position or, if there is one column, that."""
+        return self.scores[:, label if self.scores.shape[1] > 1 else 0]
+
+    def truth_of(self, label: int) -> np.ndarray:
+        """Return what those scores estimate: the target, or whether it is that class."""
+        assert self.target is not None
+        return self.target if self.classes is None else self.target == label
+
+    @cached_property
+    def estimates_target(self) -> bool:
+        """Whether the scores are predictions or probabilities, and not labels or points."""
+        return self.classes is None or (not self.hard and self.are_shares)
+
+    @cached_property
+    def are_shares(self) -> bool:
+        return bool(self.scores.min() >= 0 and self.scores.max() <= 1 + 1e-6)
+
+
+def read_predictions(
+    y_true: np.ndarray | None, y_pred: np.ndarray, rule: Rule, needs: Needs
+) -> Predictions:
+    if y_pred.ndim > 2 or (y_true is not None and y_true.ndim > 1):
+        raise ValueError(
+            "y_true must have one column, and y_pred one column or one a class. "
+            "Measure several outputs one at a time."
+        )
+    if not is_classification(y_true, y_pred, rule, needs):
+        return read_regression(y_true, y_pred)
+    labels, pos_label = rule.labels, rule.pos_label
+    declared = rule.target_type == "classification" or labels is not None
+    declared |= needs.labels and needs.direction and pos_label is not None
+    predictions = read_classification(y_true, y_pred, labels, pos_label, declared)
+    # One column of scores speaks for the positive class, whichever that is. Its loss depends on
+    # which, and so does the choice among several columns.
+    is_one_column = y_pred.ndim == 1 and not predictions.hard
+    if rule.criterion == "risk_parity":
+        class_matters = is_one_column
+    else:
+        class_matters = needs.direction and not is_one_column
+    if class_matters:
+        positive_class(predictions.classes or [], pos_label)
+    return predictions
+
+
+def read_regression(y_true: np.ndarray | None, y_pred: np.ndarray) -> Predictions:
+    if y_pred.ndim > 1:
+        raise ValueError(f"For regression y_pred must have one column; got shape {y_pred.shape}.")
+    target = None if y_true is None else _numbers("y_true", y_true)
+    return Predictions(_numbers("y_pred", y_pred)[:, None], target, None)
+
+
+def read_classification(
+    y_true: np.ndarray | None, y_pred: np.ndarray, labels: Any, pos_label: Any, declared: bool
+) -> Predictions:
+    """`declared` says that classification is the caller's word, and not our guess."""
+    true = None if y_true is None else _factorize("y_true", y_true, declared)
+    if labels is not None:
+        named = check_values("labels", labels).tolist()
+        # Sorted, so that the order of the columns never moves the positive class.
+        classes = sorted_labels(named)
+        if y_pred.shape[1:] == (len(named),):
+            y_pred = y_pred[:, [named.index(label) for label in classes]]
+        if len(set(classes)) < max(len(classes), 2):
+            raise ValueError(f"labels must list two or more classes, each once; got {classes}.")
+    else:
+        classes = [] if true is None else sorted_labels(true[1])
+    if y_pred.ndim == 1 and not is_numeric(y_pred):
+        y_pred = spelled_as(y_pred, classes)
+    hard = y_pred.ndim == 1 and _holds_labels(y_pred, classes, declared=labels is not None)
+    if hard:
+        predicted = _factorize("y_pred", y_pred, declared)
+        if not classes and not declared and pos_label is None:
+            _check_unconfirmed_labels(predicted[1])
+        if labels is None:
+            classes = _merge_classes(classes, predicted[1])
+    elif y_pred.ndim > 1 and not classes:
+        classes = list(range(y_pred.shape[1]))
+    if labels is None and len(classes) < 2 and set(classes) <= {0, 1}:
+        classes = [0, 1]
+    positive = usual_positive(classes)
+    positive = len(classes) - 1 if positive is None else positive
+    are_known = true is not None or labels is not None or hard
+    if pos_label is not None and (are_known or pos_label in classes):
+        positive = positive_class(classes, pos_label)
+    target = None if true is None else _positions("y_true", true, classes)
+
+    if hard:
+        columns = np.arange(len(classes)) if len(classes) > 2 else np.array([positive])
+        scores = (_positions("y_pred", predicted, classes)[:, None] == columns).astype(float)
+        return Predictions(scores, target, classes, positive, hard=True)
+    scores = _numbers("y_pred", y_pred).reshape(len(y_pred), -1)
+    if scores.shape[1] != len(classes) and (y_pred.ndim > 1 or len(classes) > 2):
+        raise ValueError(
+            f"y_pred has {scores.shape[1]} column(s) of scores, but there are {len(classes)} "
+            f"classes: {quoted(classes)}. Pass one column a class, of zeros if the model never saw "
+            "it, named in order by labels=; or, for a numeric target, target_type='regression'."
+        )
+    if scores.shape[1] == 2:
+        if np.ptp(scores.sum(axis=1)) > 1e-2:
+            raise ValueError(
+                "y_pred has two columns that do not sum to 1, so they are not the probabilities "
+                "of two classes. Measure each column on its own."
+            )
+        scores = scores[:, [positive]]
+    return Predictions(scores, target, classes, positive)
+
+
+def check_direction(
+    predictions: Predictions, y_pred: Any, rule: Rule, known: np.ndarray | None
+) -> None:
+    """Refuse predictions that the outcomes contradict, unless they name their classes."""
+    classes, positive = predictions.classes or [], predictions.positive
+    is_named = rule.labels is not None and (np.ndim(y_pred) > 1 or predictions.hard)
+    if predictions.target is None or len(classes) != 2 or is_named:
+        return
+    rows = slice(None) if known is None else known
+    if runs_against(predictions.scores[rows, 0], predictions.truth_of(positive)[rows]):
+        raise ValueError(
+            f"y_pred is read as speaking for the class {classes[positive]!r}, but it clearly rises "
+            f"with the other one. Pass pos_label={classes[1 - positive]!r} if one column is that "
+            "class's score, or else reverse y_pred, or name its columns with labels=."
+        )
+
+
+def row_losses(predictions: Predictions, loss: str, power: float) -> np.ndarray:
+    scores, target, classes = predictions.scores, predictions.target, predictions.classes
+    assert target is not None
+    if loss == "auto" and classes is None:
+        loss = "squared_error"
+    elif loss == "auto":
+        loss = "zero_one" if predictions.hard else "log_loss"
+    if classes is None:
+        if loss in ("log_loss", "zero_one"):
+            raise ValueError(
+                f"loss={loss!r} needs class labels, but the target is read as regression. "
+                "Choose another loss, or pass target_type='classification'."
+            )
+        if loss in REGRESSION_LOSSES:
+            return _regression_losses(scores, target, loss, power)
+        errors = scores - target[:, None]
+    elif loss in REGRESSION_LOSSES and loss != "squared_error":
+        raise ValueError(f"loss={loss!r} needs numbers. Pass target_type='regression'.")
+    else:
+        remedy = "Risk parity needs probabilities or labels; or pass target_type='regression'."
+        reject_rows("y_pred", (scores < 0) | (scores > 1 + 1e-6), "values outside [0, 1]", remedy)
+        if len(classes) > 2:
+            truth = target[:, None] == np.arange(len(classes))
+            of_truth, correct = scores[truth], scores.argmax(axis=1) == target
+        else:
+            truth = target[:, None] == predictions.positive
+            of_truth = np.where(truth, scores, 1 - scores)[:, 0]
+            correct = ((scores > 0.5) == truth)[:, 0]
+        if loss == "zero_one":
+            return 1.0 - correct
+        if loss == "log_loss":
+            return log_losses(of_truth)
+        errors = scores - truth
+    return (errors**2 if loss == "squared_error" else np.abs(errors)).sum(axis=1)
+
+
+def log_losses(of_truth: np.ndarray) -> np.ndarray:
+    return -np.log(np.maximum(of_truth, np.finfo(float).eps))
+
+
+def _regression_losses(scores: np.ndarray, target: np.ndarray, name: str, power: float) -> Any:
+    loss, raw = regression_loss(name, power), scores.T
+    loss.check_target(target)
+    if loss.link == "log":
+        reject_rows(
+            "y_pred", scores <= 0, "zero or negative values", f"loss={name!r} refuses them."
+        )
+        raw = np.log(raw)
+    return loss.evaluate(raw, target)[1]
+
+
+def _numbers(name: str, values: np.ndarray) -> np.ndarray:
+    if not is_numeric(values):
+        raise ValueError(
+            f"{name} must be numeric here, but holds values such as {values.flat[0]!r}. Convert "
+            "it with .astype(float) or, if it holds labels, pass target_type='classification'."
+        )
+    return values.astype(float, copy=False)
+
+
+def _holds_labels(y_pred: np.ndarray, classes: list[Any], declared: bool) -> bool:
+    """Tell predicted labels from the scores of a binary problem."""
+    if not is_numeric(y_pred):
+        return True
+    if (y_pred[:1000].astype(float) % 1).any():
+        return False
+    predicted = set(pd.unique(y_pred).tolist())
+    if predicted <= set(classes):
+        return True
+    if declared or any(isinstance(label, str) for label in classes):
+        return False
+    whole = all(float(value).is_integer() for value in predicted)
+    # Against a binary truth, other integers are scores, such as risk deciles or 0/1 decisions.
+    return whole and (len(classes) not in (1, 2) or len(predicted | {*classes}) == 2)
+
+
+def _merge_classes(true: list[Any], predicted: list[Any]) -> list[Any]:
+    if len(true) > 1 and not set(true) & set(predicted):
+        raise ValueError(
+            f"y_pred holds {quoted(predicted)}, but y_true holds "
+            f"{quoted(true)}. Spell the labels the same way in both "
+            "or, if y_pred holds ranked bands, make it an ordered categorical."
+        )
+    return sorted_labels(list({*true, *predicted}))
+
+
+def sorted_labels(labels: list[Any]) -> list[Any]:
+    return sorted(labels, key=lambda label: (isinstance(label, str), label))
+
+
+def _factorize(name: str, values: np.ndarray, declared: bool) -> tuple[np.ndarray, list[Any]]:
+    codes, uniques = pd.factorize(values)
+    labels = pd.Index(uniques, tupleize_cols=False).tolist()
+    _check_labels(name, labels, len(values), declared)
+    return codes, labels
+
+
+def _positions(name: str, coded: tuple[np.ndarray, list[Any]], classes: list[Any]) -> np.ndarray:
+    codes, labels = coded
+    if unknown := absent_from(labels, classes):
+        raise ValueError(
+            f"{name} holds {quoted(unknown)}, which is not among labels, {classes}. "
+            "List every class in labels, spelled as in the data, and give y_pred a column of "
+            "zeros for a class that the model never saw."
+        )
+    return positions_among(labels, classes)[codes]
+
+
+def is_numeric(values: Any) -> bool:
+    return values.dtype.kind in "biuf"
+
+
+def _check_labels(name: str, labels: list[Any], n_rows: int, declared: bool) -> None:
+    """Refuse values that are about to be read as classes, but look like scores of another type.
+
+    `declared` says that the caller named the classes, or said that this is classification.
+    """
+    text = [label for label in labels if isinstance(label, str)]
+    numbers = [label for label in text if _NUMBER_AS_TEXT.fullmatch(label)]
+    is_numbers = len(numbers) > len(labels) / 2
+    has_fractions = (pd.to_numeric(pd.Series(numbers), errors="coerce").fillna(0) % 1).any()
+    is_foreign = any(not isinstance(label, str | int | float) for label in labels)
+    is_many = len(labels) > MOST_CLASSES and (
+        len(labels) > n_rows / 2 or (is_numbers and not declared)
+    )
+    if is_many or has_fractions or (is_foreign and not declared):
+        raise ValueError(
+            f"{name} is read as class labels, but its {len(labels)} distinct values, such as "
+            f"{labels[0]!r}, look like scores, numbers or identifiers. Convert them to numbers, "
+            "e.g. with .astype(float), or to an ordered categorical, and pass "
+            "target_type='regression' for a numeric target."
+        )
+    if is_numbers and len(labels) > 2 and not declared:
+        raise ValueError(
+            f"{name} holds numbers as text, such as {quoted(numbers, 3)}, which would be read as "
+            "unordered classes. Convert them to numbers, or pass target_type='classification'."
+        )
+
+
+def _check_unconfirmed_labels(labels: list[Any]) -> None:
+    """Refuse text in `y_pred` that nothing else shows to be unordered classes."""
+    if len(labels) > 2:
+        raise ValueError(
+            f"y_pred holds {len(labels)} distinct values, such as {quoted(labels, 3)}, which could "
+            "be scores, ranked bands or classes. Convert scores to numbers, make ranked bands an "
+            "ordered categorical, or pass target_type='classification' for class labels."
+        )
+
+
+def is_classification(
+    y_true: np.ndarray | None, y_pred: np.ndarray, rule: Rule, needs: Needs
+) -> bool:
+    """The first case that applies decides."""
+    if rule.target_type != "auto":
+        return rule.target_type == "classification"
+    if rule.labels is not None or rule.pos_label is not None:
+        return True
+    if has_log_link(rule.loss):
+        return False
+    if y_pred.ndim > 1 or not is_numeric(y_pred):
+        return True
+    predicted, has_cut_off = few_whole_numbers(y_pred), rule.has_cut_off
+    if needs.labels and needs.direction:  # a ratio with no cut-off can only be of decisions
+        return predicted is not None
+    if y_true is None:
+        if predicted and len(predicted) > 2 and y_pred.dtype.kind in "iu" and not has_cut_off:
+            raise _undecidable("y_pred holds", len(predicted))
+        return needs.labels and predicted is not None and len(predicted) <= 2
+    if not is_numeric(y_true):
+        return True
+    true = few_whole_numbers(y_true)
+    if true is None:
+        return False
+    if predicted is None or (len(true) <= 2 and len(true | predicted) > 2):
+        return len(true) <= 2  # scores, or deciles, of a binary outcome
+    values = true | predicted
+    if rule.criterion == "equal_opportunity":  # which exists only for classes
+        return True
+    spacing_matters = needs.units or rule.criterion == "risk_parity"
+    are_flags = max(values) - min(values) <= 1 or values == {-1, 1}
+    if len(values) <= 2 and (are_flags or not spacing_matters):
+        return True
+    if has_cut_off:  # which only scores can have
+        return False
+    raise _undecidable("y_true and y_pred hold", len(values))
+
+
+def use_container_hints(y_true: Any, y_pred: Any, rule: Rule) -> tuple[Any, Any, Any]:
+    """Return `y_true`, `y_pred` and `labels`, using what column names or ordered categories say."""
+    y_pred = to_pandas(y_pred)
+    if isinstance(y_pred, pd.DataFrame) and y_pred.shape[1] == 1:
+        y_pred = y_pred.iloc[:, 0]
+    if isinstance(y_pred, pd.DataFrame):
+        return y_true, y_pred, _labels_of_columns(list(y_pred.columns), y_true, rule)
+    dtype = getattr(y_pred, "dtype", None)
+    if rule.labels is None and isinstance(dtype, pd.CategoricalDtype) and dtype.ordered:
+        return *_read_bands(y_true, pd.Categorical(y_pred), rule), None
+    return y_true, y_pred, rule.labels
+
+
+def _distinct(y_true: Any) -> list[Any]:
+    return [] if y_true is None else pd.unique(check_values("y_true", y_true).ravel()).tolist()
+
+
+def _read_bands(y_true: Any, bands: pd.Categorical, rule: Rule) -> tuple[Any, Any]:
+    true = _distinct(y_true)
+    if not true or not set(true) <= set(bands.categories):
+        are_classes = rule.pos_label in list(bands.categories)
+        return y_true, bands if are_classes else _ranks(bands)
+    truth = check_values("y_true", y_true)  # the bands are the classes of an ordinal target
+    if rule.target_type == "regression":
+        return _ranks(pd.Categorical(truth, dtype=bands.dtype)), _ranks(bands)
+    if rule.target_type == "auto" and len(bands.categories) > 2 and not is_numeric(truth):
+        raise ValueError(
+            "y_pred is ordered, but its categories are also the classes of y_true, so it is "
+            f"unclear whether their order counts. {_CHOICE}"
+        )
+    return y_true, bands
+
+
+def _labels_of_columns(columns: list[Any], y_true: Any, rule: Rule) -> Any:
+    """Return the class of each column of scores, or None to take them in sorted order."""
+    if rule.labels is not None:
+        labels = check_values("labels", rule.labels).tolist()
+        named = _named_classes(columns, labels)
+        if named not in (None, labels) and columns != list(range(len(columns))):
+            raise ValueError(
+                f"labels gives the columns of y_pred as {quoted(labels)}, but they are named "
+                f"{quoted(columns)}. Put labels in the order of the columns, or leave it out."
+            )
+        return labels
+    true, pos_label = _distinct(y_true), rule.pos_label
+    known = true or ([] if pos_label is None else [pos_label])
+    are_plain = all(isinstance(name, str | int) for name in columns)
+    if len(set(columns)) == len(columns) and set(known) <= set(columns) and (true or are_plain):
+        return columns
+    if not all(isinstance(name, str) for name in columns):
+        return None
+    if named := _named_classes(columns, true):
+        return named
+    # Without the classes, only the names' own order can contradict the sorted one.
+    if true or columns != sorted(columns):
+        raise ValueError(
+            f"The columns of y_pred are named {quoted(columns)}, which do not each name a class. "
+            "Pass labels= to say which class each column is."
+        )
+    return None
+
+
+def _named_classes(columns: list[Any], classes: list[Any]) -> list[Any] | None:
+    """Match names such as "1", "p1" or ".pred_good" to the classes, if each names just one."""
+    named = []
+    for column in columns:
+        # The longest wins, so that "p_not_paid" names "not_paid" and not "paid".
+        matches = [label for label in classes if _mentions(str(column), label)]
+        if not matches:
+            return None
+        named.append(max(matches, key=lambda label: len(str(label))))
+    return named if len(set(named)) == len(named) == len(classes) else None
+
+
+def _mentions(name: str, label: Any) -> bool:
+    if isinstance(label, str):
+        spelling, other = re.escape(label), "[^\\W_]"
+    else:
+        whole = f"{label:g}" if isinstance(label, float | int) else str(label)
+        spelling, other = rf"({re.escape(str(label))}|{re.escape(whole)}(\.0)?)", r"\d"
+    return re.search(rf"(?<!{other}){spelling}(?!{other})", name, re.IGNORECASE) is not None
+
+
+def _undecidable(subject: str, count: int) -> ValueError:
+    return ValueError(
+        f"{subject} {count} distinct whole numbers, which could be unordered classes, or ordered "
+        f"values such as grades. {_CHOICE}"
+    )
+
+
+def _ranks(bands: pd.Categorical) -> np.ndarray:
+    """Return each band's rank or, if the bands are increasing numbers, the numbers themselves."""
+    categories = bands.categories
+    are_amounts = is_numeric(categories) and categories.is_monotonic_increasing
+    values = categories.to_numpy(float) if are_amounts else np.arange(len(categories))
+    return np.append(values, np.nan)[bands.codes]

@@ -1,0 +1,313 @@
+"""The rule: what is measured, of whom, at which cut-off, and within what budget.
+
+A caller, a scorer, a search and an estimator can each state a part of it. `merged` settles who
+wins, and `binding.bind` finds what a fitted model states.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fairipm._core import (
+    RESPONSE_METHODS,
+    Budget,
+    ColumnKeys,
+    Criterion,
+    Favorable,
+    Label,
+    ResponseMethod,
+    SelectionRate,
+    TargetType,
+)
+from fairipm._core.sklearn import accepts
+from fairipm._data.checks import as_mapping, check_count, check_number, check_option, quoted
+from fairipm._data.strata import CRITERIA
+from fairipm._grouping import Grouping, check_grouping
+from fairipm._train.losses import REGRESSION_LOSSES
+
+MetricLike: TypeAlias = str | Callable[..., float]  # a name, a metric function, or our scorer
+
+# The keywords that every metric takes, and those that say who gets the favourable outcome.
+SHARED = (
+    *("criterion", "grouping", "pos_label", "labels"),
+    *("target_type", "n_strata", "loss", "power"),
+)
+CUT_OFF = "threshold", "selection_rate"
+OF_DECISION = *CUT_OFF, "favorable"
+_OF_BINS = "criterion", "n_strata"
+LOSSES = ("auto", *REGRESSION_LOSSES, "absolute_error", "log_loss", "zero_one")
+
+
+class Metric(NamedTuple):
+    title: str  # for a reader who is not a statistician
+    keywords: Mapping[str, Any] = {}  # that only it takes, with their defaults
+    has_units: bool = True  # those of the scores. Otherwise it is a share, from 0 to 1.
+    is_distance: bool = True  # between whole distributions, so `unfairness_report` lists it
+    can_certify: bool = False
+    can_train: bool = False  # as an estimator's budget
+
+
+METRICS = {
+    "kolmogorov": Metric("largest gap", has_units=False, can_certify=True, can_train=True),
+    "wasserstein": Metric("average shift (Wasserstein)"),
+    "lp": Metric("Lp distance", {"p": 2}),
+    "kernel": Metric("kernel distance", {"kernel": "energy", "bandwidth": "scale"}),
+    "total_variation": Metric("total variation", {"bins": "auto"}, has_units=False),
+    "ratio": Metric(
+        "lowest impact ratio", has_units=False, is_distance=False, can_certify=True, can_train=True
+    ),
+    "mean": Metric("gap between averages", {"relative": False}, is_distance=False, can_train=True),
+}
+
+
+class Needs(NamedTuple):
+    """What a measurement asks of the predictions, which decides how they may be read."""
+
+    units: bool = False  # its value depends on how far apart the scores are
+    direction: bool = False  # it must know which class the scores speak for, and takes only that
+    labels: bool = False  # it has no cut-off, so whole numbers must be decisions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """Most fields are the public keywords of the same names. `given` says which were stated.
+
+    Parameters
+    ----------
+    response_method : {"auto", "predict_proba", "decision_function", "predict"}, default="auto"
+        "auto" uses probabilities if the estimator has them, and `predict` otherwise. For the ratio
+        without a cut-off it uses `predict`.
+    grouping : Grouping, default=None
+        Which groups are compared. By default, every pair of the columns' intersections.
+    criterion : str, default="statistical_parity"
+        Compare the scores of all rows ("statistical_parity"), of the positives
+        ("equal_opportunity") or within each class or bin of the target ("equalized_odds"), or the
+        rows' losses ("risk_parity").
+    pos_label : label, default=None
+        The positive class, for which one column of scores speaks. A usual pair, such as 0 and 1 or
+        "no" and "yes", needs none.
+    labels : list, default=None
+        The classes, in the order of the columns of `y_pred`. By default, the classes that its
+        column names contain, or else those seen, sorted.
+    target_type : {"auto", "classification", "regression"}, default="auto"
+        "auto" means classification if either argument holds text, `y_pred` has several columns,
+        or `y_true` holds two whole numbers. It refuses a few whole numbers on both sides, which
+        could be classes or grades.
+    n_strata : int, default=4
+        The number of quantile bins of a numeric target, for equalized odds.
+    loss : str, default="auto"
+        For risk parity: "squared_error", "absolute_error", "poisson", "gamma", "tweedie",
+        "log_loss" or "zero_one". "auto" is the squared error for regression, the log loss for
+        probabilities, and the 0/1 loss for labels.
+    power : float, default=1.5
+        The power of the Tweedie loss, from 1 (Poisson) to 2 (Gamma).
+    threshold : float, default=None
+        A score at or above it is high, and a score below it is low. Hard labels need no cut-off.
+    selection_rate : float or (float, float), default=None
+        The share of all rows that get the favourable outcome, or a range of shares, for the worst
+        of every cut-off in it. Tied rows stay together, so a share stands for the strictest
+        cut-off that selects at least that much.
+    favorable : {"high", "low"}, default="high"
+        Which side of the cut-off is the good one. For labels, "high" is the positive class. Under
+        risk parity the cut-off applies to the loss, where "low" is the natural choice.
+    """
+
+    metric: str | Callable[..., float] = "kolmogorov"
+    metric_params: dict[str, Any] = field(default_factory=dict)  # such as the `p` of "lp"
+    max_unfairness: Budget | None = None
+    response_method: ResponseMethod = "auto"
+    sensitive_columns: ColumnKeys = None
+    control_columns: ColumnKeys = None
+
+    grouping: Grouping | None = None
+    criterion: Criterion = "statistical_parity"
+    pos_label: Label = None
+    labels: ArrayLike | None = None
+    target_type: TargetType = "auto"
+    n_strata: int = 4
+    bin_edges: list[float] | None = None  # of a numeric target, in place of `n_strata` quantiles
+    loss: str = "auto"
+    power: float = 1.5
+
+    threshold: float | None = None
+    selection_rate: SelectionRate = None
+    favorable: Favorable = "high"
+
+    given: frozenset[str] = field(default=frozenset(), compare=False)
+
+    @classmethod
+    def of(cls, **settings: Any) -> Rule:
+        """State some settings. None counts as left out."""
+        settings = {name: value for name, value in settings.items() if value is not None}
+        return cls(**settings, given=frozenset(settings))
+
+    @classmethod
+    def of_metric(cls, metric: MetricLike | None, **params: Any) -> Rule:
+        """Read a `metric` argument, which may be a scorer with a rule of its own."""
+        if isinstance(own := getattr(metric, "rule", None), Rule):
+            return own
+        if getattr(metric, "__module__", None) == "fairipm.metrics._unfairness":
+            metric = metric.__name__.removesuffix("_unfairness")  # type: ignore[union-attr]
+        shared = {name: params.pop(name) for name in (*SHARED, *OF_DECISION) if name in params}
+        return cls.of(metric=metric, metric_params=params or None, **shared)
+
+    def __post_init__(self) -> None:
+        if not callable(self.metric):
+            check_option("metric", self.metric, METRICS)
+        elif not accepts(self.metric, "sensitive_features"):
+            raise ValueError(
+                f"metric must be one of {list(METRICS)}, or a function of y_true and y_pred that "
+                f"takes the keyword sensitive_features; got {self.metric!r}."
+            )
+        check_option("response_method", self.response_method, RESPONSE_METHODS)
+        check_option("criterion", self.criterion, CRITERIA)
+        check_grouping(self.grouping)
+        check_option("target_type", self.target_type, ("auto", "classification", "regression"))
+        check_count("n_strata", self.n_strata)
+        check_option("loss", self.loss, LOSSES)
+        check_option("favorable", self.favorable, ("high", "low"))
+        if self.threshold is not None and self.selection_rate is not None:
+            raise ValueError("Pass one of threshold and selection_rate, not both.")
+        if self.threshold is not None and not _is_number(self.threshold):
+            raise ValueError(f"threshold must be a finite number; got {self.threshold!r}.")
+        if self.selection_rate is not None:
+            rates = np.ravel(np.asarray(self.selection_rate, dtype=object))
+            is_pair = len(rates) in (1, 2) and all(map(_is_number, rates))
+            if not (is_pair and 0 < rates[0] <= rates[-1] <= 1):
+                raise ValueError(
+                    "selection_rate must be a share above 0 and at most 1, or a (low, high) pair "
+                    f"of them, such as (0.3, 0.9); got {self.selection_rate!r}."
+                )
+
+    @property
+    def stated(self) -> dict[str, Any]:
+        """The settings that were given. A saved search keeps them, under these public names."""
+        return {name: value for name, value in vars(self).items() if name in self.given}
+
+    def but(self, **settings: Any) -> Rule:
+        """State these settings too. Here None is a value, such as "no threshold"."""
+        return replace(self, **settings, given=self.given | settings.keys())
+
+    def kind(self, purpose: str = "This") -> Metric:
+        """`purpose` starts the sentence with which a user's own function is refused."""
+        if callable(self.metric):
+            raise ValueError(
+                f"{purpose} needs one of the metrics {list(METRICS)}, because nothing is known of "
+                f"how your own function {self.metric_name!r} behaves. Pass one of those as metric."
+            )
+        return METRICS[self.metric]
+
+    @property
+    def metric_name(self) -> str:
+        if isinstance(self.metric, str):
+            return self.metric
+        return getattr(self.metric, "__name__", type(self.metric).__name__)
+
+    @property
+    def metric_text(self) -> str:
+        """The metric and its keywords, which two rules must share for their budgets to compare."""
+        defaults = {} if callable(self.metric) else self.kind().keywords
+        return repr((self.metric, {**defaults, **self.metric_params}))
+
+    @property
+    def own_keywords(self) -> dict[str, Any]:
+        """The arguments that only this metric takes, as far as they are set."""
+        names = OF_DECISION if self.metric == "ratio" else ()
+        own = self.metric_params | {name: getattr(self, name) for name in names}
+        return {name: value for name, value in own.items() if value is not None}
+
+    @property
+    def needs(self) -> Needs:
+        if callable(self.metric):
+            return Needs(units=True)
+        units = self.kind().has_units and self.metric_params.get("p") != np.inf
+        is_ratio = self.metric == "ratio"
+        return Needs(units, direction=is_ratio, labels=is_ratio and not self.has_cut_off)
+
+    @property
+    def needs_positive_class(self) -> bool:
+        return self.metric == "ratio" or self.criterion == "equal_opportunity"
+
+    @property
+    def ceiling(self) -> float:
+        return np.inf if self.needs.units else 1.0
+
+    @property
+    def depends_on_scale(self) -> bool:
+        return self.needs.units or self.threshold is not None or self.criterion == "risk_parity"
+
+    @property
+    def has_cut_off(self) -> bool:
+        return self.threshold is not None or self.selection_rate is not None
+
+    @property
+    def rate_range(self) -> tuple[float, float]:
+        rates = np.ravel(np.asarray(self.selection_rate))
+        return float(rates[0]), float(rates[-1])
+
+    @property
+    def classes(self) -> list[Any] | None:
+        """`labels` as a list of plain values."""
+        return None if self.labels is None else np.asarray(self.labels).tolist()
+
+    @property
+    def columns(self) -> dict[str, ColumnKeys]:
+        """The columns of `X` that stand in for each argument."""
+        both = {
+            "sensitive_features": self.sensitive_columns,
+            "control_features": self.control_columns,
+        }
+        return {name: keys for name, keys in both.items() if keys is not None}
+
+    def budgets(self, names: Sequence[Hashable]) -> np.ndarray:
+        """Return the budget of each of these attributes. Infinity leaves one free."""
+        budgets = as_mapping(self.max_unfairness)
+        if not isinstance(budgets, Mapping):
+            budgets = dict.fromkeys(names, budgets)
+        if set(budgets) != set(names):
+            raise ValueError(
+                f"max_unfairness names {quoted(budgets)}, but needs a budget for each of the "
+                f"attributes {quoted(names)}. The grouping defines them."
+            )
+        of_probabilities = (
+            self.target_type == "classification"
+            and self.response_method != "decision_function"
+            and self.criterion != "risk_parity"
+        )
+        is_share = of_probabilities or self.metric_params.get("relative") or not self.needs.units
+        for budget in (each for each in budgets.values() if each != np.inf):
+            check_number("max_unfairness", budget, strict=True)
+            if budget > 1 and is_share and not callable(self.metric):
+                raise ValueError(
+                    f"max_unfairness={budget!r} limits nothing, because this metric is a share, "
+                    "from 0 to 1. For 5%, pass 0.05."
+                )
+        return np.array([budgets[name] for name in names], dtype=float)
+
+
+def merged(*rules: Rule) -> Rule:
+    """Take each setting from the first rule that states it, together with those that go with it."""
+    result = Rule()
+    for rule in rules:
+        offered = rule.stated | result.stated
+        lost = set(CUT_OFF) if result.given.intersection(CUT_OFF) else set()
+        measured = Rule(**{k: offered[k] for k in ("metric", "metric_params") if k in offered})
+        if "metric" in rule.given and measured.metric_text != rule.metric_text:
+            lost |= {"metric_params", "max_unfairness", "response_method"}
+            if rule.response_method != "auto":  # whose threshold is on another scale
+                lost |= set(CUT_OFF)
+        if any(offered.get(k, getattr(rule, k)) != getattr(rule, k) for k in _OF_BINS):
+            lost.add("bin_edges")
+        kept = {name: value for name, value in rule.stated.items() if name not in lost}
+        result = Rule().but(**kept | result.stated)
+    return result
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and bool(np.isfinite(float(value)))

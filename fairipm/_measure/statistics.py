@@ -1,0 +1,275 @@
+"""The exact unfairness of a comparison, and the metrics that are no distance: mean and ratio."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+from fairipm._core.warnings import warn
+from fairipm._data.checks import check_option, listed
+from fairipm._measure.cdfs import Cuts, Gap, NobodySelected, Panel, shortfall
+from fairipm._measure.comparison import Comparison
+from fairipm._measure.distances import (
+    Grid,
+    OfPanel,
+    Pairs,
+    Statistic,
+    kernel,
+    lp,
+    pair_values,
+    snapped,
+    total_variation,
+)
+from fairipm._measure.rule import Rule
+
+_MANY_LEVELS = 10  # of the controls. With fewer, pooling them would remove little of the noise.
+
+
+def unfairness(comparison: Comparison) -> np.ndarray:
+    """Return the value of the rule's metric for each attribute."""
+    panels = zip(comparison.panels, statistics_of(comparison), strict=True)
+    worst = np.array([pair_values(panel, [statistic]).max() for panel, statistic in panels])
+    # The linear reading of probabilities can overshoot what any two distributions can reach.
+    values = comparison.by_attribute(np.minimum(worst, comparison.rule.ceiling))
+    _warn_if_mostly_noise(comparison, values)
+    return snapped(values)
+
+
+def statistics_of(comparison: Comparison, rule: Rule | None = None) -> list[Statistic]:
+    """Return the statistic of each panel, under the comparison's own rule or another metric's."""
+    rule = rule or comparison.rule
+    if rule.metric != "ratio":
+        return list(map(of_panel(rule), comparison.panels))
+    cuts = comparison.cuts()
+    _check_selected(comparison, cuts)
+    return [Ratio(cuts, panel) for panel in comparison.panels]
+
+
+def of_panel(rule: Rule) -> OfPanel:
+    """Check the metric's own keywords, and return what makes its statistic. Not for the ratio."""
+    makers: dict[str, Callable[..., OfPanel]] = {
+        "kolmogorov": partial(lp, np.inf),
+        "wasserstein": partial(lp, 1),
+        "lp": lp,
+        "kernel": kernel,
+        "total_variation": total_variation,
+        "mean": _mean,
+    }
+    return makers[rule.metric_name](**{**rule.kind().keywords, **rule.metric_params})
+
+
+def _mean(relative: bool) -> OfPanel:
+    check_option("relative", relative, (True, False))
+    return partial(MeanGap, relative=relative)
+
+
+def _check_selected(comparison: Comparison, cuts: Cuts) -> None:
+    for index, name in enumerate(comparison.encoded.names):
+        panels = [panel for panel in comparison.panels if panel.attribute == index]
+        values, level = np.concatenate([panel.values for panel in panels]), panels[0].terms.level
+        busy = {level[panel.stratum] for panel in panels if cuts.selects(panel.values).any()}
+        if not busy:
+            raise NobodySelected(
+                f"Nobody is selected among the rows compared by {name!r}, so there is no ratio of "
+                f"selection rates. Check the cut-off, pos_label and favorable={cuts.favorable!r}."
+            )
+        if cuts.selects(values).all() and cuts.low == cuts.high and np.ptp(values):
+            warn("Everybody is selected, so the rates cannot differ. Check the cut-off.")
+        idle = [panel.title for panel in panels if level[panel.stratum] not in busy]
+        if idle and comparison.encoded.over_controls == "mean":
+            warn(
+                f"Nobody is selected where {listed(idle)}. The rates there are equal, so they "
+                "count as 0 in the mean over control levels, and lower it."
+            )
+
+
+def _warn_if_mostly_noise(comparison: Comparison, values: np.ndarray) -> None:
+    n_levels, rule = len(comparison.terms[0].level_mass), comparison.rule
+    is_averaged = comparison.encoded.over_controls == "mean" and n_levels >= _MANY_LEVELS
+    if not is_averaged or rule.metric not in ("kolmogorov", "mean"):
+        return
+    chances = comparison.by_attribute(np.array([_by_chance(p, rule) for p in comparison.panels]))
+    for name, value, chance in zip(comparison.encoded.names, values, chances, strict=True):
+        if chance > value / 2:
+            warn(
+                f"The mean gap of {name!r} over {n_levels} control levels, {value:.3g}, is mostly "
+                f"noise: chance alone gives about {chance:.3g}, because unsigned gaps do not "
+                "cancel. Pool the levels with Grouping(over_controls='adjusted')."
+            )
+
+
+def _by_chance(panel: Panel, rule: Rule) -> float:
+    """Return about what a fair model shows on average, as a gap in means or in CDFs."""
+    if rule.metric == "mean":
+        divisors = MeanGap(panel, rule.metric_params.get("relative", False)).divisors(*panel.pairs)
+        return 0.8 * panel.values.std() * (panel.noise / divisors).max()
+    is_binary = len(np.unique(panel.values)) <= 2
+    return (0.8 * panel.values.std() if is_binary else 0.87) * panel.noise.max()
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    def named(self, name: str) -> dict[str, float]:
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
+
+def interval(value: float, influence: np.ndarray, risk: float) -> Estimate:
+    """Return limits that each fail with about this chance, given each row's part in the error.
+
+    It is Student's interval with a robust variance. The degrees of freedom fall when a few rows
+    carry the variance, and the limit on the side of a long tail moves out by Johnson's term.
+    """
+    scale = np.abs(influence).max(initial=0)
+    if not scale > 0:
+        return Estimate(value, value - scale, value + scale)
+    squares = (influence / scale) ** 2
+    variance = squares.sum()
+    quantile = -stdtrit(2 * variance**2 / (squares @ squares), risk)
+    skewness = squares @ influence / scale / variance**1.5
+    tail = np.clip(skewness * (2 * quantile**2 + 1) / 6, -quantile, quantile)
+    error = scale * np.sqrt(variance)
+    return Estimate(
+        value, value - error * (quantile - min(tail, 0)), value + error * (quantile + max(tail, 0))
+    )
+
+
+def typical_size(values: np.ndarray) -> float:
+    """Return the size of the value in which a unit of their sum of squares lies, on average."""
+    scale = np.abs(values).max(initial=0)
+    if not scale > 0:
+        return 0.0
+    squares = (values / scale) ** 2
+    return float(scale * np.sqrt(squares @ squares / squares.sum()))
+
+
+def with_unseen_row(influence: np.ndarray, size: float) -> np.ndarray:
+    """Allow for one more row, since a small group may show none of the rare, large values."""
+    return np.append(influence, np.array([size, -size]) / np.sqrt(2))
+
+
+class GroupMeans:
+    """The means of some values of a panel's rows. Groups go by their position in the panel."""
+
+    def __init__(self, panel: Panel, values: np.ndarray) -> None:
+        self._panel, self._values = panel, values
+        if panel.terms.membership is None:
+            self.means = np.bincount(panel.members, panel.shares * values)
+        else:
+            self.means = panel.shares @ values
+
+    @cached_property
+    def own(self) -> np.ndarray:
+        """The means of the groups' own rows, with no adjustment for controls."""
+        panel, plain = self._panel, self._panel.terms.unadjusted
+        if plain is None:
+            return self.means
+        members = plain.indicators() if plain.membership is None else plain.membership
+        weights = members[panel.rows][:, panel.groups].T
+        weights = weights if panel.weights is None else weights * panel.weights
+        return weights @ self._values / weights.sum(axis=1)
+
+    def gap(self, group: int, other: int, risk: float) -> Estimate:
+        value = self.means[group] - self.means[other]
+        return interval(value, self.influence(group, other), risk)
+
+    def relative_gap(self, group: int, base: int, risk: float) -> Estimate:
+        value = (self.means[group] - self.means[base]) / self.own[base]
+        return interval(value, self.influence(group, base, 1 + value) / self.own[base], risk)
+
+    def influence(self, group: int, other: int, times: float = 1.0) -> np.ndarray:
+        """Return the rows' parts in the error of one mean, less `times` that of the other."""
+        (first, first_share), (second, second_share) = self._errors(group), self._errors(other)
+        if self._panel.terms.membership is None:
+            influence = np.concatenate([first, -times * second])
+        else:
+            influence = first - times * second
+        return with_unseen_row(influence, np.hypot(first_share, second_share) * self._typical)
+
+    def _errors(self, group: int) -> tuple[np.ndarray, float]:
+        """Return the rows' parts in the error of a group's mean, and a typical row's share."""
+        panel = self._panel
+        if panel.terms.membership is None:
+            shares = panel.shares[panel.by_group[group]]
+            errors = shares * self._residuals[panel.by_group[group]]
+        elif panel.terms.adjustment is None:
+            shares = panel.shares[group]
+            errors = shares * (self._values - self.means[group])
+        else:
+            shares = panel.shares[group]
+            errors = shares * self._residuals
+        return errors, typical_size(shares)
+
+    @cached_property
+    def _residuals(self) -> np.ndarray:
+        """Each row's distance from its fitted value, widened for its own pull on that (HC2)."""
+        panel, adjustment = self._panel, self._panel.terms.adjustment
+        if panel.terms.membership is None:
+            residuals, leverage = self._values - self.means[panel.members], panel.shares
+        else:
+            indicators = panel.terms.indicators()[panel.rows][:, panel.groups]
+            residuals = self._values - indicators @ self.means
+            leverage = np.abs(panel.shares).max(axis=0)
+        if adjustment is not None:
+            blocks, weights = adjustment.block[panel.rows], adjustment.weights[panel.rows]
+            share_of_block = weights / np.bincount(blocks, weights)[blocks]
+            residuals = residuals - np.bincount(blocks, share_of_block * residuals)[blocks]
+            leverage = leverage + share_of_block
+        return residuals / np.sqrt(1 - np.minimum(leverage, 0.9))
+
+    @cached_property
+    def _typical(self) -> float:
+        return typical_size(self._residuals)
+
+
+class MeanGap(Statistic):
+    def __init__(self, panel: Panel, relative: bool) -> None:
+        self.means = GroupMeans(panel, panel.values)
+        self._has_reference = panel.reference is not None
+        self._relative = relative
+        if relative and (self.divisors(*panel.pairs) <= 0).any():
+            raise ValueError(
+                "relative=True divides by a group's mean score, but that is not above 0 among "
+                f"{panel.terms.short_names[panel.stratum]}. Use relative=False."
+            )
+
+    def base(self, first: np.ndarray | int, second: np.ndarray | int) -> np.ndarray:
+        """Return the group of each pair by whose mean a relative gap is divided."""
+        is_second = self._has_reference | (self.means.means[second] >= self.means.means[first])
+        return np.where(is_second, second, first)
+
+    def divisors(self, first: np.ndarray | int, second: np.ndarray | int) -> np.ndarray:
+        return self.means.own[self.base(first, second)] if self._relative else np.ones(())
+
+    def exact(self, panel: Panel, pair: tuple[int, int], gap: Gap) -> float:
+        return float(
+            abs(self.means.means[pair[0]] - self.means.means[pair[1]]) / self.divisors(*pair)
+        )
+
+    def on_grid(self, cdfs: np.ndarray, grid: Grid, pairs: Pairs) -> np.ndarray:
+        means = grid.means(cdfs)
+        return np.abs(means[:, pairs[0]] - means[:, pairs[1]]) / self.divisors(*pairs)
+
+    def limits(self, first: int, second: int, risk: float) -> Estimate:
+        """Return the signed gap of a pair, with limits that each fail with this chance."""
+        base = int(self.base(first, second))
+        estimate = self.means.relative_gap if self._relative else self.means.gap
+        return estimate(first + second - base, base, risk)
+
+
+class Ratio(Statistic):
+    def __init__(self, cuts: Cuts, panel: Panel) -> None:
+        self.range, self.to_reference = cuts, panel.reference is not None
+        self.cuts = np.array([cuts.low, cuts.high])
+
+    def exact(self, panel: Panel, pair: tuple[int, int], gap: Gap) -> float:
+        rate, other = panel.rates(self.range, self.range.among(gap.points), pair)
+        return float(shortfall(rate, other, self.to_reference).max())
+
+    def on_grid(self, cdfs: np.ndarray, grid: Grid, pairs: Pairs) -> np.ndarray:
+        rates = self.range.rates(grid.at(cdfs, self.range.among(grid.tops)))
+        return shortfall(rates[:, pairs[0]], rates[:, pairs[1]], self.to_reference).max(axis=-1)

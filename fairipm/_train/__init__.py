@@ -1,0 +1,71 @@
+"""Training. A trainer sees a problem, an objective and settings, and never an estimator."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from fairipm._train.losses import Loss
+
+# Takes the share of a run that has just been done.
+Tick = Callable[[float], None]
+
+
+class Fitted(NamedTuple):
+    attributes: dict[str, Any]  # by their names on the estimator, which are their saved keys
+    misses: Sequence[str] = ()  # a sentence for each budget that was not met
+
+
+class Run(Protocol):
+    """Models in training, one for each λ, or each budget."""
+
+    n_rounds: int  # epochs, or rounds of boosting
+
+    def advance(self, n_rounds: int, tick: Tick) -> None:
+        """Train for some more rounds."""
+
+    def fitted(self, model: int) -> Fitted:
+        """Return one model as it now stands."""
+
+
+class Trainer(Protocol):
+    """Holds the work that all values share. It can be pickled between runs."""
+
+    # Whether a run of many values costs much less than a run for each.
+    stacks: bool
+
+    def start(self, values: Sequence[Any], /) -> Run: ...
+
+
+@dataclass(frozen=True)
+class Objective:
+    """`loss + λ D²`, apart from λ and the terms."""
+
+    loss: Loss
+    kernel: str
+    bandwidth: float
+    penalise_loss: bool  # compare the rows' losses instead of their scores
+
+
+@contextmanager
+def progress_bar(label: str, shown: bool) -> Iterator[Tick]:
+    """Yield a function that advances a one-line bar on standard error by a share of its length."""
+    done, drawn = 0.0, -1
+
+    def tick(share: float) -> None:
+        nonlocal done, drawn
+        done += share
+        percent = min(int(100 * done + 1e-6), 100)
+        if shown and percent > drawn:
+            drawn = percent
+            bar = "#" * (percent // 4)
+            print(f"\r{label} [{bar:-<25}] {percent:3d}%", end="", file=sys.stderr, flush=True)
+
+    tick(0)
+    try:
+        yield tick
+        tick(1)
+    finally:
+        if shown:
+            print(file=sys.stderr)

@@ -1,0 +1,362 @@
+"""The losses: all that differs between classifying, and predicting numbers, counts or amounts.
+
+A model's *raw* output has the shape (..., outputs, rows). The link turns it into a prediction. The
+*scores* are what the penalty compares. A target holds numbers, or each label's position among the
+classes. Methods that take `ops` also run on JAX arrays.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import numpy as np
+from scipy import optimize, special
+
+from fairipm._core.warnings import warn
+from fairipm._data.checks import check_number, check_option, reject_rows, runs_against
+from fairipm._data.features import describe_columns
+
+Array: TypeAlias = Any  # of NumPy, JAX or PyTorch, whichever the accompanying `xp` is
+
+
+class Ops(NamedTuple):
+    xp: Any  # numpy or jax.numpy
+    sigmoid: Callable[..., Array]
+    softplus: Callable[..., Array]
+    log_softmax: Callable[..., Array]
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    # Several times faster than scipy.special.expit, which is not vectorised.
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-x))
+
+
+def _softplus(x: np.ndarray) -> np.ndarray:
+    # np.log1p is vectorised on few processors. The last term restores what rounding `total` lost.
+    small = np.exp(-np.abs(x))
+    total = 1 + small
+    return np.maximum(x, 0) + np.log(total) + (small - (total - 1)) / total
+
+
+NUMPY = Ops(np, _sigmoid, _softplus, special.log_softmax)
+
+
+Weights = np.ndarray | None
+
+
+class Loss(ABC):
+    """A frozen value, so that it can select a compiled program."""
+
+    # The loss over the negative log-likelihood: 2 for a deviance, such as the squared error.
+    multiple: ClassVar[float] = 2.0
+    # Whether the scores are probabilities, so that their range does not depend on the target.
+    bounded: ClassVar[bool] = False
+    link: ClassVar[str]
+    raw_units: ClassVar[str]  # those of the raw output, for messages
+
+    @property
+    def n_outputs(self) -> int:
+        return 1
+
+    @property
+    @abstractmethod
+    def lightgbm_objective(self) -> str:
+        """The line of a LightGBM model's text that makes it apply this loss's link."""
+
+    @abstractmethod
+    def evaluate(self, raw: Array, target: Array, ops: Ops = NUMPY) -> tuple[Array, Array]:
+        """Return the scores, shaped like `raw`, and each row's loss, of shape (..., rows)."""
+
+    @abstractmethod
+    def derivatives(self, raw: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the first derivative of each row's loss in `raw`, and a positive second one."""
+
+    @abstractmethod
+    def best_constant(self, target: np.ndarray, weights: Weights) -> np.ndarray:
+        """Return the raw output of the best constant model, of shape (outputs,)."""
+
+    def best_intercept(
+        self, target: np.ndarray, weights: Weights, offset: np.ndarray | None
+    ) -> np.ndarray:
+        """Return the best constant to add to an offset."""
+        constant = self.best_constant(target, weights)
+        if offset is None:
+            return constant
+
+        def slope(value: float) -> float:
+            first = self.derivatives(value + offset[None], target)[0][0]
+            return float(np.average(first, weights=weights))
+
+        low, high = constant.item() - offset.max() - 1, constant.item() - offset.min() + 1
+        return np.array([optimize.brentq(slope, low, high)])
+
+    def expand(self, raw: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return what `evaluate` and `derivatives` do, perhaps sooner and less precisely."""
+        return *self.evaluate(raw, target), *self.derivatives(raw, target)
+
+    def pull_back(self, scores: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        """Turn a function's slopes in the scores into its slopes in the raw output."""
+        return slopes
+
+    def predict(self, raw: np.ndarray) -> np.ndarray:
+        """Apply the inverse link: the result has the shape (rows,), or (rows, classes)."""
+        return raw[0]
+
+    def check_target(self, target: np.ndarray) -> None:  # noqa: B027
+        """Raise if the target lies outside the loss's range."""
+
+    def warn_of_extremes(self, target: np.ndarray, weights: Weights) -> None:  # noqa: B027
+        """Warn if one row would decide `final_shift`."""
+
+    def offset_fault(self, offset: np.ndarray, target: np.ndarray, weights: Weights) -> str | None:
+        """Say what is wrong with an offset that the target shows to be on another scale."""
+        # A factor or a probability is rarely 0, and a logarithm often is.
+        is_positive = self.link != "identity" and offset.min() >= 0 and np.mean(offset == 0) < 0.1
+        as_it_is, without = (self.constant_loss(target, weights, each) for each in (offset, None))
+        fault = None
+        if is_positive and self.bounded and offset.max() <= 1:
+            fault = "it looks like a probability"
+        elif is_positive:
+            logged = np.log(np.maximum(offset, offset[offset > 0].min()))
+            if not as_it_is <= self.constant_loss(target, weights, logged):
+                fault = "its logarithm fits y better"
+        if fault:
+            return f"{fault}. It must be {self.raw_units}. If it is that already, centre it on 0"
+        # A target in numbers can have so little noise that even a proper offset adds much loss.
+        if runs_against(offset, target) and (self.bounded or as_it_is > 1.5 * without):
+            return f"it runs against y, so negate it. It must be {self.raw_units}"
+        if not as_it_is <= (3 if self.bounded else 100) * without:
+            return f"it fits y far worse than a constant does. It must be {self.raw_units}"
+        return None
+
+    def units(self, target: np.ndarray, weights: Weights) -> tuple[float, float]:
+        """Return a centre and a scale for the raw output that free λ of the target's units."""
+        return 0.0, 1.0
+
+    def rescaled(self, target: np.ndarray, center: float, scale: float) -> np.ndarray:
+        """Return the target of a model whose raw output is `(raw - center) / scale`."""
+        return (target - center) / scale
+
+    def final_shift(
+        self, raw: Callable[[], np.ndarray], target: np.ndarray, weights: Weights
+    ) -> float:
+        """Return what to add to a trained model's raw output, which `raw()` computes."""
+        return 0.0
+
+    def relative_spread(self, raw: np.ndarray, target: np.ndarray) -> float:
+        """Return the spread of the predictions as a share of the target's."""
+        spread = target.std()
+        return float(self.predict(raw).std() / spread) if spread else 1.0
+
+    def constant_loss(
+        self, target: np.ndarray, weights: Weights, offset: np.ndarray | None = None
+    ) -> float:
+        """Return the mean loss of the best model that is constant, apart from the offset."""
+        raw = self.best_intercept(target, weights, offset)[:, None]
+        raw = raw if offset is None else raw + offset
+        return float(np.average(self.evaluate(raw, target)[1], weights=weights))
+
+
+@dataclass(frozen=True)
+class SquaredError(Loss):
+    link = "identity"
+    raw_units = "in the units of y"
+
+    @property
+    def lightgbm_objective(self) -> str:
+        return "regression"
+
+    def evaluate(self, raw: Array, target: Array, ops: Ops = NUMPY) -> tuple[Array, Array]:
+        return raw, (raw[..., 0, :] - _lifted(target, raw)) ** 2
+
+    def derivatives(self, raw: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return 2 * (raw - target), np.full_like(raw, 2)
+
+    def best_constant(self, target: np.ndarray, weights: Weights) -> np.ndarray:
+        return np.array([np.average(target.astype(float), weights=weights)])
+
+    def units(self, target: np.ndarray, weights: Weights) -> tuple[float, float]:
+        moments = describe_columns("y", target[:, None], weights)
+        return moments.mean.item(), moments.std.item()
+
+
+@dataclass(frozen=True)
+class Deviance(Loss):
+    """The Tweedie deviance with a log link: Poisson at power 1, and Gamma at 2.
+
+    The scores are the log of the prediction. Kolmogorov unfairness is the same on that scale, and
+    λ is free of units.
+    """
+
+    power: float
+    link = "log"
+    raw_units = "the logarithm of a factor. An exposure is a sample_weight, or goes in logged"
+
+    @property
+    def lightgbm_objective(self) -> str:
+        return {1: "poisson", 2: "gamma"}.get(self.power, "tweedie")  # type: ignore[call-overload]
+
+    def evaluate(self, raw: Array, target: Array, ops: Ops = NUMPY) -> tuple[Array, Array]:
+        xp, p = ops.xp, self.power
+        log_mean, y = raw[..., 0, :], _lifted(target, raw)
+        log_y = xp.log(xp.where(y > 0, y, 1))
+        if p == 1:
+            half = y * (log_y - log_mean) - y + _exp(log_mean, xp)
+        elif p == 2:
+            half = log_mean - log_y + y * _exp(-log_mean, xp) - 1
+        else:
+            falling, rising = (_exp((k - p) * log_mean, xp) / (k - p) for k in (1, 2))
+            half = y ** (2 - p) / ((1 - p) * (2 - p)) - y * falling + rising
+        return raw, 2 * half
+
+    def derivatives(self, raw: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        p = self.power
+        rising, falling = _exp((2 - p) * raw, np), target * _exp((1 - p) * raw, np)
+        return 2 * (rising - falling), 2 * ((2 - p) * rising + (p - 1) * falling)
+
+    def best_constant(self, target: np.ndarray, weights: Weights) -> np.ndarray:
+        mean = np.average(target.astype(float), weights=weights)
+        if not mean:
+            raise ValueError(
+                "y is 0 in every row, so a loss with a log link has no positive prediction to "
+                "learn. Pass rows in which y is above 0 too."
+            )
+        return np.log([mean])
+
+    def predict(self, raw: np.ndarray) -> np.ndarray:
+        return np.exp(np.clip(raw[0], -700, 700))  # positive and finite however far X strays
+
+    def check_target(self, target: np.ndarray) -> None:
+        name = f"The {self.lightgbm_objective} loss"
+        if self.power == 2:
+            remedy = f"{name} needs y above 0. Use loss='tweedie' for amounts that can be 0."
+            reject_rows("y", target <= 0, "zero or negative values", remedy)
+        remedy = f"{name} needs y of at least 0. Correct those rows, or use loss='squared_error'."
+        reject_rows("y", target < 0, "negative values", remedy)
+
+    def warn_of_extremes(self, target: np.ndarray, weights: Weights) -> None:
+        amounts = target if weights is None else target * weights
+        if np.count_nonzero(amounts) >= 500 and amounts.max() > amounts.sum() / 4:
+            warn(
+                f"One row, with y = {target[amounts.argmax()]:.4g}, holds "
+                f"{amounts.max() / amounts.sum():.0%} of the total of y. The predictions are "
+                "scaled to add up to that total, so it raises them all. Cap such amounts, and "
+                "price the excess apart."
+            )
+
+    def units(self, target: np.ndarray, weights: Weights) -> tuple[float, float]:
+        return self.best_constant(target, weights).item(), 1.0
+
+    def rescaled(self, target: np.ndarray, center: float, scale: float) -> np.ndarray:
+        return target * np.exp(-center)
+
+    def final_shift(
+        self, raw: Callable[[], np.ndarray], target: np.ndarray, weights: Weights
+    ) -> float:
+        # The predicted total then equals the observed one, and the scores' order is unchanged.
+        predicted = np.average(self.predict(raw()), weights=weights)
+        return float(np.log(np.average(target, weights=weights) / predicted))
+
+    def relative_spread(self, raw: np.ndarray, target: np.ndarray) -> float:
+        # A rate over a short exposure varies wildly, so the log's own spread is the better guide.
+        return max(super().relative_spread(raw, target), float(raw.std()))
+
+
+@dataclass(frozen=True)
+class CrossEntropy(Loss):
+    """Two classes have one output, the second's logit. More have one logit a class."""
+
+    n_classes: int
+    multiple = 1.0
+    bounded = True
+    link = "logit"
+    raw_units = "the log-odds of classes_[1], the label that sorts last, whatever pos_label is"
+
+    @property
+    def n_outputs(self) -> int:
+        return 1 if self.n_classes == 2 else self.n_classes
+
+    @property
+    def lightgbm_objective(self) -> str:
+        binary = self.n_classes == 2
+        return "binary sigmoid:1" if binary else f"multiclass num_class:{self.n_classes}"
+
+    def evaluate(self, raw: Array, target: Array, ops: Ops = NUMPY) -> tuple[Array, Array]:
+        target = _lifted(target, raw)
+        if self.n_classes == 2:
+            logit = raw[..., 0, :]
+            return ops.sigmoid(raw), ops.softplus(logit) - target * logit
+        log_proba = ops.log_softmax(raw, axis=-2)
+        classes = _lifted(ops.xp.arange(self.n_classes, dtype=target.dtype), raw)
+        is_target = classes[..., :, None] == target[..., None, :]
+        return ops.xp.exp(log_proba), -ops.xp.where(is_target, log_proba, 0).sum(axis=-2)
+
+    def derivatives(self, raw: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if self.n_classes == 2:
+            proba = NUMPY.sigmoid(raw)
+            return proba - target, proba * (1 - proba)
+        proba = special.softmax(raw, axis=0)
+        return proba - (np.arange(self.n_classes)[:, None] == target), proba * (1 - proba)
+
+    def expand(self, raw: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, ...]:
+        if self.n_classes > 2:
+            return super().expand(raw, target)
+        proba = NUMPY.sigmoid(raw)
+        errors = proba - target
+        of_truth = np.maximum(1 - np.abs(errors[0]), np.finfo(raw.dtype).eps)
+        return proba, -np.log(of_truth), errors, proba * (1 - proba)
+
+    def best_constant(self, target: np.ndarray, weights: Weights) -> np.ndarray:
+        mass = np.bincount(target.astype(int), weights)
+        log_share = np.log(mass / mass.sum())
+        return np.diff(log_share) if self.n_classes == 2 else log_share - log_share.mean()
+
+    def pull_back(self, scores: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        if self.n_classes == 2:
+            return scores * (1 - scores) * slopes
+        return scores * (slopes - (scores * slopes).sum(axis=0))
+
+    def predict(self, raw: np.ndarray) -> np.ndarray:
+        if self.n_classes == 2:
+            return special.expit(raw.T * [-1, 1])
+        return special.softmax(raw.T, axis=1)
+
+    def relative_spread(self, raw: np.ndarray, target: np.ndarray) -> float:
+        share = np.bincount(target) / len(target)
+        variance = share @ (1 - share)
+        return float(np.sqrt(self.predict(raw).var(axis=0).sum() / variance)) if variance else 1.0
+
+
+# What a regressor's `loss` may name. Each takes the regressor's `power`.
+REGRESSION_LOSSES: dict[str, Callable[[float], Loss]] = {
+    "squared_error": lambda power: SquaredError(),
+    "poisson": lambda power: Deviance(1.0),
+    "gamma": lambda power: Deviance(2.0),
+    "tweedie": Deviance,
+}
+
+
+def regression_loss(name: str, power: float) -> Loss:
+    check_option("loss", name, REGRESSION_LOSSES)
+    check_number("power", power, low=1)
+    if power > 2:
+        raise ValueError(f"power must lie between 1 (Poisson) and 2 (Gamma); got {power!r}.")
+    return REGRESSION_LOSSES[name](float(power))
+
+
+def has_log_link(name: object) -> bool:
+    """Tell whether `name`, which need not be valid, is that of a loss with a log link."""
+    return any(name == key and make(1.5).link == "log" for key, make in REGRESSION_LOSSES.items())
+
+
+def _lifted(values: Array, raw: Array) -> Array:
+    """Give a vector the leading axes of `raw`, since JAX can be told to refuse rank promotion."""
+    return values.reshape((1,) * (raw.ndim - 2) + values.shape)
+
+
+def _exp(x: Array, xp: Array) -> Array:
+    """`exp`, continued by its tangent where one outlying row would overflow float32."""
+    capped = xp.minimum(x, 30)
+    return xp.exp(capped) * (1 + (x - capped))

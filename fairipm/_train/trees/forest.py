@@ -1,0 +1,211 @@
+"""Boost on `loss + λ D²`: each round gives LightGBM the gradient of all rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fairipm._train import Fitted, Objective, Tick
+from fairipm._train.kernels import KERNELS
+from fairipm._train.penalty import Penalty
+from fairipm._train.trees import backend, export
+from fairipm._train.trees.context import TreeContext
+
+
+class Point(NamedTuple):
+    """The objective at some raw output. Arrays have the shape (outputs, rows).
+
+    Derivatives are multiplied by `rows / loss.multiple`. The loss's are then those of each row's
+    negative log-likelihood, so that `l2_regularization` means what it does in scikit-learn.
+    """
+
+    raw: np.ndarray
+    loss: float
+    penalty: float
+    loss_gradient: np.ndarray
+    penalty_gradient: np.ndarray | float
+    hessian: np.ndarray  # of the loss alone
+
+    def gradient(self, fairness_weight: float) -> np.ndarray:
+        if not fairness_weight:
+            return self.loss_gradient
+        return self.loss_gradient + fairness_weight * self.penalty_gradient
+
+
+class Gradient(NamedTuple):
+    objective: Objective
+    target: np.ndarray
+    weights: np.ndarray | None  # of mean 1
+    penalty: Penalty | None
+
+    def at(self, raw: np.ndarray) -> Point:
+        loss = self.objective.loss
+        with np.errstate(over="ignore", invalid="ignore"):
+            scores, row_losses, first, second = loss.expand(raw, self.target)
+            mean_loss = float(
+                (row_losses if self.weights is None else row_losses * self.weights).mean()
+            )
+        if not mean_loss < 1e15:
+            raise ValueError(
+                "Training diverged: the loss has grown without bound. Lower learning_rate or "
+                "fairness_weight."
+            )
+        penalty = 0.0
+        slopes: np.ndarray | float = 0.0
+        if self.penalty is not None:
+            scale = len(self.target) / loss.multiple
+            if self.objective.penalise_loss:
+                penalty, in_losses = self.penalty(row_losses[None], scale)
+                slopes = in_losses * first
+            else:
+                penalty, in_scores = self.penalty(scores, scale)
+                slopes = loss.pull_back(scores, in_scores)
+        if self.weights is not None or loss.multiple != 1:
+            factor = (1.0 if self.weights is None else self.weights) / loss.multiple
+            first, second = first * factor, second * factor
+        first = first.astype(raw.dtype, copy=False)
+        second = second.astype(raw.dtype, copy=False)
+        return Point(raw, mean_loss, penalty, first, slopes, second)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """A forest as it stood after some rounds. It can be pickled, and grown further."""
+
+    trees: list[str]
+    raw: np.ndarray  # on the training rows, with the offset
+    losses: list[float]
+    penalties: list[float]
+
+    def cut_to(self, n_rounds: int, n_trees: int, raw: np.ndarray) -> "Stage":
+        """Return an earlier stage, given its output."""
+        return Stage(
+            trees=self.trees[:n_trees],
+            raw=raw,
+            losses=self.losses[:n_rounds],
+            penalties=self.penalties[:n_rounds],
+        )
+
+
+class Forest:
+    """`sees_groups` lets the trees split a column of small levels by the groups' shares."""
+
+    def __init__(
+        self,
+        context: TreeContext,
+        *,
+        sees_groups: bool,
+        penalty: Penalty | None = None,
+        start: Stage | None = None,
+    ) -> None:
+        self._context, self._sees_groups = context, sees_groups
+        self._start = start or Stage(trees=[], raw=context.start, losses=[], penalties=[])
+        self._gradient = Gradient(context.objective, context.target, context.weights, penalty)
+        self.point = self._gradient.at(self._start.raw)
+        self._losses, self._penalties = list(self._start.losses), list(self._start.penalties)
+
+    @cached_property
+    def _grower(self) -> backend.Grower:
+        return self._context.grower(self._sees_groups)
+
+    @property
+    def size(self) -> int:
+        """The number of rounds so far."""
+        return len(self._losses)
+
+    def count_trees(self) -> int:
+        return len(self._start.trees) + self._grower.count_trees()
+
+    def grow(self, gradient: np.ndarray, damping: float = 1.0) -> None:
+        hessian = self.point.hessian if damping == 1 else self.point.hessian * damping
+        self._grower.grow(gradient, hessian)
+        del self.point, hessian  # frees their arrays before the next are made
+        self.point = self._gradient.at(self._grower.output(self._start.raw))
+        self._losses.append(self.point.loss)
+        self._penalties.append(self.point.penalty)
+
+    def stage(self) -> Stage:
+        grown = export.trees_of(self._grower.text())
+        return Stage(
+            trees=self._start.trees + grown,
+            raw=self.point.raw,
+            losses=list(self._losses),
+            penalties=list(self._penalties),
+        )
+
+    def fitted(self, stage: Stage) -> dict[str, Any]:
+        """Return the fitted attributes of this forest at one of its stages."""
+        context, header = self._context, self._grower.header()
+        return {
+            "booster_": context.to_booster(header, stage.trees, stage.raw, self._sees_groups),
+            "loss_curve_": list(stage.losses),
+            "penalty_curve_": list(stage.penalties),
+            "n_iter_": len(stage.losses),
+        }
+
+
+class PenaltyTrainer:
+    stacks = False
+
+    def __init__(self, context: TreeContext) -> None:
+        self._context = context
+
+    def start(self, fairness_weights: Sequence[float]) -> "PenaltyRun":
+        (fairness_weight,) = fairness_weights
+        return PenaltyRun(self._context, fairness_weight if self._context.problem.terms else 0.0)
+
+
+class PenaltyRun:
+    def __init__(self, context: TreeContext, fairness_weight: float) -> None:
+        self._fairness_weight, self.n_rounds = float(fairness_weight), context.n_rounds
+        objective, terms, penalty = context.objective, context.problem.terms, None
+        if terms:
+            expected = [context.expected(k) for k in range(len(terms))] if fairness_weight else None
+            penalty = Penalty(terms, objective.kernel, objective.bandwidth, expected)
+        self._forest = Forest(context, sees_groups=fairness_weight > 0, penalty=penalty)
+        self._steepness = KERNELS[objective.kernel].steepness(objective.bandwidth)
+        self._damping = 1.0
+
+    def advance(self, n_rounds: int, tick: Tick) -> None:
+        for _ in range(n_rounds):
+            self._grow()
+            tick(1 / self.n_rounds)
+
+    def _grow(self) -> None:
+        forest = self._forest
+        strength = eased(self._fairness_weight, self._steepness, forest.size, self.n_rounds)
+        raw, before = forest.point.raw, forest.point.gradient(strength)
+        forest.grow(before, self._damping)
+        if strength:
+            after = forest.point.gradient(strength)
+            damping = next_damping(self._damping, forest.point.raw - raw, before, after)
+            # A step so short that still overshoots has met a kink, and must be let past it.
+            self._damping = min(damping, 1 + 10 * strength * self._steepness)
+
+    def fitted(self, model: int) -> Fitted:
+        return Fitted(self._forest.fitted(self._forest.stage()))
+
+
+def eased(fairness_weight: float, steepness: float, done: int, n_rounds: int) -> float:
+    """Return the λ that applies after `done` rounds. It grows geometrically until halfway.
+
+    The first trees give few distinct scores. The penalty has a kink at each, so at full strength
+    every step would overshoot, and the damping would freeze the scores as they are. `steepness` is
+    the size of the kernel's slope.
+    """
+    part = min(1.0, 2 * (done + 1) / n_rounds)
+    return ((1 + fairness_weight * steepness) ** part - 1) / steepness
+
+
+def next_damping(damping: float, step: np.ndarray, before: np.ndarray, after: np.ndarray) -> float:
+    """Return the next factor on the hessians, from the gradients before and after a step."""
+    # Not a dot product: the threads of BLAS would compete with LightGBM's, and change the rounding.
+    slope_before, slope_after = (float(np.einsum("kn,kn->", step, g)) for g in (before, after))
+    left = slope_after / slope_before if slope_before < 0 else 1.0
+    if left < 0:  # the step overshot
+        return 2 * damping
+    if left < 0.3:  # it nearly did
+        return 1.2 * damping
+    return max(0.9 * damping, 1.0)

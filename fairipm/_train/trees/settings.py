@@ -1,0 +1,230 @@
+"""The trees' parameters and constraints, and what "auto" means, which never depends on `X`."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fairipm._core import Auto, Seed
+from fairipm._data.checks import (
+    LIMITS,
+    as_mapping,
+    check_count,
+    check_number,
+    check_option,
+    effective_size,
+    quoted,
+)
+from fairipm._data.groups import column_position
+from fairipm._train.losses import Loss
+
+# Each setting at some numbers of informative rows. Between them it is linear in the log.
+_ROWS = (1000, 10_000, 30_000, 150_000, 1_000_000)
+_RATE = (0.05, 0.08, 0.12, 0.12, 0.12)
+_ROUNDS = (100, 130, 150, 220, 300)
+_LEAVES = (5, 8, 16, 48, 64)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class TreeSettings:
+    """The boosting estimators' parameters of these names.
+
+    Parameters
+    ----------
+    smooth_groups : bool, default=True
+        Steer the trees by each row's chance of being in each group, as small cross-fitted models
+        estimate it from `X`. Without this, trees can reach parity on the training rows by
+        memorising a small group. The estimates serve training only, and are not kept. An
+        attribute of over 32 groups is never smoothed.
+    learning_rate : float or "auto", default="auto"
+        The factor on each tree's leaves. Steps are shortened further whenever the penalty would
+        make them overshoot. "auto" grows with the data, from 0.05 to 0.12.
+    max_iter : int or "auto", default="auto"
+        The number of rounds, with no early stopping: the first trees alone are not a fair model.
+        "auto" grows with the data, from 100 to 300.
+    max_leaf_nodes : int, "auto" or None, default="auto"
+        The most leaves in a tree. "auto" grows from 5 to 64, and None sets no limit.
+    max_depth : int or None, default=None
+        The most splits from a tree's root to a leaf.
+    min_samples_leaf : int, default=20
+        The fewest rows in a leaf. LightGBM estimates their number from the hessians.
+    l2_regularization : float or "auto", default="auto"
+        The L2 penalty on the leaves' values, with sample weights rescaled to a mean of 1. "auto"
+        is 1, or more for a noisy target under a log link.
+    max_features : float, default=1.0
+        The share of the columns, drawn at random, that each split may choose from.
+    n_jobs : int or None, default=None
+        The number of threads; -1 means all cores. None uses the physical cores that joblib and
+        threadpoolctl allow, or one for small data. A forked process uses one.
+    random_state : int, RandomState or None, default=None
+        Seeds the smoothing and `max_features`. The same integer gives the same model, on any
+        number of threads.
+    """
+
+    smooth_groups: bool = True
+    learning_rate: float | Auto = "auto"
+    max_iter: int | Auto = "auto"
+    max_leaf_nodes: int | Auto | None = "auto"
+    max_depth: int | None = None
+    min_samples_leaf: int = 20
+    l2_regularization: float | Auto = "auto"
+    max_features: float = 1.0
+    n_jobs: int | None = None
+    random_state: Seed = None
+
+
+def check_tree_settings(settings: TreeSettings) -> None:
+    check_option("smooth_groups", settings.smooth_groups, (True, False))
+    check_number("learning_rate", settings.learning_rate, strict=True, also="auto")
+    check_count("max_iter", settings.max_iter, also="auto")
+    if settings.max_leaf_nodes is not None:
+        check_count("max_leaf_nodes", settings.max_leaf_nodes, low=2, also="auto")
+    if settings.max_depth is not None:
+        check_count("max_depth", settings.max_depth)
+    check_count("min_samples_leaf", settings.min_samples_leaf)
+    check_number("l2_regularization", settings.l2_regularization, also="auto")
+    check_number("max_features", settings.max_features, strict=True)
+    if settings.max_features > 1:
+        raise ValueError(
+            f"max_features is a share of the columns, at most 1; got {settings.max_features!r}."
+        )
+    if settings.n_jobs is not None and (
+        not isinstance(settings.n_jobs, Integral) or not settings.n_jobs
+    ):
+        raise ValueError(
+            f"n_jobs must be None or an integer other than 0; got {settings.n_jobs!r}."
+        )
+
+
+def lightgbm_settings(
+    settings: TreeSettings, n_rows: int, auto: dict[str, Any]
+) -> tuple[int, dict[str, Any]]:
+    """Return the number of rounds, and LightGBM's parameters."""
+    rate, n_rounds, n_leaves, l2 = (
+        auto[name] if isinstance(value := getattr(settings, name), str) else value
+        for name in ("learning_rate", "max_iter", "max_leaf_nodes", "l2_regularization")
+    )
+    # LightGBM reserves memory for every leaf that is allowed, even if no tree can have so many.
+    depth = min(settings.max_depth or n_rows, n_rows)
+    possible = min(max(n_rows // settings.min_samples_leaf, 2), 2 ** min(depth, 30))
+    return int(n_rounds), {
+        "learning_rate": float(rate),
+        "num_leaves": int(min(n_leaves or LIMITS["max_leaf_nodes"], possible)),
+        "max_depth": int(depth) if settings.max_depth else -1,
+        "min_data_in_leaf": int(min(settings.min_samples_leaf, n_rows)),
+        # Otherwise a split of categories needs 100 rows a side, whatever the line above says.
+        "min_data_per_group": int(min(settings.min_samples_leaf, n_rows)),
+        "lambda_l2": float(l2),
+        "feature_fraction_bynode": float(settings.max_features),
+        # The default of 32 makes a column of hundreds of categories cost many more splits.
+        "max_cat_threshold": 128,
+    }
+
+
+def auto_settings(loss: Loss, target: np.ndarray, weights: np.ndarray | None) -> dict[str, Any]:
+    """Return what "auto" stands for, given the target in the loss's units."""
+    noise = _dispersion(loss, target, weights)
+    size = np.log(effective_size(weights, len(target)) / noise)
+    rate, rounds, leaves = (np.interp(size, np.log(_ROWS), v) for v in (_RATE, _ROUNDS, _LEAVES))
+    return {
+        "learning_rate": rate,
+        "max_iter": round(rounds),
+        "max_leaf_nodes": round(leaves),
+        "l2_regularization": noise,
+    }
+
+
+def _dispersion(loss: Loss, target: np.ndarray, weights: np.ndarray | None) -> float:
+    """Return how many times noisier the gradients are than their hessians imply, or else 1.
+
+    It is 1 for labels and the squared error. For rare claims it is about the rows per claim.
+    """
+    if loss.link != "log":
+        return 1.0
+    # A few huge claims are not noise in the other rows, and must not hold those rows back.
+    positive = np.sort(target[target > 0])
+    target = np.minimum(target, positive[max(int(0.99 * len(positive)) - 2, len(positive) // 2)])
+    constant = np.full((1, len(target)), loss.best_constant(target, weights).item())
+    first, second = (part[0] / loss.multiple for part in loss.derivatives(constant, target))
+    return max(float(np.average(first**2, 0, weights) / np.average(second, 0, weights)), 1.0)
+
+
+class Constraints(NamedTuple):
+    monotonic: np.ndarray  # -1, 0 or 1 for each column, as it acts on the raw output
+    interactions: list[list[int]]  # the sets of columns that may share a branch; empty for any
+
+    def without(self, column: int | None) -> Constraints:
+        """Return the constraints on the other columns, once the offset's is taken out."""
+        if column is None:
+            return self
+        if self.monotonic[column] < 0:
+            raise ValueError(
+                "monotonic_cst asks the raw output to fall with the offset, whose coefficient is "
+                "1. Leave that column free, or negate it."
+            )
+        sets = ([k - (k > column) for k in each if k != column] for each in self.interactions)
+        return Constraints(np.delete(self.monotonic, column), [each for each in sets if each])
+
+    def as_params(self, sources: list[int]) -> dict[str, Any]:
+        """Return LightGBM's parameters for columns that come from these of the user's."""
+        params: dict[str, Any] = {}
+        if self.monotonic.any():
+            params["monotone_constraints"] = self.monotonic[sources].tolist()
+        if self.interactions:
+            params["interaction_constraints"] = [
+                np.flatnonzero(np.isin(sources, each)).tolist() for each in self.interactions
+            ]
+        return params
+
+
+def read_monotonic(constraint: Any, names: Sequence[Hashable]) -> np.ndarray:
+    signs: list[Any] = [0] * len(names)
+    is_unlabelled = isinstance(constraint, pd.Series) and isinstance(
+        constraint.index, pd.RangeIndex
+    )
+    constraint = list(constraint) if is_unlabelled else as_mapping(constraint)
+    if isinstance(constraint, Mapping):
+        for key, sign in constraint.items():
+            signs[column_position(names, key, "monotonic_cst", "X")] = sign
+    elif constraint is not None:
+        if not _is_collection(constraint) or len(constraint) != len(names):
+            raise ValueError(
+                f"monotonic_cst must hold one value for each of the {len(names)} columns of X, or "
+                f"be a dict such as {{'debt': 1}}; got {constraint!r}."
+            )
+        signs = list(constraint)
+    if wrong := [sign for sign in signs if not isinstance(sign, Real) or sign not in (-1, 0, 1)]:
+        raise ValueError(
+            "monotonic_cst must hold only 1 (increasing), -1 (decreasing) and 0 (free); "
+            f"got {quoted(wrong)}."
+        )
+    return np.array(signs, dtype=int)
+
+
+def read_interactions(constraint: Any, names: Sequence[Hashable]) -> list[list[int]]:
+    columns = range(len(names))
+    if constraint is None:
+        return []
+    if isinstance(constraint, str) and constraint in ("no_interactions", "pairwise"):
+        return [list(each) for each in combinations(columns, 2 if constraint == "pairwise" else 1)]
+    if not _is_collection(constraint) or not all(map(_is_collection, constraint)):
+        raise ValueError(
+            "interaction_cst must be 'pairwise', 'no_interactions', or a list of lists of columns, "
+            f"such as [['age', 'debt'], ['income']]; got {constraint!r}."
+        )
+    sets = [
+        {column_position(names, k, "interaction_cst", "X") for k in keys} for keys in constraint
+    ]
+    # LightGBM would never use a column that is in no set.
+    sets.append(set(columns).difference(*sets))
+    return [sorted(each) for each in sets if each]
+
+
+def _is_collection(value: Any) -> bool:
+    return np.iterable(value) and hasattr(value, "__len__") and not isinstance(value, str)

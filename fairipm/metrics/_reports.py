@@ -1,0 +1,253 @@
+"""The two tables with error bars: a row for each distance, and a row for each group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from fairipm._core import (
+    Columns,
+)
+from fairipm._core.docs import takes
+from fairipm._data.problem import Metadata
+from fairipm._data.strata import positive_class
+from fairipm._measure.comparison import Comparison, compare
+from fairipm._measure.predictions import check_direction
+from fairipm._measure.rule import METRICS, OF_DECISION, SHARED, Needs, Rule
+from fairipm._measure.statistics import unfairness
+from fairipm.metrics._contrasts import CellDescriber, cells_of, contrasts
+from fairipm.metrics._limits import summarise
+from fairipm.metrics._resampling import (
+    RESAMPLING_KEYWORDS,
+    ROW_KEYWORDS,
+    Resampling,
+    sorted_keywords,
+)
+
+_FIRST = [
+    *("attribute", "stratum", "group", "n", "set_aside", "mean_score"),
+    *("gap", "gap_low", "gap_high"),
+]
+_DECIDED = ["selection_rate", "impact_ratio", "impact_ratio_low", "impact_ratio_high"]
+_OF_ACCURACY = ["mean_target", "auc", "tpr", "fpr", "precision", "mae"]
+_OF_MEANS = [
+    *("reference", "mean_gap", "mean_gap_low", "mean_gap_high"),
+    *("relative_gap", "standardized_gap"),
+]
+_OF_CALIBRATION = ["calibration_gap", "calibration_gap_low", "calibration_gap_high"]
+# What the audit page needs to know of a row, beyond what `group_report` shows.
+FOR_PAGES = ["place", "is_reference", "is_most_favoured", "share_selected"]
+
+
+@takes(ROW_KEYWORDS, (Rule, SHARED), RESAMPLING_KEYWORDS, like=compare)
+def unfairness_report(
+    y_true: ArrayLike | None, y_pred: ArrayLike, *, sensitive_features: Columns, **params: Any
+) -> pd.DataFrame:
+    """Audit any model's predictions: each metric, its uncertainty, and the worst pair of groups.
+
+    Here `sample_weight` holds sampling weights: each row is one observation, whatever its weight.
+    If weights depend on the outcome, a cell needs a few of its heavy rows, since no interval can
+    allow for weights that it never saw.
+
+    Returns
+    -------
+    report : DataFrame
+        A row for each of the five distances, with its default parameters, and these columns:
+
+        - `value`, and its confidence interval `ci_low`, `ci_high`;
+        - `noise_floor`: the 95th percentile of the value when groups are shuffled within strata
+          or, if weights vary within a group and this is larger, of the gap's bootstrap error;
+        - `p_value`: the chance that a perfectly fair model shows, for some pair, a gap as large
+          for that pair's size;
+        - `group_a`, `group_b`: the worst pair, with `n_a` and `n_b` rows in the worst stratum.
+
+        With `grouping` or `control_features`, it also names that pair's `attribute` and `stratum`,
+        and counts the rows left out, once for each attribute: `n_ignored` and `n_set_aside`.
+
+    See Also
+    --------
+    group_report : A row for each group, with the direction of its gap.
+
+    Examples
+    --------
+    >>> scores, groups = [i / 40 for i in range(40)], ["a"] * 20 + ["b"] * 20
+    >>> report = unfairness_report(None, scores, sensitive_features=groups, random_state=0)
+    >>> report.loc["kolmogorov", ["group_a", "group_b"]].tolist()
+    ['a', 'b']
+    """
+    metadata, resampling, settings = sorted_keywords(sensitive_features, params)
+    rule = Rule.of(**settings)
+    comparison = compare(y_true, y_pred, metadata, rule, Needs(units=True))
+    report = distance_table(comparison, resampling).drop(columns="place")
+    is_plain = rule.grouping is None and metadata.control_features is None
+    return report.loc[:, :"n_b"] if is_plain else report
+
+
+def distance_table(comparison: Comparison, resampling: Resampling) -> pd.DataFrame:
+    """The last column, `place`, is the stratum as a page should name it."""
+    distances = {name: Rule(metric=name) for name, metric in METRICS.items() if metric.is_distance}
+    summary = summarise(comparison, list(distances.values()), resampling)
+    if comparison.encoded.over_controls == "mean":  # which warns if that mean is mostly noise
+        unfairness(replace(comparison, rule=Rule()))
+    pairs = []
+    for panel, a, b in summary.worst:
+        terms = panel.terms
+        sizes = np.rint(terms.n_compared[panel.stratum, panel.groups]).astype(int)
+        pairs.append(
+            {
+                "group_a": panel.label(a),
+                "group_b": panel.label(b),
+                "n_a": sizes[a],
+                "n_b": sizes[b],
+                "attribute": terms.attribute.name,
+                "stratum": terms.stratum_names[panel.stratum],
+                "n_ignored": sum(int((t.attribute.codes < 0).sum()) for t in comparison.terms),
+                "n_set_aside": round(sum((t.size - t.n_compared).sum() for t in comparison.terms)),
+                "place": comparison.place(terms, panel.stratum, panel.column),
+            }
+        )
+    index = pd.Index(list(distances), name="metric")
+    columns = "value", "ci_low", "ci_high", "noise_floor", "p_value"
+    numbers = pd.DataFrame(dict(zip(columns, summary[:5], strict=True)), index=index)
+    return numbers.join(pd.DataFrame(pairs, index=index))
+
+
+@takes(ROW_KEYWORDS, (Rule, SHARED + OF_DECISION), RESAMPLING_KEYWORDS, like=compare)
+def group_report(
+    y_true: ArrayLike | None, y_pred: ArrayLike, *, sensitive_features: Columns, **params: Any
+) -> pd.DataFrame:
+    """Describe each group: its scores, its gaps to the reference, and its impact ratio.
+
+    The reference is the grouping's, or else the most favoured group of each stratum. Scores may
+    come without a cut-off.
+
+    Returns
+    -------
+    report : DataFrame
+        A row for each `attribute`, `stratum` and `group` that has rows; with over two classes and
+        no `pos_label`, for each class too. Rows ignored for a missing group are counted under the
+        group "(missing)". The other columns are:
+
+        - `n`, the number of rows (expected, if groups are estimated); `set_aside`, true if they
+          are compared with nobody; and `mean_score`;
+        - `gap`, `gap_low`, `gap_high`: the Kolmogorov gap to the reference, negative if the group
+          is the less favoured, and its interval;
+        - given labels or a cut-off: `selection_rate`, the share with the favourable outcome, and
+          `impact_ratio`, `impact_ratio_low`, `impact_ratio_high`, its ratio to the reference's.
+          For a range of selection rates these hold at the stratum's worst cut-off, and the
+          interval is wider to allow for that choice;
+        - given `y_true`: `mean_target`, and those of `auc`, `tpr`, `fpr`, `precision` and `mae`
+          that apply. They refer to the positive class, whichever outcome is favourable;
+        - `mean_gap`, `mean_gap_low`, `mean_gap_high`: the group's mean score less that of the
+          group in `reference`, and its interval. `relative_gap` divides it by the reference's
+          mean, and `standardized_gap` by the standard deviation of all scores;
+        - given `y_true`, and probabilities or predictions: `calibration_gap`,
+          `calibration_gap_low`, `calibration_gap_high`, the mean score less the mean target.
+          Within a stratum of the outcome these, and `precision`, are NaN.
+
+        Under `over_controls="adjusted"` a group has one row for all levels. Its gaps, selection
+        rate and ratio are adjusted, and the other columns describe its own rows.
+
+    See Also
+    --------
+    unfairness_report : The worst pair under every distance, with a p-value.
+
+    Examples
+    --------
+    >>> hired, groups = [1] * 40 + [0] * 60 + [1] * 20 + [0] * 80, ["a"] * 100 + ["b"] * 100
+    >>> report = group_report(None, hired, sensitive_features=groups)
+    >>> report[["group", "n", "selection_rate", "impact_ratio"]].round(2)
+      group    n  selection_rate  impact_ratio
+    0     a  100             0.4           1.0
+    1     b  100             0.2           0.5
+    """
+    metadata, resampling, settings = sorted_keywords(sensitive_features, params)
+    rule = Rule.of(**settings)
+    if rule.criterion == "risk_parity" and rule.favorable == "high":
+        raise ValueError(
+            "Risk parity compares losses, so favorable='high' would take the group with the "
+            "highest loss as the most favoured. Pass favorable='low'."
+        )
+    comparison = compare_for_table(y_true, y_pred, metadata, rule)
+    return group_table(comparison, resampling).drop(columns=FOR_PAGES)
+
+
+def compare_for_table(
+    y_true: Any,
+    y_pred: Any,
+    metadata: Metadata,
+    rule: Rule,
+    known: np.ndarray | None = None,
+) -> Comparison:
+    pos_label, has_cut_off = rule.pos_label, rule.has_cut_off
+    needs = Needs(units=True, direction=pos_label is not None, labels=not has_cut_off)
+    comparison = compare(y_true, y_pred, metadata, rule, needs, known)
+    predictions, classes = comparison.predictions, comparison.predictions.classes
+    has_direction = predictions.hard or predictions.target is not None or np.ndim(y_pred) > 1
+    has_one_class = len(classes or []) == 2 or comparison.quantity == "Loss"
+    if classes and has_one_class and has_direction:
+        positive_class(classes, pos_label)  # which decides the direction of every column
+    check_direction(predictions, y_pred, rule, known)
+    return comparison
+
+
+def group_table(comparison: Comparison, resampling: Resampling) -> pd.DataFrame:
+    """Return the table of `group_report`, and the columns `FOR_PAGES`."""
+    records = [
+        record
+        for index in range(len(comparison.terms))
+        for column in range(len(comparison.column_names))
+        for record in _records(comparison, index, column, resampling)
+    ]
+    table = pd.DataFrame(records)
+    columns = _FIRST + (_DECIDED if comparison.has_decision else [])
+    columns += [name for name in _OF_ACCURACY if name in table]
+    columns += _OF_MEANS + [name for name in _OF_CALIBRATION if name in table]
+    return table.reindex(columns=columns + FOR_PAGES)
+
+
+def _records(
+    comparison: Comparison, index: int, column: int, resampling: Resampling
+) -> Iterator[dict[str, Any]]:
+    """Yield the rows for one attribute and one column of scores."""
+    terms = comparison.terms[index]
+    values = comparison.values[:, column]
+    weights = comparison.value_weights
+    panels = {p.stratum: p for p in comparison.panels if (p.attribute, p.column) == (index, column)}
+    cuts = comparison.cuts(column) if comparison.has_decision else None
+    spread = np.sqrt(np.cov(values, aweights=weights, ddof=0)) or np.nan
+    describe = CellDescriber(comparison, column, resampling.confidence_level)
+    for stratum, rows in terms.split_by_stratum(terms.stratum):
+        cut, compared, impossible = cuts, {}, []
+        if (panel := panels.get(stratum)) is not None:
+            cut = cuts and panel.worst_cut(cuts)
+            compared = contrasts(panel, cut, cuts, comparison.rule.favorable, resampling)
+            impossible = panel.groups[panel.impossible].tolist()
+        shared = {
+            "attribute": terms.attribute.name,
+            "stratum": terms.stratum_names[stratum] + comparison.column_names[column],
+            "place": comparison.place(terms, stratum, column),
+            "is_reference": False,
+            "is_most_favoured": False,
+            "reference": None,
+        }
+        if cut is not None and comparison.rule.selection_rate is not None:
+            shared["share_selected"] = np.average(cut.selects(values), weights=weights)
+        for cell in cells_of(terms.unadjusted or terms, stratum, rows):
+            own = describe(cell, cut)
+            if len(comparison.strata.edges):  # these say nothing among rows of one outcome
+                own |= dict.fromkeys(own.keys() & {"precision", *_OF_CALIBRATION}, np.nan)
+            if cell.group in impossible:
+                own = dict.fromkeys(own, np.nan)
+            record: dict[str, Any] = shared | own | compared.get(cell.group, {})
+            yield record | {
+                "group": cell.label,
+                "n": cell.size,
+                "set_aside": cell.group not in compared,
+                "standardized_gap": record.get("mean_gap", np.nan) / spread,
+            }

@@ -1,0 +1,278 @@
+"""One fit meets its budget on the training rows, and nearly so on new ones."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from fairipm import (
+    FairBoostingClassifier,
+    FairBoostingRegressor,
+    FairnessWarning,
+    FairSearchCV,
+    Grouping,
+    fairness_path,
+)
+from fairipm.metrics import make_fairness_scorer
+from fairipm.plot import FrontierDisplay
+from tests.helpers import toy
+
+
+def population(n, seed):
+    rng = np.random.default_rng(seed)
+    sex, band, level = rng.integers(2, size=n), rng.integers(4, size=n), rng.integers(3, size=n)
+    small = rng.random(n) < 150 / 8000
+    X = rng.normal(size=(n, 4)) + np.c_[sex, -0.8 * small, 1.2 * sex, 0.5 * band]
+    merit = X @ [1, 1, 0, 0.5] + 0.3 * level - 1.2
+    chance = 1 / (1 + np.exp(-1.5 * (rng.normal(size=n) + 1.5 * sex - 0.75)))
+    return {
+        "X": np.c_[X, level],
+        "tied": X[:, :3].clip(-1, 2).round(),
+        "label": merit + rng.logistic(size=n) > 0,
+        "rare": merit + rng.logistic(size=n) > 4.5,
+        "three": np.digitize(merit + rng.normal(size=n), [-1, 1]),
+        "number": merit + rng.normal(size=n),
+        "count": rng.poisson(np.exp(0.4 * merit - 1)),
+        "sex": sex,
+        "band": band,
+        "level": level,
+        "weight": rng.uniform(0.1, 2, n),
+        "proxy": np.c_[1 - chance, chance],
+        "both": pd.DataFrame({"sex": sex, "small": small}),
+        None: None,
+    }
+
+
+TRAIN, NEW = population(8000, 0), population(30_000, 1)
+QUICK = {"n_jobs": 1, "random_state": 0}
+SEPARATE = Grouping("separate")
+
+
+def rule(metric="kolmogorov", **params):
+    return make_fairness_scorer(metric, **params)
+
+
+CASES = {
+    "kolmogorov": (0.08, rule(), {}),
+    "unsmoothed": (0.08, rule(), {"smooth_groups": False}),
+    "a threshold": (0.2, rule("ratio", threshold=0.3, favorable="low"), {}),
+    "a range of rates": (0.2, rule("ratio", selection_rate=(0.2, 0.6)), {}),
+    "decisions": (0.1, rule("ratio"), {}),
+    "the first class": (0.1, rule("ratio", threshold=0.5), {"pos_label": False}),
+    "mean probability": (0.04, rule("mean"), {}),
+    "a rare outcome": (0.08, rule(), {"y": "rare"}),
+    "tied scores": (0.12, rule(), {"X": "tied", "least": 0.6}),
+    "three classes": (0.1, rule(), {"y": "three"}),
+    "equalized odds": (0.08, rule(criterion="equalized_odds"), {}),
+    "risk parity": (0.06, rule(criterion="risk_parity"), {"y": "rare"}),
+    "a reference": (
+        0.15,
+        rule("ratio", selection_rate=0.4, grouping=Grouping(reference=3)),
+        {"groups": "band"},
+    ),
+    "four groups": (0.1, rule(), {"groups": "band"}),
+    "probabilities": (0.1, rule(grouping=Grouping({"sex": {"f": 0, "m": 1}})), {"groups": "proxy"}),
+    "weights": (0.08, rule(), {"weights": "weight"}),
+    "controls": (0.1, rule(), {"y": "number", "controls": "level"}),
+    "a mean over controls": (
+        0.1,
+        rule(grouping=Grouping(over_controls="mean")),
+        {"y": "number", "controls": "level"},
+    ),
+    "adjusted": (
+        0.3,
+        rule("mean", grouping=Grouping(over_controls="adjusted")),
+        {"y": "number", "controls": "level"},
+    ),
+    "a log link": (0.1, rule("mean", relative=True), {"y": "count", "loss": "poisson"}),
+    "a price cap": (
+        0.1,
+        rule("ratio", threshold=0.4, favorable="low"),
+        {"y": "count", "loss": "poisson"},
+    ),
+    "an offset": (0.08, rule(), {"offset": 0}),
+    "constraints": (
+        0.08,
+        rule(),
+        {"monotonic_cst": [1, 1, 0, 1, 0], "interaction_cst": "pairwise"},
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_a_budget_is_met_and_used(name):
+    budget, metric, params = CASES[name]
+    keys = {
+        "X": "X",
+        "y": "label",
+        "groups": "sex",
+        "controls": None,
+        "weights": None,
+        "least": 0.85,
+    }
+    keys, params = keys | params, {k: value for k, value in params.items() if k not in keys}
+
+    def arguments(rows):
+        X, y, groups, controls, weights = (rows[keys[k]] for k in list(keys)[:5])
+        return (X, y), {
+            "sensitive_features": groups,
+            "control_features": controls,
+            "sample_weight": weights,
+        }
+
+    kind = FairBoostingRegressor if keys["y"] in ("number", "count") else FairBoostingClassifier
+    data, metadata = arguments(TRAIN)
+    model = kind(max_unfairness=budget, metric=metric, **QUICK, **params).fit(*data, **metadata)
+    assert model.training_unfairness_ == pytest.approx(-metric(model, *data, **metadata), abs=1e-5)
+    assert keys["least"] * budget <= model.training_unfairness_ <= budget
+    assert set(model.binding_["direction"]) == {"raised", "lowered"}
+    data, metadata = arguments(NEW)
+    # A ratio of two rates, from 8,000 rows, has a standard error of about 0.025.
+    noise = 0.05 if metric.metric == "ratio" else 0.02
+    assert -metric(model, *data, **metadata) < 1.25 * budget + noise
+
+
+def fit(groups="sex", **params):
+    model = FairBoostingClassifier(**QUICK, **params)
+    return model.fit(TRAIN["X"], TRAIN["label"], sensitive_features=TRAIN[groups])
+
+
+def auc(model):
+    return roc_auc_score(NEW["label"], model.predict_proba(NEW["X"])[:, 1])
+
+
+def test_a_model_within_its_budget_is_the_ordinary_one():
+    ordinary = fit(fairness_weight=0)
+    gap = -rule()(ordinary, TRAIN["X"], sensitive_features=TRAIN["sex"])
+    model = fit(max_unfairness=gap + 0.001)
+    np.testing.assert_array_equal(model.predict_proba(NEW["X"]), ordinary.predict_proba(NEW["X"]))
+    assert model.binding_.empty
+    assert not hasattr(
+        model.set_params(max_unfairness=None).fit(
+            TRAIN["X"], TRAIN["label"], sensitive_features=TRAIN["sex"]
+        ),
+        "binding_",
+    )
+
+
+def test_an_attribute_within_its_budget_is_left_alone():
+    model = fit("both", max_unfairness={"sex": 0.08, "small": 0.9}, grouping=SEPARATE)
+    assert set(model.binding_["attribute"]) == {"sex"}
+    assert auc(model) == pytest.approx(auc(fit(max_unfairness=0.08)), abs=0.004)
+
+
+def test_a_small_group_spoils_neither_the_model_nor_the_other_budget():
+    with pytest.warns(
+        FairnessWarning, match="do not meet the budget of 0.05 for 'small'"
+    ) as caught:
+        model = fit("both", max_unfairness=0.05, grouping=SEPARATE)
+    assert len(caught) == 1
+    assert -rule()(model, TRAIN["X"], sensitive_features=TRAIN["sex"]) <= 0.05
+    assert auc(model) > auc(fit(max_unfairness=0.05)) - 0.02
+
+
+def test_a_narrow_rule_costs_less_than_the_penalty_and_binds_only_in_its_range():
+    metric = rule("ratio", selection_rate=(0.1, 0.2))
+    model = fit(max_unfairness=0.2, metric=metric)
+    assert model.binding_[["rate_low", "rate_high"]].stack().between(0.09, 0.21).all()
+    rows = TRAIN["X"], TRAIN["label"]
+    path = fairness_path(
+        FairBoostingClassifier(**QUICK),
+        *rows,
+        sensitive_features=TRAIN["sex"],
+        fairness_weights=[2, 5, 12],
+    )
+    within = [
+        each for each in path if -metric(each, *rows, sensitive_features=TRAIN["sex"]) <= 0.25
+    ]
+    assert auc(model) > max(map(auc, within)) + 0.005
+
+
+def test_an_offset_that_no_feature_can_cancel_is_named():
+    X = np.c_[TRAIN["X"][:, 1], 2 * TRAIN["sex"] - 1.0]
+    with pytest.warns(FairnessWarning, match="The offset alone has an unfairness of 1"):
+        FairBoostingClassifier(max_unfairness=0.05, offset=1).fit(
+            X, TRAIN["label"], sensitive_features=TRAIN["sex"]
+        )
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"metric": "wasserstein"}, "takes the metrics"),
+        ({"metric": lambda y, p, *, sensitive_features: 0}, "your own function"),
+        ({"fairness_weight": 3}, "replaces the penalty and its fairness_weight"),
+        ({"max_unfairness": None, "metric": "ratio"}, "would be ignored"),
+        ({"max_unfairness": {"age": 0.1}}, "needs a budget for each"),
+        ({"max_unfairness": 0}, "above 0"),
+        ({"metric": rule(sensitive_columns=0)}, "pass the groups to fit"),
+        ({"metric": rule(criterion="risk_parity", loss="zero_one")}, "another loss"),
+    ],
+)
+def test_what_cannot_work_is_refused(params, message):
+    with pytest.raises(ValueError, match=message):
+        fit(**{"max_unfairness": 0.1} | params)
+
+
+def test_a_budget_needs_groups_and_has_no_path():
+    model, rows = FairBoostingClassifier(max_unfairness=0.1), (TRAIN["X"], TRAIN["label"])
+    with pytest.raises(ValueError, match="needs sensitive_features"):
+        model.fit(*rows)
+    with pytest.raises(ValueError, match="fairness_path varies λ"):
+        fairness_path(model, *rows, sensitive_features=TRAIN["sex"], fairness_weights=2)
+    with pytest.raises(ValueError, match="takes its metric"):
+        FairSearchCV(model, metric="mean").fit(*rows, sensitive_features=TRAIN["sex"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level", [None, 0.9])
+def test_a_search_tightens_the_budget_until_it_holds_on_new_rows(level):
+    metric = rule("ratio", selection_rate=(0.4, 0.7))
+    model = FairBoostingClassifier(max_unfairness=0.2, metric=metric, **QUICK)
+    search = FairSearchCV(
+        make_pipeline(StandardScaler(), model),
+        scoring="roc_auc",
+        cv=3,
+        confidence_level=level,
+        random_state=0,
+    )
+    results = search.fit(TRAIN["X"], TRAIN["label"], sensitive_features=TRAIN["sex"]).cv_results_
+    assert results["max_unfairness"][0] == np.inf
+    # A certificate's first candidate must be far inside the budget, which may take two more.
+    assert 2 <= len(results["params"]) <= (6 if level else 4)
+    assert search.best_params_["fairboostingclassifier__max_unfairness"] <= 0.2
+    assert search.certified_ == bool(level)
+    assert -metric(search, NEW["X"], sensitive_features=NEW["sex"]) < (0.2 if level else 0.23)
+    legend = FrontierDisplay.from_estimator(search).ax_.get_legend()
+    assert {"Ordinary model", "Budget, 0.2", "Chosen"} <= {text.get_text() for text in legend.texts}
+
+
+@pytest.mark.filterwarnings("ignore:The training rows do not meet")
+@pytest.mark.parametrize("seed", range(4))
+def test_the_reported_unfairness_is_the_boosters_when_rounds_find_no_split(seed):
+    rng = np.random.default_rng(seed)
+    group = rng.integers(2, size=1500)
+    X = rng.normal(size=(1500, 3)) + np.outer(group, [0.8, 0.3, 0])
+    y = X.sum(axis=1) + rng.logistic(size=1500) > 0
+    model = FairBoostingClassifier(max_unfairness=0.08, monotonic_cst=[1, 1, 1], random_state=0)
+    scores = model.fit(X, y, sensitive_features=group).predict_proba(X)[:, 1]
+    expected = stats.ks_2samp(scores[group == 0], scores[group == 1]).statistic
+    assert model.training_unfairness_ == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"max_unfairness": 5}, "For 5%, pass 0.05"),
+        ({"max_unfairness": 5, "metric": "mean"}, "For 5%, pass 0.05"),
+        ({"max_unfairness": 0.2, "metric": make_fairness_scorer("ratio", threshold=50)}, "0.5 for"),
+    ],
+)
+def test_percents_are_not_taken_for_fractions(params, message):
+    X, _, y, group = toy()
+    with pytest.raises(ValueError, match=message):
+        FairBoostingClassifier(**params).fit(X, y, sensitive_features=group)
