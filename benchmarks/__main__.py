@@ -12,7 +12,17 @@ from fairipm import FairnessWarning
 
 PAPER = ["paper.hiring", "paper.biased_labels", "paper.online", "paper.drug"]
 MODELS = ["tradeoff", "budgets", "rules", "trees", "pricing", "batches", "search", "criteria"]
-NAMES = [*MODELS, "speed", "scale", "coverage", "verdicts", "proxies", "certificate", *PAPER]
+NAMES = [
+    "holding",
+    *MODELS,
+    "speed",
+    "scale",
+    "coverage",
+    "verdicts",
+    "proxies",
+    "certificate",
+    *PAPER,
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

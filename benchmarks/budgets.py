@@ -82,7 +82,7 @@ def price(case, quick):
         return unfairness, [case.score(each, test) for each in models]
 
     def trained_to(budget):
-        fresh = clone(model).set_params(max_unfairness=budget, metric=case.rule)
+        fresh = clone(model).set_params(max_unfairness=budget, metric=case.rule, margin=0)
         return fresh.fit(train.X, train.y, **metadata(train))
 
     n_weights = 2 if quick else 16
@@ -109,7 +109,7 @@ def at_one_threshold(quick):
 
     def budgeted():
         for budget in [0.3] if quick else [0.1, 0.2, 0.3, 0.4, 0.5]:
-            model = ours.estimator(False, True, max_unfairness=budget, metric=rule)
+            model = ours.estimator(False, True, max_unfairness=budget, metric=rule, margin=0)
             model.fit(train.X, train.y, sensitive_features=train.group)
             yield model.predict_proba(test.X)[:, 1], model.predict(test.X)
 

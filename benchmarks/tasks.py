@@ -89,6 +89,14 @@ def credit():
     return Rows(X, y.to_numpy(), pd.DataFrame({"age": age, "sex": sex}))
 
 
+def mortgages():
+    """A loan that is not low-priced, so a low score is favourable. Races under 2% are left out."""
+    table = pd.read_csv(data_file("hmda.csv.gz"))
+    table = table[table["Race"].isin(["White", "Black", "Asian"])]
+    X = table.loc[:, "Loan Amount":"Product Type"]
+    return Rows(X, 1 - table["Low-Priced"].to_numpy(), table["Race"].to_numpy(dtype=str))
+
+
 def lending(n_rows=24_000):
     """The lending tutorial's simulated applicants, with their true race. `y` is a default."""
     rng = np.random.default_rng(0)
@@ -110,7 +118,7 @@ def lending(n_rows=24_000):
 
 def motor():
     """Claims a year, weighted by the years of exposure, in four bands of age."""
-    table = _read_rda("pg15training")
+    table = read_rda("pg15training")
     years = table["Exppdays"].to_numpy() / 365
     features = [
         *("Type", "Category", "Occupation", "Group1", "Bonus"),
@@ -122,7 +130,7 @@ def motor():
 
 def census():
     """Log salary, with the major group of the occupation as the control."""
-    table = _read_rda("gov_census")
+    table = read_rda("gov_census")
     X = table.drop(columns=["sex", "salary"])
     rows = _rows(X, np.log(table["salary"]), table["sex"] == "male")
     return rows._replace(control=table["occupation"].str[:2].to_numpy(dtype=str))
@@ -175,7 +183,7 @@ def encode(train, test, *, aware=False, tree_bins=False, sparse=False):
     return encoded(train), encoded(test)
 
 
-def _read_rda(name):
+def read_rda(name):
     import rdata
 
     with warnings.catch_warnings():

@@ -13,7 +13,7 @@ from scipy import sparse
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fairipm._core import Budget, MatrixLike
+from fairipm._core import Auto, Budget, MatrixLike
 from fairipm._core.docs import documented
 from fairipm._core.estimator import FairEstimator, SearchSubset
 from fairipm._core.tasks import Classifying, Regressing
@@ -24,6 +24,8 @@ from fairipm._data.table import Schema, as_features, encode, learn
 from fairipm._measure.binding import bind
 from fairipm._measure.rule import MetricLike, Rule
 from fairipm._train import Trainer
+from fairipm._train.margins import standard_errors
+from fairipm._train.reading import Reader
 from fairipm._train.trees import backend
 from fairipm._train.trees.budget import BudgetTrainer
 from fairipm._train.trees.context import TreeContext
@@ -52,11 +54,15 @@ class BoostingEstimator(TreeSettings, FairEstimator):
     Parameters
     ----------
     max_unfairness : float, dict or None, default=None
-        A budget, or `{attribute: budget}`, which replaces λ: one fit meets it on the training
-        rows, or warns. Wrap the model in `FairSearchCV` to meet it on new rows too.
+        A budget, or `{attribute: budget}`, which replaces λ: state the real rule, such as
+        0.2 for four fifths. One fit meets it with a `margin` for new rows, or warns.
     metric : {"kolmogorov", "ratio", "mean"} or fairness scorer, default="kolmogorov"
         What the budget limits. A scorer from `make_fairness_scorer` can add a cut-off.
         An attribute whose budget is infinite is left free.
+    margin : float or "auto", default="auto"
+        How far inside the budget training aims, in standard errors of each comparison. With "auto"
+        the budget holds on new rows about nine times in ten. 0 meets it on the rows given, which
+        suits rows that are the whole population, such as a payroll.
     monotonic_cst : dict, array of shape (n_features,) or None, default=None
         1 if the prediction, or the probability of the positive one of two classes, may only rise
         with a column, -1 if it may only fall, and 0 if it is free; a dict names the columns. It
@@ -75,7 +81,7 @@ class BoostingEstimator(TreeSettings, FairEstimator):
     binding_ : DataFrame
         Under a budget, a row for each `attribute`, `stratum` and `group` that held the model back:
         the `direction` in which it was moved, and from which cut-off to which, as shares of the
-        rows selected (`rate_low`, `rate_high`).
+        rows selected (`rate_low`, `rate_high`), and its largest `margin`, in the metric's units.
     feature_importances_ : array of shape (n_features,)
         Each column's share of the gain of all splits.
     loss_curve_, penalty_curve_ : list of float
@@ -86,6 +92,7 @@ class BoostingEstimator(TreeSettings, FairEstimator):
 
     max_unfairness: Budget | None = None
     metric: MetricLike = "kolmogorov"
+    margin: float | Auto = "auto"
     monotonic_cst: Monotonic = None
     interaction_cst: Interactions = None
 
@@ -120,6 +127,12 @@ class BoostingEstimator(TreeSettings, FairEstimator):
         super()._check_params()
         check_tree_settings(self)
         Rule.of_metric(self.metric)
+        standard_errors(self.margin)
+        if self.max_unfairness is None and self.margin != "auto":
+            raise ValueError(
+                "margin says how far inside max_unfairness to aim, but that is None. Pass it too, "
+                "or give the margin to FairSearchCV."
+            )
         if self.max_unfairness is None and self.metric != "kolmogorov":
             raise ValueError(
                 "metric says what max_unfairness limits, but that is None, so the metric would be "
@@ -167,7 +180,10 @@ class BoostingEstimator(TreeSettings, FairEstimator):
             self.__dict__.pop(name, None)
         if self.max_unfairness is None:
             return PenaltyTrainer(context)
-        return BudgetTrainer(context, bind(self))
+        reader = Reader(problem, self._loss(), bind(self), context.center, context.scale)
+        # A search's folds and its refit then aim at the same point.
+        share = 1 if subset is None else len(problem.target) / subset.n_all_rows
+        return BudgetTrainer(context, reader, standard_errors(self.margin) * share**0.5)
 
     def _forward(self, X: Any) -> np.ndarray:
         return backend.raw_output(self.booster_, X, backend.count_threads(self.n_jobs, X))

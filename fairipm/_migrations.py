@@ -13,6 +13,7 @@ from fairipm._core.sklearn import fit_mark, innermost
 
 FORMAT_VERSION = 4
 State = dict[str, Any]
+_SHARED_WITH_METRIC = "criterion", "grouping", "n_strata", "pos_label"
 
 
 def migrated(estimator: object, state: State, version: int) -> State:
@@ -48,12 +49,23 @@ def _fitted_model(state: State, version: int) -> State:
         if "loss" in state and (objective == "regression") != (state["loss"] == "squared_error"):
             state["_parameters"]["loss"] = objective.replace("regression", "squared_error")
         state["_schema"] = {"complete": _reading_nan_as_zero(text), "empty": [], **state["_schema"]}
+    # Where an estimator and its metric disagreed, it trained by the metric.
+    stated = getattr(getattr(state["_parameters"].get("metric"), "rule", None), "stated", {})
+    state["_parameters"] |= {
+        k: stated[k] for k in _SHARED_WITH_METRIC if k in stated and k in state
+    }
     if "_schema" in state:
         schema = state["_schema"]
         schema["complete"] = [*schema["complete"], *schema.pop("reads_nan_as_zero", [])]
     if state.get("_stream"):
         state["_stream"].setdefault("offset", None)
     state["_strata"].setdefault("is_binned", False)
+    if "classes_" in state:
+        state |= {"threshold_": 0.5, "_cut_class": None}
+    if "_binding" in state:  # these fits aimed at the budget itself
+        state["_binding"]["margin"] = [0.0] * len(state["_binding"]["group"])
+    if state["_parameters"].get("max_unfairness") is not None:
+        state["_parameters"]["margin"] = 0
     coverage = _coverage(had_controls, None) if had_controls else None
     return {"_offset_column": None, "_coverage": coverage, "_stated_budget": None, **state}
 
@@ -82,6 +94,8 @@ def _fitted_search(state: State, version: int) -> State:
 
     results = state["cv_results_"]
     results.setdefault("unfairness_bound", np.full(len(results["params"]), np.nan))
+    results["margin"] = np.zeros(len(results["params"]))
+    state["_parameters"]["margin"] = 0
     if "outcome" not in results:
         is_over = results["unfairness"] > state["max_unfairness"]
         reasons = np.where(is_over, "over the budget", "within the budget, but not the best")
@@ -95,7 +109,7 @@ def _fitted_search(state: State, version: int) -> State:
     coverage = passed and _coverage(had_controls, "sample_weight" in passed)
     state["_coverage"] = state["certificate_"] or coverage
     state["_certified"] = state.pop("certified_")
-    return state | {"_fit_mark": fit_mark(model)}
+    return state | {"_fit_mark": fit_mark(model), "_lowest_score": None}
 
 
 def _coverage(had_controls: bool, is_weighted: bool | None) -> State:

@@ -25,7 +25,7 @@ from fairipm._core.state import (
     unchanged_on_failure,
 )
 from fairipm._core.warnings import held_warnings, warn
-from fairipm._data.checks import as_classes, check_share, make_rng
+from fairipm._data.checks import as_classes, check_number, check_share, make_rng
 from fairipm._data.problem import Metadata, drop_weightless
 from fairipm._measure.binding import bind, rule_of_estimator
 from fairipm._measure.rule import MetricLike, Rule
@@ -35,6 +35,7 @@ from fairipm._selection.folds import Data, Scoring, for_counted_rows, runs_forwa
 from fairipm._selection.path import fair_step, parameter_name, resolve_fairness_weights
 from fairipm._selection.search import Search, record
 from fairipm._train import progress_bar
+from fairipm._train.margins import standard_errors
 from fairipm.metrics._scorers import FairnessScorer
 
 
@@ -46,8 +47,8 @@ def _estimator_has(name: str) -> Callable[[Any], bool]:
 class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
     """Find the best model whose unfairness is within a budget.
 
-    Around a boosting estimator that has a `max_unfairness`, it tightens that training budget until
-    the real one holds on validation rows. Around any other it searches λ.
+    Around an estimator that has a `max_unfairness`, it tightens that training budget until the real
+    one holds on validation rows, with a margin for new ones. Around any other it searches λ.
 
     Unfairness is measured under the estimator's own criterion and grouping: first on the folds'
     validation rows, and then on the refitted model itself. The larger figure counts. Scores that
@@ -66,6 +67,14 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         A metric as in `make_fairness_scorer`, or a scorer from it, whose `criterion`, `grouping`
         and columns then decide what is measured. By default it is the estimator's, or else
         "kolmogorov".
+    margin : float or "auto", default="auto"
+        How far inside the budget the validation unfairness must be, in standard errors. "auto"
+        takes the estimator's, or else makes the budget hold on new rows about nine times in ten.
+        A number replaces the estimator's too. A certificate needs none.
+    max_score_loss : float or None, default=None
+        Return instead the fairest candidate whose validation score is within this of the ordinary
+        model's. The estimator's metric says what is measured, and its budget is ignored. It cannot
+        be certified.
     fairness_weights : "auto", int or list of float, default="auto"
         "auto" places the values of λ where the budget is crossed, and goes up to 10,000 as long as
         that helps. A count gives 0 and a log grid from 0.05 to 50. Only for a search of λ.
@@ -129,6 +138,7 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         - `validation_unfairness`, `training_unfairness` (NaN unless it was refitted), and
           `unfairness`, the larger of the two. With several attributes, each also has its
           `unfairness_<attribute>`;
+        - `margin`, which `unfairness` had to leave below the budget, or 0 if it was far over;
         - `unfairness_bound`, which is NaN unless it was tested on the rows held out.
 
     See Also
@@ -153,6 +163,8 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
     _: KW_ONLY
     max_unfairness: Budget | None = None
     metric: MetricLike | None = None
+    margin: float | Auto = "auto"
+    max_score_loss: float | None = None
     fairness_weights: Auto | int | Sequence[float] = "auto"
     scoring: Scoring = None
     cv: int | BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]] | None = 5
@@ -210,6 +222,14 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
     def _bound_rule(self, classes: np.ndarray | None) -> Rule:
         estimator = clone(self.estimator)  # which may have been fitted with other parameters
         budget, fair = Rule.of(max_unfairness=self.max_unfairness), fair_step(estimator)
+        if self.max_score_loss is not None:
+            check_number("max_score_loss", self.max_score_loss)
+            if self.max_unfairness is not None or self.confidence_level is not None:
+                raise ValueError(
+                    "max_score_loss finds the fairest model that is accurate enough, so there is "
+                    "no budget to meet or certify. Leave out max_unfairness and confidence_level."
+                )
+            budget = Rule.of(max_unfairness=np.inf)
         rule = bind(estimator, budget, Rule.of_metric(self.metric), classes=classes)
         if swept_parameter(fair) == "max_unfairness":
             if rule_of_estimator(fair).depends_on_scale and last_step(estimator) is not fair:
@@ -227,7 +247,8 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
                 )
         if rule.max_unfairness is None:
             raise ValueError(
-                "FairSearchCV needs a budget. Pass max_unfairness to it, or to the estimator."
+                "FairSearchCV needs a budget. Pass max_unfairness to it, or to the estimator. Or "
+                "pass max_score_loss."
             )
         return rule.but(metric=rule.metric)  # the budget belongs to it, even if it is the default
 
@@ -245,6 +266,8 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         )
         kind = Evaluator if isinstance(rule.metric, str) else OwnEvaluator
         evaluator, certifier = kind(rule, data, unwanted), None
+        if self.max_score_loss is None and np.isinf(evaluator.budgets).all():
+            raise ValueError("FairSearchCV needs a finite max_unfairness, for some attribute.")
         if evaluator.encoded.controls is not None and data.metadata.control_features is None:
             # The model must train within the control_columns that the metric reads.
             controls = evaluator.metadata.control_features
@@ -259,8 +282,13 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
                 seed=seed,
                 holds_last_rows=runs_forward(cv, data),
             )
+        estimator = clone(self.estimator)
+        fair = fair_step(estimator)
+        if self.margin != "auto" and swept_parameter(fair) == "max_unfairness":
+            fair.set_params(margin=self.margin)
+        margin: Any = getattr(fair, "margin", "auto") if self.margin == "auto" else self.margin
         return Search(
-            self.estimator,
+            estimator,
             data,
             evaluator,
             certifier,
@@ -269,6 +297,8 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
             cv=cv,
             n_jobs=self.n_jobs,
             seed=seed,
+            margin=standard_errors(margin),
+            max_score_loss=self.max_score_loss,
         )
 
     def predict(self, X: MatrixLike) -> np.ndarray:

@@ -210,7 +210,13 @@ def _convert_classifier(
     if len(classes) == 2:  # the logistic function of z is the softmax of (0, z)
         margins = graph.node("Mul", logits, [-1.0, 1.0])
         logits = graph.node("Mul", logits, [0.0, 1.0])
-    best = graph.node("ArgMax", logits, axis=1, keepdims=0)
+    ranks, model = logits, operator.raw_operator
+    if model._cut_class is not None:
+        proba, position = graph.node("Softmax", logits, axis=1), np.array([model._cut_class])
+        is_low = graph.node("Less", graph.node("Gather", proba, position, axis=1), model.threshold_)
+        is_own = np.arange(len(classes)) == position
+        ranks = graph.node("Where", is_own, graph.node("Where", is_low, -1.0, 2.0), proba)
+    best = graph.node("ArgMax", ranks, axis=1, keepdims=0)
     labels = classes.astype(object if _is_text(classes) else np.int64)
     graph.write(graph.node("Gather", labels, best), operator.outputs[0])
     is_raw = container.get_options(operator.raw_operator, {"raw_scores": False})["raw_scores"]
@@ -308,6 +314,10 @@ def _refuse_trees(
         way = (
             "onnxmltools runs out of stack on a column of so many categories. Serve the LightGBM "
             "file that model.booster_.save_model(...) writes"
+        )
+    if getattr(model, "_cut_class", None) is not None:
+        way += (
+            ", and decide by comparing its probabilities with model.threshold_, not by its labels"
         )
     raise ValueError(
         f"skl2onnx cannot convert a {type(model).__name__}; {way}. The manual's page on saving and "

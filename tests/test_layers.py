@@ -26,7 +26,7 @@ LAYERS = [
     "_train penalty datasets",
     "_budget",
     "_measure",
-    "_train/trees",
+    "_train/trees _train/reading _train/margins _train/constraint _train/solve _train/outcome",
     "_core/estimator _core/tasks _core/network _classifier _regressor _boosting _tree_bins",
     "metrics",
     "_selection _search",

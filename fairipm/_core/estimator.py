@@ -51,6 +51,7 @@ from fairipm._data.terms import make_terms
 from fairipm._grouping import Grouping, check_grouping, for_subset
 from fairipm._measure.binding import bind, coverage_of
 from fairipm._measure.comparison import strata_of
+from fairipm._measure.rule import Rule
 from fairipm._train import Fitted, Objective, Run, Tick, Trainer, progress_bar
 from fairipm._train.kernels import KERNELS
 from fairipm._train.losses import Loss
@@ -64,7 +65,7 @@ class SearchSubset(NamedTuple):
     """Marks a fit on a fold or on the refit rows."""
 
     n_all_rows: int  # among which a `min_size` counts, so that every part sets the same cells aside
-    is_fold: bool  # the models will be measured, and not kept
+    rule: Rule  # the search's, by whose cut-off its candidates decide
 
 
 @dataclass(eq=False, repr=False)
@@ -118,6 +119,9 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
 
     def _learn_target(self, y: np.ndarray) -> None:
         """Record what a fresh model must know of `y` before it can encode it."""
+
+    def _learn_cut_off(self, rule: Rule, problem: Problem) -> None:
+        """Record how a trained model turns its scores into decisions."""
 
     @abstractmethod
     def _encode_target(self, y: np.ndarray) -> np.ndarray:
@@ -246,6 +250,7 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
 
     def _adopt(self, fitted: Fitted, problem: Problem, subset: SearchSubset | None) -> None:
         self.__dict__.update(fitted.attributes)
+        self._learn_cut_off(bind(self) if subset is None else subset.rule, problem)
         if subset is None:  # a search checks the user's budget, and not its own
             warn(*fitted.misses)
         self._warn_if_collapsed(Features(problem.X, problem.offset), problem.target)

@@ -86,11 +86,11 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
         return Features(X, offset)
 
     def _make_trainer(self, problem: Problem, subset: SearchSubset | None) -> Trainer:
-        from fairipm._train.network.fit import NetworkTrainer
+        from fairipm._train.network.fit import MOST_TO_FINISH, NetworkTrainer
 
         settings = network_settings(self.__dict__)
-        if subset is not None and subset.is_fold:  # the finish hardly moves a score or a gap
-            settings.solver = optimiser_of(settings)
+        if subset is not None and subset.n_all_rows * self._loss().n_outputs > MOST_TO_FINISH:
+            settings.solver = optimiser_of(settings)  # a fold must train what the refit trains
         return NetworkTrainer(problem, self._objective(), settings)
 
     def _forward(self, X: Any) -> np.ndarray:

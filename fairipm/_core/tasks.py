@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from scipy import special
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
@@ -16,8 +17,12 @@ from fairipm._core import Label, MatrixLike
 from fairipm._core.estimator import FairEstimator
 from fairipm._core.state import fitted_parameters
 from fairipm._data.checks import as_classes, check_count, check_values, quoted
+from fairipm._data.features import Features
 from fairipm._data.labels import absent_from, positions_among
+from fairipm._data.problem import Problem
 from fairipm._data.strata import positive_class
+from fairipm._measure.cdfs import cut_at
+from fairipm._measure.rule import Rule
 from fairipm._train.losses import CrossEntropy, Loss, has_log_link, regression_loss
 
 
@@ -45,6 +50,10 @@ class Classifying(ClassifierMixin, FairEstimator):
     ----------
     classes_ : array
         The sorted labels.
+    threshold_ : float
+        The probability of the positive class from which `predict` gives that class. It is the
+        rule's `threshold`, or the training rows' cut-off for its `selection_rate` (the middle of a
+        range). With neither it is 0.5, and `predict` gives the most probable class.
     """
 
     pos_label: Label = None
@@ -60,7 +69,13 @@ class Classifying(ClassifierMixin, FairEstimator):
         return self._loss().predict(logits)
 
     def predict(self, X: MatrixLike) -> np.ndarray:
-        """Return the most probable labels."""
+        """Return the labels: the positive one from `threshold_` up, or the most probable."""
+        if getattr(self, "_cut_class", None) is not None:
+            proba = self.predict_proba(X)
+            proba[:, self._cut_class] = np.where(
+                proba[:, self._cut_class] >= self.threshold_, 2, -1
+            )
+            return self.classes_[proba.argmax(axis=1)]
         logits = self.decision_function(X)
         return self.classes_[(logits > 0).astype(int) if logits.ndim == 1 else logits.argmax(1)]
 
@@ -74,7 +89,8 @@ class Classifying(ClassifierMixin, FairEstimator):
 
     def _learn_target(self, y: np.ndarray) -> None:
         check_classification_targets(y)
-        self.classes_ = np.unique(y)
+        self.classes_, self.threshold_ = np.unique(y), 0.5
+        self._cut_class: int | None = None  # the positive class's position, if a rule has a cut-off
         if len(self.classes_) < 2:
             raise ValueError(
                 f"y holds only one class, {self.classes_.tolist()[0]!r}. Pass rows of at least "
@@ -82,6 +98,23 @@ class Classifying(ClassifierMixin, FairEstimator):
             )
         if self.pos_label is not None:
             positive_class(self.classes_.tolist(), self.pos_label)
+
+    def _learn_cut_off(self, rule: Rule, problem: Problem) -> None:
+        if not (rule.needs.direction and rule.has_cut_off) or rule.criterion == "risk_parity":
+            return
+        of_logits = rule.response_method == "decision_function"
+        if rule.response_method == "predict" or (of_logits and len(self.classes_) > 2):
+            return  # no probability stands for such a cut-off
+        self._cut_class = positive_class(self.classes_.tolist(), rule.pos_label)
+        if rule.threshold is not None:
+            self.threshold_ = float(special.expit(rule.threshold) if of_logits else rule.threshold)
+            return
+        raw = self._output(Features(problem.X, problem.offset))
+        scores = self._loss().predict(raw)[:, self._cut_class]
+        cut = cut_at(scores, problem.weights, sum(rule.rate_range) / 2, rule.favorable)[0]
+        # Halfway between two scores, so that rounding in another runtime moves no tied rows.
+        below, above = scores[scores <= cut].max(initial=0), scores[scores > cut].min(initial=1)
+        self.threshold_ = float(max((below + above) / 2, np.nextafter(below, 2)))
 
     def _encode_target(self, y: np.ndarray) -> np.ndarray:
         codes, labels = pd.factorize(y)

@@ -1,12 +1,14 @@
 """Bind the rule to a fitted model, and get that model's scores and rows as the rule reads them."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Set
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 from sklearn.base import BaseEstimator, is_classifier, is_regressor
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import TransformedTargetRegressor
 
 from fairipm._budget import budget_refit_of
@@ -27,25 +29,28 @@ from fairipm._data.groups import EncodedGroups, column_position
 from fairipm._data.labels import absent_from
 from fairipm._data.problem import Metadata
 from fairipm._data.strata import positive_class
+from fairipm._grouping import Grouping
 from fairipm._measure.comparison import Comparison, compare
 from fairipm._measure.rule import OF_DECISION, SHARED, Rule, merged
 
 # An estimator's parameters that state a part of its rule, and what each is when it states nothing.
 _UNSTATED = {"criterion": "statistical_parity", "grouping": None, "n_strata": 4, "pos_label": None}
-_OF_THE_RULE = {*_UNSTATED, "metric"}
 
 
 def bind(
-    model: BaseEstimator, *stated: Rule, classes: np.ndarray | None = None, inherits: bool = True
+    model: BaseEstimator,
+    *stated: Rule,
+    classes: np.ndarray | None = None,
+    withheld: Set[str] = frozenset(),
 ) -> Rule:
     """Return the whole rule for a model. This is the package's one order of precedence.
 
     First come the caller's rules in their order, which is arguments and then a scorer. Next is what
     the model states, from its outermost wrapper inward, and last the defaults. `classes` serves a
-    model that is not fitted yet.
+    model that is not fitted yet, and `withheld` names settings that the model may not state.
     """
     outputs = _rule_of_outputs(model, classes)
-    rules = [*stated, *(_rules_of(model) if inherits else [])]
+    rules = [*stated, *_rules_of(model, withheld)]
     if is_classifier(model):  # whose decisions have their own cut-off
         rules = [merged(r, _OWN_DECISIONS) if r.response_method == "predict" else r for r in rules]
     return merged(*rules, outputs)
@@ -54,22 +59,23 @@ def bind(
 _OWN_DECISIONS = Rule().but(threshold=None, selection_rate=None)
 
 
-def _rules_of(model: BaseEstimator) -> Iterator[Rule]:
-    is_rescaled = False
+def _rules_of(model: BaseEstimator, withheld: Set[str]) -> Iterator[Rule]:
+    is_rescaled = is_cut = False
     for step in nested(model):
-        is_rescaled |= isinstance(step, TransformedTargetRegressor)
+        is_rescaled |= isinstance(step, TransformedTargetRegressor | CalibratedClassifierCV)
         if isinstance(step, THRESHOLD_WRAPPERS):
-            yield Rule.of(pos_label=getattr(step, "pos_label", None)).but(
-                response_method="auto", **_OWN_DECISIONS.stated
-            )
+            is_cut = True
+            yield Rule.of(pos_label=getattr(step, "pos_label", None)).but(**_OWN_DECISIONS.stated)
         rule = rule_of_estimator(step) if is_fair(step) else rule_of_search(step)
-        if rule is not None and is_rescaled and rule.depends_on_scale:
-            # It speaks of the transformed target, so only whom it compares carries over.
-            rule = Rule.of(**{k: v for k, v in rule.stated.items() if k in _UNSTATED})
         if rule is not None:
-            yield rule
-        if any(map(varies_the_rule, getattr(step, "cv_results_", {}).get("params", []))):
-            return
+            names = rule.given - withheld
+            if is_cut and rule.response_method != "predict":
+                names -= {"response_method"}
+            if is_rescaled and rule.depends_on_scale:  # it speaks of scores that are not served
+                names &= {*_UNSTATED, "favorable"}
+            yield Rule().but(**{name: getattr(rule, name) for name in names})
+        for parameters in getattr(step, "cv_results_", {}).get("params", []):
+            withheld = withheld | varied_settings(parameters)
 
 
 def rule_of_estimator(estimator: BaseEstimator) -> Rule:
@@ -104,12 +110,13 @@ def rule_of_search(search: Any) -> Rule | None:
     return rule and rule.but(max_unfairness=refit.max_unfairness)
 
 
-def varies_the_rule(parameters: Mapping[str, Any]) -> bool:
-    """Tell whether a search's candidates may differ in their rules, which none can then impose."""
-    return any(
-        name.rsplit("__")[-1] in _OF_THE_RULE or any(map(is_fair, nested(value)))
-        for name, value in parameters.items()
-    )
+def varied_settings(parameters: Mapping[str, Any]) -> set[str]:
+    """Name what a search's candidates may differ in, and so none of them can impose."""
+    names = {name.rsplit("__")[-1] for name in parameters}
+    if "metric" in names or any(is_fair(k) for each in parameters.values() for k in nested(each)):
+        return set(vars(Rule()))
+    varied = names & _UNSTATED.keys()
+    return varied and varied | {"max_unfairness"}
 
 
 def _rule_of_outputs(model: BaseEstimator, classes: np.ndarray | None) -> Rule:
@@ -153,6 +160,18 @@ def method_of(rule: Rule, estimator: BaseEstimator) -> str:
     return "predict_proba" if has_probabilities and not rule.needs.labels else "predict"
 
 
+def served_threshold(model: BaseEstimator, rule: Rule) -> float | None:
+    """Return the threshold by which a model's `predict` stands for this rule's selection rate."""
+    own, fair = bind(model), innermost(model)
+    is_same = all(np.all(getattr(own, k) == getattr(rule, k)) for k in (*OF_DECISION, "pos_label"))
+    if not is_same or rule.selection_rate is None or getattr(fair, "_cut_class", None) is None:
+        return None
+    if any(isinstance(step, CalibratedClassifierCV) for step in nested(model)):
+        return None
+    is_logit = rule.response_method == "decision_function"
+    return float(special.logit(fair.threshold_) if is_logit else fair.threshold_)
+
+
 def compare_model(
     model: BaseEstimator, X: Any, y_true: Any, metadata: Metadata, rule: Rule
 ) -> Comparison:
@@ -189,13 +208,18 @@ def metadata_for(
             "in X, use make_fairness_scorer(sensitive_columns=...), which needs no routing."
         )
     had_controls = (fitted_coverage(model) or {}).get("control_levels") is not None
-    if had_controls and "control_features" not in found and "grouping" not in stated.given:
+    if had_controls and "control_features" not in found and not _asks_anew(model, stated):
         raise ValueError(
             "The model was fitted to compare the groups within control_features, and without them "
             "this would answer another question. Pass them too or, for the overall gap, pass "
             "grouping=Grouping()."
         )
     return Metadata(**found)
+
+
+def _asks_anew(model: BaseEstimator, stated: Rule) -> bool:
+    """A grouping that only repeats the model's own is no wish to leave its controls out."""
+    return stated.grouping == Grouping() or stated.grouping not in (None, bind(model).grouping)
 
 
 def call_own_metric(y_true: Any, y_pred: Any, metadata: Metadata, rule: Rule) -> float:

@@ -235,6 +235,11 @@ class Rule:
         return self.metric == "ratio" or self.criterion == "equal_opportunity"
 
     @property
+    def is_relative(self) -> bool:
+        """Whether a gap is divided by one group's rate or mean."""
+        return self.metric == "ratio" or bool(self.metric_params.get("relative"))
+
+    @property
     def ceiling(self) -> float:
         return np.inf if self.needs.units else 1.0
 
@@ -280,7 +285,7 @@ class Rule:
             and self.response_method != "decision_function"
             and self.criterion != "risk_parity"
         )
-        is_share = of_probabilities or self.metric_params.get("relative") or not self.needs.units
+        is_share = of_probabilities or self.is_relative or not self.needs.units
         for budget in (each for each in budgets.values() if each != np.inf):
             check_number("max_unfairness", budget, strict=True)
             if budget > 1 and is_share and not callable(self.metric):
@@ -292,7 +297,11 @@ class Rule:
 
 
 def merged(*rules: Rule) -> Rule:
-    """Take each setting from the first rule that states it, together with those that go with it."""
+    """Take each setting from the first rule that states it, together with those that go with it.
+
+    So a cut-off replaces any other cut-off, a budget lapses with its metric, a threshold with the
+    scale of its scores, and the bins of y with their criterion.
+    """
     result = Rule()
     for rule in rules:
         offered = rule.stated | result.stated
@@ -300,8 +309,9 @@ def merged(*rules: Rule) -> Rule:
         measured = Rule(**{k: offered[k] for k in ("metric", "metric_params") if k in offered})
         if "metric" in rule.given and measured.metric_text != rule.metric_text:
             lost |= {"metric_params", "max_unfairness", "response_method"}
-            if rule.response_method != "auto":  # whose threshold is on another scale
-                lost |= set(CUT_OFF)
+        method = (result if "response_method" in lost | result.given else rule).response_method
+        if (method == "decision_function") != (rule.response_method == "decision_function"):
+            lost.add("threshold")
         if any(offered.get(k, getattr(rule, k)) != getattr(rule, k) for k in _OF_BINS):
             lost.add("bin_edges")
         kept = {name: value for name, value in rule.stated.items() if name not in lost}

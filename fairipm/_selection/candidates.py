@@ -21,6 +21,7 @@ from fairipm._measure.comparison import Comparison, compare_rows
 from fairipm._measure.rule import Rule
 from fairipm._measure.statistics import unfairness
 from fairipm._selection.folds import Data, Result
+from fairipm._train.margins import MOST_MARGIN
 from fairipm.metrics._resampling import bootstrap_draws, fair_draws, noise_floor
 
 _N_RESAMPLES = 200
@@ -43,14 +44,12 @@ class Evaluator:
         encoded = self.metadata.encoded(for_subset(rule.grouping, len(data.y)), len(data.y))
         names = [rule.metric_name] if callable(rule.metric) else encoded.names
         budgets = rule.budgets(names)
-        if not (is_limited := np.isfinite(budgets)).any():
-            raise ValueError("FairSearchCV needs a finite max_unfairness, for some attribute.")
-        # An attribute with no finite budget takes no part in the search.
+        # An attribute with no finite budget takes no part in the search, unless none has one.
+        is_limited = np.isfinite(budgets) | np.isinf(budgets).all()
         self.free_names = list(compress(names, ~is_limited))
         self.names, self.budgets = list(compress(names, is_limited)), budgets[is_limited]
         limited = [each for each in encoded.attributes if each.name not in self.free_names]
         self.encoded = encoded._replace(attributes=limited)
-        self.names = self.encoded.names
 
     def compare(
         self, rows: np.ndarray, y_pred: np.ndarray, encoded: EncodedGroups | None = None
@@ -88,7 +87,11 @@ class Evaluator:
 
     def standard_errors(self, rows: np.ndarray, y_pred: np.ndarray) -> np.ndarray:
         comparison = self.compare(rows, y_pred)
-        return bootstrap_draws(comparison, _N_RESAMPLES).std(axis=1)
+        return np.nan_to_num(np.nanstd(bootstrap_draws(comparison, _N_RESAMPLES // 2), axis=1))
+
+    def by_chance(self, rows: np.ndarray, y_pred: np.ndarray) -> np.ndarray:
+        """Return what a fair model shows on average."""
+        return fair_draws(self.compare(rows, y_pred), 16).mean(axis=1)
 
 
 class OwnEvaluator(Evaluator):
@@ -107,6 +110,8 @@ class OwnEvaluator(Evaluator):
     def standard_errors(self, rows: np.ndarray, y_pred: np.ndarray) -> np.ndarray:
         return np.zeros(1)
 
+    by_chance = standard_errors
+
 
 @dataclass(eq=False, kw_only=True)
 class Candidate:
@@ -120,6 +125,8 @@ class Candidate:
     training: np.ndarray  # of the refitted model, on its own rows
     bound: np.ndarray
     held_out: np.ndarray
+    errors: np.ndarray  # the standard errors of `validation`
+    margins: np.ndarray
     model: BaseEstimator | None = None
     warnings: list[str] = field(default_factory=list)
 
@@ -132,13 +139,14 @@ class Candidate:
 class Candidates:
     """Tables of unfairness have the shape (candidates, attributes)."""
 
-    def __init__(self, evaluator: Evaluator, validated: list[np.ndarray]) -> None:
+    def __init__(self, evaluator: Evaluator, validated: list[np.ndarray], margin: float) -> None:
         """`validated` holds each fold's validation rows, as positions among the evaluator's."""
         self.evaluator, self.budgets, self._validated = evaluator, evaluator.budgets, validated
         self._rows = np.concatenate(validated)
         # A row that is validated in several splits is still one observation.
         self._once = np.unique(self._rows, return_index=True)[1]
         self.all: list[Candidate] = []
+        self.margin = margin
 
     def add(self, value: Budget, results: Sequence[Result]) -> None:
         by_fold, unknown = [each.y_pred for each in results], np.full(len(self.budgets), np.nan)
@@ -156,16 +164,27 @@ class Candidates:
             training=unknown,
             bound=unknown,
             held_out=unknown,
+            errors=np.zeros(len(self.budgets)),
+            margins=np.zeros(len(self.budgets)),
             warnings=messages,
         )
         self.all.append(candidate)
+        if self.margin and (candidate.validation <= 1.5 * self.aims()).any():
+            with held_warnings():
+                candidate.errors = self.evaluator.standard_errors(*self.validated_once(candidate))
+                by_chance = self.evaluator.by_chance(*self.validated_once(candidate))
+            # No model can be asked to show less than a fair one does.
+            room = np.clip(self.budgets - by_chance, 0, MOST_MARGIN * self.budgets)
+            candidate.margins = np.minimum(self.margin * candidate.errors, room)
 
     def validated_once(self, candidate: Candidate) -> tuple[np.ndarray, np.ndarray]:
         """Return each validation row once, and the candidate's scores for those rows."""
         return self._rows[self._once], candidate.y_pred[self._once]
 
     def unfairness(self) -> np.ndarray:
-        return np.reshape([each.unfairness for each in self.all], (-1, len(self.budgets)))
+        """Return each candidate's with its margin, which is what must be within the budget."""
+        padded = [each.unfairness + each.margins for each in self.all]
+        return np.reshape(padded, (-1, len(self.budgets)))
 
     def expected_unfairness(self) -> np.ndarray:
         """Suppose that each refit adds as much as the refits so far did."""
@@ -195,13 +214,7 @@ class Candidates:
 
         Where they miss one, they must be within the noise floor, or within noise of the fairest.
         """
-        if np.isnan(unfairness).any(axis=1).all():
-            raise NobodySelected(
-                "No candidate selects anybody, so none has a ratio of selection rates. Give the "
-                "metric a threshold or a selection_rate that the scores can reach."
-            )
-        scores = np.array([each.scores.mean() for each in self.all])
-        is_usable = check_any_usable(scores, unfairness.max(axis=1))
+        is_usable = self.usable()
         n_met = np.where(is_usable, (unfairness <= self.budgets).sum(axis=1), -1)
         shortlist = np.flatnonzero(n_met == n_met.max())
         if n_met.max() < len(self.budgets):
@@ -212,7 +225,19 @@ class Candidates:
             is_beyond = unfairness[fairest] > self.aims()
             allowed = np.where(is_beyond, unfairness[fairest] + errors, self.aims())
             shortlist = shortlist[(unfairness[shortlist] <= allowed).all(axis=1)]
+            n_kept = np.array([(self.all[k].unfairness <= self.budgets).sum() for k in shortlist])
+            shortlist = shortlist[n_kept == n_kept.max()]  # the budget itself, without its margin
         return best_of([self.all[index] for index in shortlist])
+
+    def usable(self) -> np.ndarray:
+        """Flag the candidates that have a score and an unfairness. Raise if none has."""
+        unfairness = self.unfairness().max(axis=1)
+        if np.isnan(unfairness).all():
+            raise NobodySelected(
+                "No candidate selects anybody, so none has a ratio of selection rates. Give the "
+                "metric a threshold or a selection_rate that the scores can reach."
+            )
+        return check_any_usable(np.array([each.scores.mean() for each in self.all]), unfairness)
 
     def is_score_uninformative(self) -> bool:
         """Tell whether all scores tie, although the models are far from equally good."""

@@ -90,6 +90,20 @@ def _crossing(tried: np.ndarray, ratios: np.ndarray, below: int) -> float:
     return np.clip(guess, low**0.9 * high**0.1, low**0.1 * high**0.9)
 
 
+def next_strengths(tried: np.ndarray, is_within: np.ndarray, stacks: bool) -> list[float]:
+    """Close in on the largest strength whose score is within the tolerance. It starts from 0."""
+    low = tried[is_within].max(initial=0)
+    high = tried[tried > low].min(initial=np.inf)
+    most, n_next = (_MOST_IN_STACKS, len(_FIRST_STACK)) if stacks else (_MOST_ONE_AT_A_TIME, 1)
+    if len(tried) >= most or high < 1.2 * low or low >= _LARGEST:
+        return []
+    if not low and np.isinf(high):
+        return [each for each in (_FIRST_STACK if stacks else [0.0, 1.0]) if each not in tried]
+    reach = 4.0 ** (n_next + 1)
+    between = np.geomspace(low or high / reach, min(high, (low or high) * reach), n_next + 2)
+    return [float(f"{each:.3g}") for each in between[1:-1]]
+
+
 def next_budgets(tried: np.ndarray, unfairness: np.ndarray, aims: np.ndarray) -> list[np.ndarray]:
     """Start from the ordinary model, and tighten each budget by what validation added to it."""
     if not len(tried):
@@ -106,7 +120,7 @@ def next_budgets(tried: np.ndarray, unfairness: np.ndarray, aims: np.ndarray) ->
 def _next_budget(budgets: np.ndarray, seen: np.ndarray, ordinary: float, aim: float) -> float:
     target = _BUDGET_AIM * aim
     if not len(budgets):  # new rows nearly always add a little
-        return aim if ordinary <= aim else 0.85 * aim
+        return aim if ordinary <= aim else _BUDGET_AIM * aim
     is_within = seen <= aim
     if is_within[-1] and (seen[-1] >= _BUDGET_CONTENT * aim or budgets[-1] >= aim):
         return budgets[-1]

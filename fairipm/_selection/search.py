@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -27,13 +28,14 @@ from fairipm._selection.folds import (
     within,
 )
 from fairipm._selection.path import PreparedPath, fair_step
-from fairipm._selection.proposals import next_budgets, next_weights
+from fairipm._selection.proposals import next_budgets, next_strengths, next_weights
 from fairipm._train import Tick
-from fairipm._train.trees.budget import offset_is_unfair
+from fairipm._train.outcome import offset_is_unfair, too_few_rows
 
 # The first candidate to be certified must pass, or none can. It leaves this many times the
 # bound's expected slack below the budget.
 _SAFE = 2.25
+_MOST_TIGHTENING = 64
 
 
 class Search:
@@ -49,12 +51,14 @@ class Search:
         cv: Any,
         n_jobs: int | None,
         seed: int,
+        margin: float,
+        max_score_loss: float | None,
     ) -> None:
         """`fairness_weights=None` lets the search place its candidates."""
         self._data, self._evaluator, self.certifier = data, evaluator, certifier
         self._rows = np.arange(len(data.y)) if certifier is None else certifier.training_rows
         training = data if certifier is None else data.take(self._rows)
-        subset = SearchSubset(n_all_rows=len(data.y), is_fold=False)
+        subset = SearchSubset(len(data.y), evaluator.rule)
         with held_warnings() as self._path_warnings:
             self._path = PreparedPath(
                 estimator, training.X, training.y, training.metadata, subset, training.clusters
@@ -72,11 +76,15 @@ class Search:
             scoring=scoring,
             data=training,
             rule=evaluator.rule,
-            subset=subset._replace(is_fold=True),
+            subset=subset,
         )
         self._folds = Folds(task, splits, n_jobs)
         self._keeps_folds = fairness_weights is None and not self._path.stacks
-        self.candidates = Candidates(evaluator, [self._rows[test] for _, test in splits])
+        # A certificate has a slack of its own, and a tolerance on the score has no budget to keep.
+        margin = margin if certifier is None and max_score_loss is None else 0.0
+        self.candidates = Candidates(evaluator, [self._rows[test] for _, test in splits], margin)
+        self.max_score_loss = max_score_loss
+        self._strengths: list[float] = []
         self._slacks: list[np.ndarray] = []
 
     def run(self, tick: Tick) -> Candidate:
@@ -85,14 +93,42 @@ class Search:
         if self.certifier is not None:
             self._explore(self._propose_to_certify, tick)
             return self._certify(self.certifier)
-        while True:  # a refit can show a candidate to be over the budget after all
-            self._explore(
-                lambda: self._propose(candidates.expected_unfairness(), candidates.aims()), tick
-            )
-            chosen = candidates.choose(candidates.unfairness())
+        while True:  # a refit can show a candidate to be less fair after all
+            if self.max_score_loss is None:
+                self._explore(self._propose_within_budget, tick)
+                chosen = candidates.choose(candidates.unfairness())
+            else:
+                self._explore(self._propose_within_score, tick)
+                within_score = compress(candidates.all, candidates.usable() & self._keeps_score())
+                chosen = min(within_score, key=lambda each: (each.unfairness.max(), each.loss))
             if chosen.model is not None:
                 return chosen
             self._refit(chosen)
+
+    @property
+    def lowest_score(self) -> float:
+        """The least that the tolerance allows. The ordinary model is always tried first."""
+        return float(self.candidates.all[0].scores.mean() - (self.max_score_loss or 0))
+
+    def _keeps_score(self) -> np.ndarray:
+        return np.array([c.scores.mean() >= self.lowest_score for c in self.candidates.all], bool)
+
+    def _propose_within_score(self) -> list[Budget]:
+        """A strength is a λ, or the factor less 1 by which a budget divides the ordinary gap."""
+        tried, strengths = self.candidates.all, self._strengths
+        if self.given_weights is not None:
+            return [] if tried else [0.0, *(each for each in self.given_weights if each)]
+        new = next_strengths(np.array(strengths), self._keeps_score(), self._path.stacks)
+        if self.parameter == "fairness_weight":
+            strengths += new
+            return [*new]
+        if not tried:
+            strengths.append(0.0)
+            return [np.inf]
+        ordinary = float(np.nan_to_num(tried[0].validation.max(), nan=1.0))
+        new = [each for each in new if each <= _MOST_TIGHTENING and ordinary > 0]
+        strengths += new
+        return [float(f"{ordinary / (1 + each):.3g}") for each in new]
 
     def _explore(self, next_values: Callable[[], list[Budget]], tick: Tick) -> None:
         while values := next_values():
@@ -105,6 +141,9 @@ class Search:
                 tick(share / len(self._folds.splits))
             for value, results in zip(values, zip(*by_fold, strict=True), strict=True):
                 self.candidates.add(value, results)
+
+    def _propose_within_budget(self) -> list[Budget]:
+        return self._propose(self.candidates.expected_unfairness(), self.candidates.aims())
 
     def _propose(self, unfairness: np.ndarray, aims: np.ndarray) -> list[Budget]:
         tried, names = [each.value for each in self.candidates.all], self._evaluator.names
@@ -196,7 +235,8 @@ def record(search: Search, chosen: Candidate, parameter: str) -> dict[str, Any]:
     is_certified = bool((chosen.bound <= budgets).all())
     warn(*chosen.warnings)
     if candidates.is_score_uninformative():
-        warn(f"{UNINFORMATIVE_SCORE} The choice was made by validation loss.")
+        how = "validation loss" if search.max_score_loss is None else "unfairness alone"
+        warn(f"{UNINFORMATIVE_SCORE} The choice was made by {how}.")
     if certifier is None:
         _warn_of_budgets(search, chosen, floors[:-1])
     elif not is_certified:
@@ -217,6 +257,7 @@ def record(search: Search, chosen: Candidate, parameter: str) -> dict[str, Any]:
         "certificate_": certificate,
         "_coverage": certificate or coverage_of(evaluator.encoded, evaluator.weights),
         "_rule": {k: v for k, v in deepcopy(evaluator.rule.stated).items() if k != "labels"},
+        "_lowest_score": None if search.max_score_loss is None else search.lowest_score,
         "_fit_mark": fit_mark(chosen.model),
         "unfairness_bound_": float(chosen.bound.max()),
     }
@@ -254,27 +295,32 @@ def _cv_results(
         **(by_attribute if len(names) > 1 else {}),
         "validation_unfairness": np.array([each.validation.max() for each in rows]),
         "training_unfairness": np.array([each.training.max() for each in rows]),
+        "margin": np.array([each.margins[(each.unfairness / budgets).argmax()] for each in rows]),
         "unfairness_bound": np.array([each.bound.max() for each in rows]),
         "mean_test_score": scores.mean(axis=1),
         "std_test_score": scores.std(axis=1),
         **{f"split{index}_test_score": each for index, each in enumerate(scores.T)},
         "mean_test_loss": np.array([each.loss for each in rows]),
-        "outcome": [_outcome(each, chosen, budgets, search.certifier is not None) for each in rows],
+        "outcome": [_outcome(search, each, chosen) for each in rows],
     }
 
 
-def _outcome(each: Candidate, chosen: Candidate, budgets: np.ndarray, certifying: bool) -> str:
+def _outcome(search: Search, each: Candidate, chosen: Candidate) -> str:
+    budgets, by_score = search.candidates.budgets, search.max_score_loss is not None
     is_tied = len(tied_for_best([chosen, each])) == 2
     is_better = best_of([chosen, each]) is each
     reasons = {
         "chosen": each is chosen,
         "selects nobody": np.isnan(each.unfairness).any(),
         "has no score": np.isnan(each.scores).any(),
+        "loses too much score": by_score and each.scores.mean() < search.lowest_score,
+        "less fair": by_score,
         "bound over the budget": (each.bound > budgets).any(),
         "within the budget, but a better model was certified too": (each.bound <= budgets).all(),
         "over the budget in validation": (each.validation > budgets).any(),
         "over the budget when refitted": (each.training > budgets).any(),
-        "not reached by certification": certifying and is_better,
+        "too near the budget to hold on new rows": (each.unfairness + each.margins > budgets).any(),
+        "not reached by certification": search.certifier is not None and is_better,
         "same score within noise, but a higher loss": is_tied and each.loss >= chosen.loss,
         "within noise of the chosen model": is_tied,
         "lower score": True,
@@ -308,8 +354,8 @@ def _warn_of_budgets(search: Search, chosen: Candidate, floors: np.ndarray) -> N
         if budget < floor:
             sentences.append(
                 f"max_unfairness={budget:.3g}{of} is below the noise floor, {floor:.3g}, which "
-                "even a perfectly fair model exceeds one time in twenty on this data. Raise the "
-                "budget, merge small groups or use more rows."
+                "even a perfectly fair model exceeds one time in twenty on this data. "
+                + _too_few(search, chosen, index, floor / 2, floor / budget)
             )
         elif sentences and of_offset is not None and of_offset[index] > budget:
             sentences.append(offset_is_unfair(of_offset[index]))
@@ -318,5 +364,27 @@ def _warn_of_budgets(search: Search, chosen: Candidate, floors: np.ndarray) -> N
             sentences.append(
                 f"{known}Try a larger budget, a more flexible model, or more features."
             )
+        if not (is_missed[index] or budget < floor):
+            sentences += _doubts(search, chosen, index, f"max_unfairness={budget:.3g}{of}")
         if sentences:
             warn(" ".join(sentences))
+
+
+def _doubts(search: Search, chosen: Candidate, index: int, what: str) -> list[str]:
+    """Say why a budget that was met may not hold on new rows."""
+    candidates, error = search.candidates, chosen.errors[index]
+    budget, margin = candidates.budgets[index], candidates.margin * error
+    if chosen.unfairness[index] + margin / 2 <= budget and margin <= budget:
+        return []
+    why = "No candidate left room for the noise of these rows."
+    if chosen.margins[index] < margin:
+        why = _too_few(search, chosen, index, error, margin / budget)
+    return [f"{what} was met, but may not hold on new rows. {why}"]
+
+
+def _too_few(search: Search, chosen: Candidate, index: int, error: float, shortage: float) -> str:
+    with held_warnings():
+        rows = search.candidates.validated_once(chosen)
+        terms = search.candidates.evaluator.compare(*rows).terms[index]
+    sizes = np.where(terms.compared, terms.effective_size, np.inf)
+    return too_few_rows(terms, np.unravel_index(sizes.argmin(), sizes.shape), error, shortage)

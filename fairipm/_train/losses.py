@@ -104,6 +104,10 @@ class Loss(ABC):
         """Apply the inverse link: the result has the shape (rows,), or (rows, classes)."""
         return raw[0]
 
+    def means(self, raw: np.ndarray) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+        """Return the predictions, shaped like `raw`, and what turns slopes in them into its own."""
+        return raw, lambda slopes: slopes
+
     def check_target(self, target: np.ndarray) -> None:  # noqa: B027
         """Raise if the target lies outside the loss's range."""
 
@@ -228,6 +232,10 @@ class Deviance(Loss):
     def predict(self, raw: np.ndarray) -> np.ndarray:
         return np.exp(np.clip(raw[0], -700, 700))  # positive and finite however far X strays
 
+    def means(self, raw: np.ndarray) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+        means = _exp(raw, np)
+        return means, lambda slopes: slopes * means
+
     def check_target(self, target: np.ndarray) -> None:
         name = f"The {self.lightgbm_objective} loss"
         if self.power == 2:
@@ -317,6 +325,10 @@ class CrossEntropy(Loss):
         if self.n_classes == 2:
             return scores * (1 - scores) * slopes
         return scores * (slopes - (scores * slopes).sum(axis=0))
+
+    def means(self, raw: np.ndarray) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+        proba = NUMPY.sigmoid(raw) if self.n_classes == 2 else special.softmax(raw, axis=0)
+        return proba, lambda slopes: self.pull_back(proba, slopes)
 
     def predict(self, raw: np.ndarray) -> np.ndarray:
         if self.n_classes == 2:

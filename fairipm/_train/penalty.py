@@ -112,6 +112,10 @@ class Cells:
         table = table.reshape(-1, n_bins)[:-1]
         return table * self._per_row if self._memberships[0].shares is None else table
 
+    def means(self, values: np.ndarray) -> np.ndarray:
+        """Return each cell's mean, in a table of one column."""
+        return self.histograms(np.zeros(len(values), np.int32), 1, values)
+
     def add_slopes(self, witness: np.ndarray, codes: np.ndarray, slopes: np.ndarray) -> None:
         """Add to each row its share of each cell times that cell's witness at the row's bin."""
         table = np.zeros((self.size + 1, witness.shape[1]), slopes.dtype)

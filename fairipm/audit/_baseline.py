@@ -44,6 +44,7 @@ class Baseline:
         decisions: Any,
         evidence: Evidence,
         own_rule: Rule | None = None,
+        threshold: float | None = None,
     ) -> None:
         """`own_rule` has the baseline's own cut-off, if that is not the model's."""
         self._model, self._known, self.has_own_cut_off = model, evidence.known, own_rule is not None
@@ -51,6 +52,7 @@ class Baseline:
             self._after = model.selected()
         with held_warnings() as self.warnings:
             self._read(scores, decisions, evidence, own_rule or model.rule)
+            self.outputs.threshold = threshold
             self._before = self.outputs.selected()
         self.lacks_range = _has_range(model.rule) and not _has_range(self.outputs.rule)
         self._accuracies = self._shared_accuracies()

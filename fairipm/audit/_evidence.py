@@ -3,6 +3,7 @@
 import calendar
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import permutations
 from typing import Any
@@ -11,13 +12,16 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from fairipm._core.warnings import held_warnings
 from fairipm._data.checks import as_array, check_length, count_rows, quoted, reject_rows
 from fairipm._data.groups import as_table
 from fairipm._data.labels import label_text, read_labels
 from fairipm._data.problem import Metadata, drop_weightless
 from fairipm._measure.binding import with_all_classes
+from fairipm._measure.cdfs import NobodySelected
 from fairipm._measure.comparison import compare
 from fairipm._measure.rule import Needs, Rule
+from fairipm._measure.statistics import unfairness
 from fairipm.metrics._reports import compare_for_table
 
 _MOST_PERIODS = 400
@@ -59,8 +63,16 @@ class Evidence:
 class Outputs:
     """One model's outputs, as the comparisons that the page makes of them."""
 
-    def __init__(self, scores: Any, decisions: Any, evidence: Evidence, rule: Rule) -> None:
-        """`decisions` are a classifier's own, if the rule gives its scores no cut-off."""
+    def __init__(
+        self,
+        scores: Any,
+        decisions: Any,
+        evidence: Evidence,
+        rule: Rule,
+        threshold: float | None = None,
+    ) -> None:
+        """A classifier gives `decisions` if the rule has no cut-off, or a rate's `threshold`."""
+        self.threshold = threshold
         y_true, metadata, known = evidence.y_true, evidence.metadata, evidence.known
         scores, self.rule = with_all_classes(y_true, scores, rule)
         if len(rule.classes or []) == 2 < len(self.rule.classes or []):
@@ -91,9 +103,21 @@ class Outputs:
         selects_people = comparison.quantity != "Loss" and len(comparison.column_names) == 1
         if not (comparison.has_decision and selects_people):
             return None
-        if rule.selection_rate is not None:
+        if self.threshold is not None:
+            rule = rule.but(selection_rate=None, threshold=self.threshold)
+        elif rule.selection_rate is not None:
             rule = rule.but(selection_rate=sum(rule.rate_range) / 2)
         return replace(comparison, rule=rule).cuts().selects(comparison.values[:, 0])
+
+    def as_served(self) -> tuple[float, float] | None:
+        """Return the share that the model's own threshold selects, and the lowest ratio there."""
+        if self.threshold is None or (selected := self.selected()) is None:
+            return None
+        rule = self.rule.but(selection_rate=None, threshold=self.threshold)
+        lowest = np.nan
+        with held_warnings(), suppress(NobodySelected):
+            lowest = 1 - unfairness(replace(self.scores, rule=rule)).max()
+        return float(np.average(selected, weights=self.scores.weights)), lowest
 
 
 def read_periods(period: Any) -> tuple[np.ndarray, list[Any]]:

@@ -321,10 +321,14 @@ def frontier(search: SearchRecord) -> str:
     )
     bounds = values if drawn.bounds is None else drawn.bounds
     x = Axis.over(f"Validation {name}", [0, budget, *values, *bounds])
-    chart = Chart(x, Axis.over("Validation score", scores))
+    lowest = [] if drawn.lowest_score is None else [drawn.lowest_score]
+    chart = Chart(x, Axis.over("Validation score", [*scores, *lowest]))
     if drawn.noise_floor is not None:
         chart.shade(0, drawn.noise_floor)
-    chart.upright(budget, _DASHED)
+    if lowest:
+        chart.level(lowest[0], _DASHED)
+    else:
+        chart.upright(budget, _DASHED)
     for score, value, bound in zip(scores, values, bounds, strict=True):
         chart.line([value, bound], [score, score], Style("#666", "2 2"))
     chart.line(values, scores, _POINTS)

@@ -18,7 +18,14 @@ from fairipm._core.docs import takes
 from fairipm._core.warnings import held_warnings, warn
 from fairipm._data.checks import as_mapping, to_pandas
 from fairipm._data.problem import Metadata
-from fairipm._measure.binding import absent_groups, bind, fitted_coverage, metadata_for, respond
+from fairipm._measure.binding import (
+    absent_groups,
+    bind,
+    fitted_coverage,
+    metadata_for,
+    respond,
+    served_threshold,
+)
 from fairipm._measure.comparison import compare
 from fairipm._measure.rule import CUT_OFF, OF_DECISION, SHARED, MetricLike, Rule, merged
 from fairipm.audit._baseline import Baseline
@@ -274,7 +281,8 @@ class AuditReport:
             columns = {"contributions": as_frame(contributions), "period": period}
             evidence = Evidence(y, metadata, X=X, **columns)
             X, metadata, seed = evidence.columns["X"], evidence.metadata, resampling.seed
-            model = Outputs(*_predictions(estimator, X, metadata, rule), evidence, rule)
+            predictions = _predictions(estimator, X, metadata, rule)
+            model = Outputs(*predictions, evidence, rule, served_threshold(estimator, rule))
             if contributions is None:
                 parts = contributions_of(estimator, X, metadata, model.scores, seed)
             else:
@@ -391,7 +399,9 @@ def _predict_baseline(
     asked = rule.but(response_method=next(name for name in methods if hasattr(baseline, name)))
     X = _columns_for(baseline, evidence.columns["X"])
     predictions = _predictions(baseline, X, evidence.metadata, asked)
-    return Baseline(model, *predictions, evidence, rule if has_own else None)
+    return Baseline(
+        model, *predictions, evidence, rule if has_own else None, served_threshold(baseline, rule)
+    )
 
 
 def _columns_for(baseline: BaseEstimator, X: Any) -> Any:

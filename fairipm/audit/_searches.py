@@ -50,10 +50,13 @@ class SearchRecord:
             self.frontier = read_frontier(search)
             self.budget = as_mapping((rule or search.refit).max_unfairness)
             self.score_name = self.frontier.score_name
-            is_over = (
-                np.take(self.frontier.unfairness, self.best_index) > self.frontier.max_unfairness
+            chosen = np.take(self.frontier.unfairness, self.best_index)
+            self.meets_budget = self.was_certified or not chosen > (
+                self.frontier.max_unfairness or np.inf
             )
-            self.meets_budget = self.was_certified or not is_over
+            if self.frontier.lowest_score is not None:
+                self.chose_by = "tolerance"
+                self.tolerance = fitted_parameters(search)["max_score_loss"]
         read = self._of_fair_search if isinstance(search, FairSearchCV) else self._of_grid
         self.alternatives = pd.DataFrame(read(search))
 
@@ -65,6 +68,8 @@ class SearchRecord:
         for key in results:
             if key.startswith("unfairness_") and key != "unfairness_bound":
                 columns[f"unfairness: {key.removeprefix('unfairness_')}"] = results[key]
+        if results["margin"].any():
+            columns["margin"] = np.where(results["margin"] > 0, results["margin"], np.nan)
         if self.tried_to_certify:
             columns["upper bound"] = results["unfairness_bound"]
         return columns | {"outcome": results["outcome"]}

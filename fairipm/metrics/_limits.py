@@ -1,20 +1,14 @@
-"""One attribute's unfairness with the interval from which a budget's verdict is read.
+"""Intervals for an attribute's unfairness, from which a budget's verdict is read, and its change.
 
 An upper limit needs no allowance for the number of pairs and cut-offs, since it holds whenever that
 of the truly worst one does. A lower limit does need it, since any of them can be unlucky.
 
-Confidence intervals and p-values for the worst pair's distance.
+A distance is a norm of the gap between two CDFs, so it is off by at most the norm of the gap's
+sampling error, also at zero. Each pair's error is divided by its own noise, so that a small cell
+does not widen the margin of two large ones.
 
-Each distance is a norm of the gap between two CDFs, so by the triangle inequality it is off by at
-most the norm of the gap's sampling error. Unlike a percentile interval, that also holds at zero.
-Every pair's error is divided by its own noise before the largest is taken, so that a small cell
-does not widen the margin of a pair of large ones.
-
-The change in unfairness from one model to another, with an interval from the same rows.
-
-A largest gap is not smooth in the CDFs, so its bootstrap depends on where the truth is: near zero,
-noise only adds. The interval therefore covers the bootstrap both at the observed CDFs and at the
-fairest that the rows allow.
+The bootstrap of a largest gap depends on where the truth is: near zero, noise only adds. So the
+interval of a change covers it both at the observed CDFs and at the fairest that the rows allow.
 """
 
 from collections.abc import Iterator, Sequence

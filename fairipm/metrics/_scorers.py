@@ -20,7 +20,7 @@ from fairipm._measure.binding import (
     compare_model,
     metadata_for,
     respond,
-    varies_the_rule,
+    varied_settings,
 )
 from fairipm._measure.comparison import compare
 from fairipm._measure.rule import METRICS, OF_DECISION, SHARED, MetricLike, Rule, merged
@@ -72,8 +72,8 @@ class FairnessScorer(Scorer):
         control_features: Columns | None = None,
         sample_weight: ArrayLike | None = None,
     ) -> float:
-        stated, inherits = self.rule, not varies_the_rule(candidate_parameters())
-        rule = bind(estimator, stated, inherits=inherits)
+        stated = self.rule
+        rule = bind(estimator, stated, withheld=varied_settings(candidate_parameters()))
         given = Metadata(sensitive_features, control_features, sample_weight)
         metadata = metadata_for(estimator, X, given, rule, stated)
         metadata, (X, y_true) = drop_weightless(metadata, X=X, y_true=y_true)
@@ -165,6 +165,10 @@ def make_fairness_scorer(
     make_fairness_scorer('wasserstein', criterion='equalized_odds')
     """
     # Checked now, because a search would turn a later error into NaN.
+    if isinstance(metric, FairnessScorer):
+        raise TypeError(
+            f"{metric!r} is a scorer already. Use it as it is, or pass a metric's name."
+        )
     metric = Rule.of_metric(metric).metric
     for name in metric_params:
         if isinstance(metric, str):

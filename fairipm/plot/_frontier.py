@@ -17,7 +17,7 @@ from fairipm._core import Columns, MatrixLike
 from fairipm._core.state import fitted_parameters
 from fairipm._data.checks import as_mapping
 from fairipm._data.problem import Metadata
-from fairipm._measure.binding import bind, metadata_for, respond, varies_the_rule
+from fairipm._measure.binding import bind, metadata_for, respond, varied_settings
 from fairipm._measure.rule import Rule
 from fairipm._search import FairSearchCV
 from fairipm._selection.candidates import Evaluator
@@ -48,6 +48,8 @@ class FrontierDisplay:
         The upper confidence bounds of a search that certifies, with NaN where there is none.
     ordinary_index : int or None
         Where the candidates are budgets, the position of the model that has none.
+    lowest_score : float or None
+        The least that a search with `max_score_loss` allowed.
 
     Attributes
     ----------
@@ -65,6 +67,7 @@ class FrontierDisplay:
     unfairness_name: str = "unfairness"
     bounds: Sequence[float] | None = None
     ordinary_index: int | None = None
+    lowest_score: float | None = None
 
     @classmethod
     def from_estimator(
@@ -123,6 +126,9 @@ class FrontierDisplay:
         if self.max_unfairness is not None:
             label = f"Budget, {self.max_unfairness:g}"
             ax.axvline(self.max_unfairness, color="tab:red", linestyle="--", label=label)
+        if self.lowest_score is not None:
+            label = f"Lowest score allowed, {self.lowest_score:.4g}"
+            ax.axhline(self.lowest_score, color="tab:red", linestyle="--", label=label)
         if self.ordinary_index is not None:
             ax.plot(*points[self.ordinary_index], "s", color="0.2", ms=8, label="Ordinary model")
         if best is not None:
@@ -137,8 +143,8 @@ class FrontierDisplay:
 
 
 def _noise_floor(search: Any, stated: Rule, X: Any, y: Any, given: Metadata, groups: Any) -> float:
-    model, inherits = search.best_estimator_, not varies_the_rule(search.best_params_)
-    rule = bind(model, stated, inherits=inherits).but(max_unfairness=1)
+    model, withheld = search.best_estimator_, varied_settings(search.best_params_)
+    rule = bind(model, stated, withheld=withheld).but(max_unfairness=1)
     data = Data.checked(X, y, metadata_for(model, X, given, rule, stated), groups)
     evaluator, y_pred = Evaluator(rule, data, set()), respond(model, data.X, rule, data.metadata)
     splitter = check_cv(search.cv, data.y, classifier=is_classifier(search))
@@ -194,7 +200,8 @@ def _read_fair_search(search: Any) -> FrontierDisplay:
         unfairness=values,
         fairness_weights=results.get("fairness_weight"),
         ordinary_index=0 if "max_unfairness" in results else None,
-        max_unfairness=budget,
+        max_unfairness=None if budget == np.inf else budget,
+        lowest_score=vars(search)["_lowest_score"],
         noise_floor=None if np.isnan(floor) else floor,
         best_index=search.best_index_,
         score_name=score_name(scoring, search.best_estimator_),

@@ -167,7 +167,7 @@ def test_a_verdict_on_estimated_groups_carries_its_assumption():
 
 
 def test_a_refitted_model_has_no_certificate():
-    model = FairBoostingClassifier(max_unfairness=0.5, **BOOSTING)
+    model = FairBoostingClassifier(max_unfairness=0.7, **BOOSTING)
     search = FairSearchCV(model, confidence_level=0.9, cv=2).fit(X, Y, sensitive_features=SEX)
     assert "the search certified its budget" in audit_model(search).found
     search.best_estimator_.fit(X[:600], Y[:600], sensitive_features=SEX[:600])

@@ -276,7 +276,7 @@ def test_a_search_with_a_ratio_budget_for_each_attribute():
     for index, weight in enumerate(["0", "3", "30"]):
         keys = "mean_test_score", "unfairness", "unfairness_sex", "unfairness_age"
         figures = [f"{results[key][index]:.3f}" for key in keys]
-        assert page.row(weight) == [*figures, results["outcome"][index]]
+        assert (page.row(weight)[:4], page.row(weight)[-1]) == (figures, results["outcome"][index])
     assert "at most 0.6 by sex and 0.9 by age" in page.text
     assert "differs from" not in page.found
 

@@ -122,7 +122,7 @@ def test_every_container_of_X_gives_the_same_model(entry, tmp_path):
 @everywhere
 def test_every_form_of_groups_gives_the_same_result(entry):
     forms = [
-        *(NAMES, NAMES.tolist(), NAMES[:, None], GROUP == 1, GROUP * 7.0 - 1),
+        *(NAMES, NAMES.tolist(), NAMES[:, None], GROUP == 1, GROUP * 7.0 - 2),
         (GROUP * 127).astype(np.int8),
         *(pd.Series(NAMES, dtype=dtype) for dtype in (object, "string", "string[pyarrow]")),
         pd.Series(GROUP, dtype="Int8"),

@@ -191,7 +191,7 @@ def test_an_offset_on_the_wrong_scale_is_refused(trees):
         ("label", -X["scale"], r"runs against y, so negate it.*classes_\[1\]"),
         ("label", 600 + 40 * X["scale"], "must be the log-odds"),
         ("poisson", factor, "its logarithm fits y better"),
-        ("label", factor, "its logarithm fits y better"),
+        ("label", np.exp(3 * X["scale"]), "its logarithm fits y better"),
         ("poisson", np.arange(4000) % 11, "An exposure is a sample_weight"),
         ("poisson", 2 + np.arange(4000) % 9, "An exposure is a sample_weight"),
         ("poisson", 100 * X["scale"], "must be the logarithm of a factor"),

@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import TransformedTargetRegressor
+from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
 
 import fairipm
@@ -50,7 +52,7 @@ def gap(scores, rows=True):
 
 def budgeted(budget=0.3, **cut_off):
     rule = make_fairness_scorer("ratio", **cut_off)
-    return FairBoostingClassifier(max_unfairness=budget, metric=rule, **BOOSTING)
+    return FairBoostingClassifier(max_unfairness=budget, metric=rule, **BOOSTING | {"max_iter": 60})
 
 
 def value(page):
@@ -200,3 +202,47 @@ def test_help_describes_every_parameter():
     for public in *kinds, *functions, report.from_predictions, report.from_estimator:
         for name in inspect.signature(public).parameters:
             assert f"\n{name} : " in inspect.getdoc(public), (public, name)
+
+
+def test_a_threshold_lapses_with_the_scale_of_its_scores():
+    model = budgeted(threshold=0.0, response_method="decision_function").fit(X, Y, **BY)
+    scorer = make_fairness_scorer("ratio", response_method="predict_proba")
+    with pytest.raises(ValueError, match="needs a cut-off"):
+        scorer(model, X, Y, **BY)
+
+
+def test_a_calibrator_does_not_inherit_a_threshold_on_the_scores_that_it_replaces():
+    model = budgeted(threshold=0.3).fit(X, Y, **BY)
+    calibrated = CalibratedClassifierCV(FrozenEstimator(model)).fit(X, Y)
+    assert -ratio_scorer(calibrated, X, Y, **BY) == ratio(calibrated.predict(X))
+
+
+def test_a_grid_over_the_criterion_keeps_the_cut_off(routing):
+    model, everyone = budgeted(threshold=0.3, favorable="low"), np.arange(len(Y))
+    options = {"scoring": ratio_scorer, "cv": [(everyone, everyone)]}
+    search = GridSearchCV(model, {"criterion": ["statistical_parity"]}, **options).fit(X, Y, **BY)
+    assert -search.best_score_ == ratio(search.predict_proba(X)[:, 1] < 0.3)
+
+
+def test_the_scorer_that_trained_a_model_still_needs_its_controls():
+    rule = make_fairness_scorer(grouping=Grouping("separate"))
+    model = FairBoostingClassifier(max_unfairness=0.3, metric=rule, **BOOSTING)
+    with pytest.raises(ValueError, match="within control_features"):
+        rule(model.fit(X, Y, control_features=AGE, **BY), X, Y, **BY)
+
+
+def test_a_wrapped_budget_on_decisions_is_judged_on_the_wrappers():
+    rule = make_fairness_scorer(response_method="predict")
+    model = FairBoostingClassifier(max_unfairness=0.3, metric=rule, **BOOSTING).fit(X, Y, **BY)
+    wrapped = FixedThresholdClassifier(FrozenEstimator(model), threshold=0.55).fit(X, Y)
+    assert -kolmogorov_scorer(wrapped, X, Y, **BY) == pytest.approx(gap(wrapped.predict(X)))
+
+
+def test_a_search_takes_an_own_metric_over_separate_attributes():
+    def spread(y_true, y_pred, *, sensitive_features):
+        return float(np.ptp(pd.Series(y_pred).groupby(sensitive_features["sex"].to_numpy()).mean()))
+
+    model = FairBoostingClassifier(grouping=Grouping("separate"), **BOOSTING)
+    search = FairSearchCV(model, max_unfairness=0.9, metric=spread, cv=2)
+    groups = pd.DataFrame({"sex": SEX, "age": AGE})
+    assert search.fit(X, Y, sensitive_features=groups).best_params_ == {"fairness_weight": 0}

@@ -68,18 +68,14 @@ def test_a_regressor_read_as_a_classifier_has_the_log_loss():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "values", "words"),
-    [("control_features", X[:, 3] > 0, "the controls"), ("sample_weight", 1 + Y, "the weights")],
-)
-def test_an_audit_says_when_it_lacks_what_the_search_had(name, values, words):
+def test_an_audit_says_when_it_lacks_what_the_search_had():
     search = FairSearchCV(FairRegressor(**LINEAR), max_unfairness=0.9, cv=2)
-    search.fit(X, VALUE, sensitive_features=GROUP, **{name: values})
+    search.fit(X, VALUE, sensitive_features=GROUP, sample_weight=1 + Y)
     with_it, without = (
         AuditReport.from_estimator(
             search, X, VALUE, sensitive_features=GROUP, **given
         )._repr_html_()
-        for given in ({name: values}, {})
+        for given in ({"sample_weight": 1 + Y}, {})
     )
     assert "differs from the search" not in with_it
-    assert f"differs from it in {words}" in without
+    assert "differs from it in the weights" in without

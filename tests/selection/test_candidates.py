@@ -55,7 +55,8 @@ def test_tied_scores_do_not_hide_a_gap(model):
 def test_a_refit_that_breaks_the_budget_gives_way_to_the_next(monkeypatch):
     def unlucky(path, values, fit=Path.fit):
         """Ignore the penalty when given all the rows at λ = 5."""
-        return fit(path, [0 if v == 5 and not path._subset.is_fold else v for v in values])
+        is_refit = len(path._problem.target) == 2000
+        return fit(path, [0 if v == 5 and is_refit else v for v in values])
 
     monkeypatch.setattr(Path, "fit", unlucky)
     X, y, _, group = toy(2000)
@@ -148,7 +149,8 @@ def test_placing_stops_when_it_is_not_needed_or_does_not_help(stacks):
 )
 def test_the_default_search_uses_its_budget(model):
     X, y, _, group = toy(6000)
-    search = FairSearchCV(model, max_unfairness=0.15, cv=3).fit(X, y, sensitive_features=group)
+    search = FairSearchCV(model, max_unfairness=0.15, margin=0, cv=3)
+    search.fit(X, y, sensitive_features=group)
     assert 0.135 <= search.best_unfairness_ <= 0.15
     assert (np.diff(search.cv_results_["fairness_weight"]) > 0).all()
     X, _, _, group = toy(100_000, seed=1)
@@ -177,7 +179,7 @@ def two_attributes(n, seed):
 def test_a_budget_for_each_attribute(either_routing):
     X, y, people = two_attributes(6000, 0)
     model = FairRegressor(grouping=Grouping("separate"), **LINEAR)
-    search = FairSearchCV(model, max_unfairness={"age": 0.1, "sex": 0.5}, cv=3)
+    search = FairSearchCV(model, max_unfairness={"age": 0.1, "sex": 0.5}, margin=0, cv=3)
     results = pd.DataFrame(search.fit(X, y, sensitive_features=people).cv_results_)
     chosen = results.iloc[search.best_index_]
     assert 0.09 <= chosen["unfairness_age"] <= 0.1

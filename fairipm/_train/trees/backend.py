@@ -115,6 +115,9 @@ class Grower:
         outputs[0] += start
         return outputs[0]
 
+    def gains(self) -> np.ndarray:
+        return self._booster.feature_importance("gain")
+
     def count_trees(self) -> int:
         """A round that finds no split adds none."""
         return self._booster.num_trees()

@@ -1,8 +1,9 @@
 """What all the models trained on one problem share. Each part is made when first needed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -66,6 +67,7 @@ class TreeContext:
         self._params["num_class"] = loss.n_outputs
         self._params["max_delta_step"] = 0.0 if loss.link == "identity" else _LONGEST_STEP
         self.small_levels = columns_of_small_levels(problem.X, schema)
+        self.hidden: list[int] = []  # the columns that no tree may split on
         self._tables: dict[bool, Table] = {}
         self._datasets: dict[bool, Dataset] = {}
         self._expected: dict[int, np.ndarray | None] = {}
@@ -75,6 +77,8 @@ class TreeContext:
         table = self._table(sees_groups)
         params = self._params | self._constraints.as_params(table.sources)
         params["num_threads"] = self._n_threads
+        if self.hidden:
+            params["feature_contri"] = [float(k not in self.hidden) for k in table.sources]
         if sees_groups not in self._datasets:
             self._datasets[sees_groups] = backend.make_dataset(table.X, table.categorical, params)
         return backend.Grower(self._datasets[sees_groups], params)
@@ -93,43 +97,64 @@ class TreeContext:
             self._expected[attribute] = smoother.memberships(attribute)
         return self._expected.get(attribute)
 
-    def in_user_units(self, raw: np.ndarray) -> np.ndarray:
-        """Return what the finished model's raw output would be, given that of training."""
-        raw = self.center + self.scale * raw.astype(float)
-        return raw + self._final_shift(lambda: raw)
-
     def to_booster(
-        self, text: str, trees: list[str], raw: np.ndarray, sees_groups: bool
+        self,
+        text: str,
+        trees: list[str],
+        raw: np.ndarray,
+        sees_groups: bool,
+        factors: np.ndarray | float,
+        shifts: np.ndarray | float,
     ) -> "Booster":
         """Return a plain model in the user's units, given the trees and their training output."""
-        encodings = self._table(sees_groups).encodings
-        columns = export.ModelColumns(names=self._names, schema=self._schema, encodings=encodings)
-
-        def build(shift: float) -> "Booster":
-            model = export.standalone(
-                text,
-                trees,
-                columns,
-                objective=self.objective.loss.lightgbm_objective,
-                scale=self.scale,
-                intercepts=self.center + self.scale * self._constant + shift,
-            )
-            return backend.from_text(model)
+        build = partial(self._standalone, text, trees, sees_groups, self.scale * factors)
+        intercepts = self.center + self.scale * (self._constant + shifts)
 
         def output() -> np.ndarray:
-            if not encodings:
+            if not self.small_levels:
                 return self.center + self.scale * raw.astype(float)
-            return self.output_of(build(0.0))
+            return self.output_of(build(intercepts))
 
-        return build(self._final_shift(output))
+        problem = self.problem
+        shift = self.objective.loss.final_shift(output, problem.target, problem.weights)
+        return build(intercepts + shift)
+
+    def output_of_trees(self, text: str, trees: list[str]) -> np.ndarray:
+        booster = self._standalone(text, trees, True, 1.0, 0 * self._constant)
+        return backend.raw_output(booster, self.problem.X, self._n_threads).astype(np.float32)
+
+    def _standalone(
+        self,
+        text: str,
+        trees: list[str],
+        sees_groups: bool,
+        scales: np.ndarray | float,
+        intercepts: np.ndarray,
+    ) -> "Booster":
+        encodings = self._table(sees_groups).encodings
+        columns = export.ModelColumns(names=self._names, schema=self._schema, encodings=encodings)
+        objective = self.objective.loss.lightgbm_objective
+        model = export.standalone(
+            text, trees, columns, objective=objective, scales=scales, intercepts=intercepts
+        )
+        return backend.from_text(model)
+
+    def without_best_predictor_of(self, members: np.ndarray) -> "TreeContext | None":
+        """Return a context in which the trees may not split on that column, if there is one."""
+        grower = self.grower(sees_groups=True)
+        gradient = np.broadcast_to(members.mean() - members, self.start.shape).astype(np.float32)
+        grower.grow(gradient, np.ones_like(gradient))
+        if not (gains := grower.gains()).any():
+            return None
+        other = copy(self)
+        other.hidden = [*self.hidden, self._table(sees_groups=True).sources[gains.argmax()]]
+        other._datasets = {}
+        return other
 
     def output_of(self, booster: "Booster") -> np.ndarray:
         """Predict the training rows, whose small levels training saw only through other rows."""
         own = backend.raw_output(booster, self.problem.X, self._n_threads)
         return own if self.problem.offset is None else own + self.problem.offset
-
-    def _final_shift(self, output: Callable[[], np.ndarray]) -> float:
-        return self.objective.loss.final_shift(output, self.problem.target, self.problem.weights)
 
     def _table(self, sees_groups: bool) -> Table:
         if sees_groups not in self._tables:

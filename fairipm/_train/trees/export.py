@@ -46,10 +46,10 @@ def standalone(
     columns: ModelColumns,
     *,
     objective: str,
-    scale: float,
+    scales: np.ndarray | float,
     intercepts: np.ndarray,
 ) -> str:
-    """Return a model whose raw output is `scale * trees + intercepts`, with the objective's link.
+    """Return a model whose raw output is `scales @ trees + intercepts`, with the objective's link.
 
     `text` is any model that was grown on these columns, and lends its header and parameters.
     """
@@ -57,7 +57,9 @@ def standalone(
     trees = trees or [_LEAF] * len(intercepts)
     parts = [_header(re.split("\nTree=|\nend of trees\n", text, maxsplit=1)[0], columns, objective)]
     complete = set(columns.schema.complete)
-    for index, lines in enumerate(trees):
+    for index, (lines, scale) in enumerate(
+        zip(trees, np.broadcast_to(scales, len(trees)).tolist(), strict=True)
+    ):
         tree = _parsed(lines)
         _rescale(tree, scale, float(intercepts[index]) if index < len(intercepts) else 0.0)
         if tree["num_leaves"] != "1":
@@ -68,7 +70,9 @@ def standalone(
     # Whoever serves the model should not inherit the threads that trained it.
     parameters = re.sub(r"(?m)^\[num_threads: .*", "[num_threads: 0]", parameters)
     if columns.encodings:  # these speak of the columns that the trees saw
-        parameters = re.sub(r"(?m)^\[(\w+_constraints|categorical_feature): .*\n", "", parameters)
+        parameters = re.sub(
+            r"(?m)^\[(\w+_constraints|categorical_feature|feature_contri): .*\n", "", parameters
+        )
     categories = [labels for labels in columns.schema.categories if labels is not None]
     return "\n".join(
         [*parts, "end of trees", f"{parameters}pandas_categorical:{json.dumps(categories)}\n"]

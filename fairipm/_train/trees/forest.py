@@ -1,8 +1,10 @@
 """Boost on `loss + λ D²`: each round gives LightGBM the gradient of all rows."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,8 @@ from fairipm._train.kernels import KERNELS
 from fairipm._train.penalty import Penalty
 from fairipm._train.trees import backend, export
 from fairipm._train.trees.context import TreeContext
+
+_MOST_PARTS = 50  # runs of rounds that get a weight each. More would cost memory, and memorise.
 
 
 class Point(NamedTuple):
@@ -79,14 +83,16 @@ class Stage:
     losses: list[float]
     penalties: list[float]
 
-    def cut_to(self, n_rounds: int, n_trees: int, raw: np.ndarray) -> "Stage":
-        """Return an earlier stage, given its output."""
-        return Stage(
-            trees=self.trees[:n_trees],
-            raw=raw,
-            losses=self.losses[:n_rounds],
-            penalties=self.penalties[:n_rounds],
-        )
+    # For each run of rounds: the number of trees at its end, and what it added to the output.
+    parts: list[tuple[int, np.ndarray]] = field(default_factory=list)
+    factors: np.ndarray | float = 1.0  # on each tree
+    shifts: np.ndarray | float = 0.0  # of each output
+
+    def reweighted(self, steps: np.ndarray, shifts: np.ndarray, raw: np.ndarray) -> "Stage":
+        """Multiply each part's trees by 1 plus its step, of shape (outputs, parts)."""
+        n_rounds = np.diff([0, *(n_trees for n_trees, _ in self.parts)]) // len(raw)
+        factors = 1 + np.repeat(steps.T, n_rounds, axis=0).ravel()
+        return replace(self, raw=raw, factors=factors if factors.size else 1.0, shifts=shifts)
 
 
 class Forest:
@@ -99,12 +105,15 @@ class Forest:
         sees_groups: bool,
         penalty: Penalty | None = None,
         start: Stage | None = None,
+        keeps_parts: bool = False,
     ) -> None:
         self._context, self._sees_groups = context, sees_groups
         self._start = start or Stage(trees=[], raw=context.start, losses=[], penalties=[])
         self._gradient = Gradient(context.objective, context.target, context.weights, penalty)
         self.point = self._gradient.at(self._start.raw)
         self._losses, self._penalties = list(self._start.losses), list(self._start.penalties)
+        self._parts, self._last_raw = list(self._start.parts), self._start.raw
+        self._part_size = keeps_parts * math.ceil(context.n_rounds / _MOST_PARTS)
 
     @cached_property
     def _grower(self) -> backend.Grower:
@@ -125,6 +134,18 @@ class Forest:
         self.point = self._gradient.at(self._grower.output(self._start.raw))
         self._losses.append(self.point.loss)
         self._penalties.append(self.point.penalty)
+        if self._part_size and self.size % self._part_size == 0:
+            self._parts, self._last_raw = self._parts_so_far(), self.point.raw
+
+    def ordinary(self, n_rounds: int) -> Stage:
+        while self.size < n_rounds:
+            self.grow(self.point.loss_gradient)
+        return self.stage()
+
+    def _parts_so_far(self) -> list[tuple[int, np.ndarray]]:
+        if not self._part_size or self.point.raw is self._last_raw:
+            return self._parts
+        return [*self._parts, (self.count_trees(), self.point.raw - self._last_raw)]
 
     def stage(self) -> Stage:
         grown = export.trees_of(self._grower.text())
@@ -133,13 +154,26 @@ class Forest:
             raw=self.point.raw,
             losses=list(self._losses),
             penalties=list(self._penalties),
+            parts=self._parts_so_far(),
         )
+
+    def as_served(self, stage: Stage) -> Stage:
+        """Replace the outputs that training saw by those of the finished trees."""
+        context, header = self._context, self._grower.header()
+        starts = [0, *(n_trees for n_trees, _ in stage.parts)]
+        parts = [
+            (stop, context.output_of_trees(header, stage.trees[start:stop]))
+            for start, stop in pairwise(starts)
+        ]
+        return replace(stage, parts=parts, raw=context.start + sum(part for _, part in parts))
 
     def fitted(self, stage: Stage) -> dict[str, Any]:
         """Return the fitted attributes of this forest at one of its stages."""
         context, header = self._context, self._grower.header()
         return {
-            "booster_": context.to_booster(header, stage.trees, stage.raw, self._sees_groups),
+            "booster_": context.to_booster(
+                header, stage.trees, stage.raw, self._sees_groups, stage.factors, stage.shifts
+            ),
             "loss_curve_": list(stage.losses),
             "penalty_curve_": list(stage.penalties),
             "n_iter_": len(stage.losses),

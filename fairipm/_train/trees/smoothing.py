@@ -1,16 +1,9 @@
-"""Estimate each row's groups from what the model sees, so that trees cannot memorise a group.
+"""Keep the trees from memorising a small group, or the few rows of a level such as a postcode.
 
-Given the true groups, trees reach parity on the training rows by singling out the members of a
-small one, and new rows gain nothing. A score depends on `X` alone, so in the gradient a row's
-membership can be replaced by its expectation given `X` and the stratum. No row's estimate comes
+A score depends on `X` alone, so in the gradient a row's membership can be replaced by its
+expectation given `X` and the stratum. Likewise a level is described by its shrunken mean residual
+and share of each group, and a split on those is a split on a set of levels. No row's estimate comes
 from a model that saw that row.
-
-Give the trees a few numbers in place of a column of many small levels, such as a postcode.
-
-Trees would memorise the outcomes and the groups of each level's few rows. So a level is described
-by its shrunken mean residual and its shrunken share of each group, and a row's own description
-comes from other rows. A split on such a number is a split on a set of levels, so the finished trees
-need only the raw column.
 """
 
 from collections.abc import Iterator, Sequence

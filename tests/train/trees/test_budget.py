@@ -1,4 +1,4 @@
-"""One fit meets its budget on the training rows, and nearly so on new ones."""
+"""One fit meets its budget on the training rows and, with its margin, on new ones."""
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from fairipm import (
     Grouping,
     fairness_path,
 )
+from fairipm.datasets import make_hiring
 from fairipm.metrics import make_fairness_scorer
 from fairipm.plot import FrontierDisplay
 from tests.helpers import toy
@@ -126,7 +127,14 @@ def test_a_budget_is_met_and_used(name):
 
     kind = FairBoostingRegressor if keys["y"] in ("number", "count") else FairBoostingClassifier
     data, metadata = arguments(TRAIN)
-    model = kind(max_unfairness=budget, metric=metric, **QUICK, **params).fit(*data, **metadata)
+    model = kind(max_unfairness=budget, metric=metric, margin=0, **QUICK, **params)
+    model.fit(*data, **metadata)
+    predicted = (
+        model.predict(data[0]) if kind is FairBoostingRegressor else model.predict_proba(data[0])
+    )
+    observed = data[1] if kind is FairBoostingRegressor else data[1][:, None] == model.classes_
+    means = (np.average(each, 0, metadata["sample_weight"]) for each in (predicted, observed))
+    np.testing.assert_allclose(*means, rtol=0.01)
     assert model.training_unfairness_ == pytest.approx(-metric(model, *data, **metadata), abs=1e-5)
     assert keys["least"] * budget <= model.training_unfairness_ <= budget
     assert set(model.binding_["direction"]) == {"raised", "lowered"}
@@ -148,11 +156,11 @@ def auc(model):
 def test_a_model_within_its_budget_is_the_ordinary_one():
     ordinary = fit(fairness_weight=0)
     gap = -rule()(ordinary, TRAIN["X"], sensitive_features=TRAIN["sex"])
-    model = fit(max_unfairness=gap + 0.001)
+    model = fit(max_unfairness=gap + 0.001, margin=0)
     np.testing.assert_array_equal(model.predict_proba(NEW["X"]), ordinary.predict_proba(NEW["X"]))
     assert model.binding_.empty
     assert not hasattr(
-        model.set_params(max_unfairness=None).fit(
+        model.set_params(max_unfairness=None, margin="auto").fit(
             TRAIN["X"], TRAIN["label"], sensitive_features=TRAIN["sex"]
         ),
         "binding_",
@@ -166,18 +174,18 @@ def test_an_attribute_within_its_budget_is_left_alone():
 
 
 def test_a_small_group_spoils_neither_the_model_nor_the_other_budget():
-    with pytest.warns(
-        FairnessWarning, match="do not meet the budget of 0.05 for 'small'"
-    ) as caught:
+    with pytest.warns(FairnessWarning, match="0.05 for 'small'.*group True has 146,") as caught:
         model = fit("both", max_unfairness=0.05, grouping=SEPARATE)
     assert len(caught) == 1
     assert -rule()(model, TRAIN["X"], sensitive_features=TRAIN["sex"]) <= 0.05
-    assert auc(model) > auc(fit(max_unfairness=0.05)) - 0.02
+    # Its gap is real, and closing that means giving up a feature.
+    assert -rule()(model, NEW["X"], sensitive_features=NEW["both"]["small"]) < 0.12
+    assert auc(model) > auc(fit(max_unfairness=0.05)) - 0.04
 
 
 def test_a_narrow_rule_costs_less_than_the_penalty_and_binds_only_in_its_range():
     metric = rule("ratio", selection_rate=(0.1, 0.2))
-    model = fit(max_unfairness=0.2, metric=metric)
+    model = fit(max_unfairness=0.2, metric=metric, margin=0)
     assert model.binding_[["rate_low", "rate_high"]].stack().between(0.09, 0.21).all()
     rows = TRAIN["X"], TRAIN["label"]
     path = fairness_path(
@@ -209,6 +217,8 @@ def test_an_offset_that_no_feature_can_cancel_is_named():
         ({"max_unfairness": None, "metric": "ratio"}, "would be ignored"),
         ({"max_unfairness": {"age": 0.1}}, "needs a budget for each"),
         ({"max_unfairness": 0}, "above 0"),
+        ({"margin": -1}, "margin must be"),
+        ({"max_unfairness": None, "margin": 1}, "margin says how far"),
         ({"metric": rule(sensitive_columns=0)}, "pass the groups to fit"),
         ({"metric": rule(criterion="risk_parity", loss="zero_one")}, "another loss"),
     ],
@@ -246,7 +256,7 @@ def test_a_search_tightens_the_budget_until_it_holds_on_new_rows(level):
     assert 2 <= len(results["params"]) <= (6 if level else 4)
     assert search.best_params_["fairboostingclassifier__max_unfairness"] <= 0.2
     assert search.certified_ == bool(level)
-    assert -metric(search, NEW["X"], sensitive_features=NEW["sex"]) < (0.2 if level else 0.23)
+    assert -metric(search, NEW["X"], sensitive_features=NEW["sex"]) < 0.2
     legend = FrontierDisplay.from_estimator(search).ax_.get_legend()
     assert {"Ordinary model", "Budget, 0.2", "Chosen"} <= {text.get_text() for text in legend.texts}
 
@@ -276,3 +286,61 @@ def test_percents_are_not_taken_for_fractions(params, message):
     X, _, y, group = toy()
     with pytest.raises(ValueError, match=message):
         FairBoostingClassifier(**params).fit(X, y, sensitive_features=group)
+
+
+def test_a_group_of_60_rows_leaves_the_large_groups_within_their_budget():
+    rng = np.random.default_rng(0)
+    group = rng.permutation(np.repeat(["a", "b", "c"], [2470, 2470, 60]))
+    X = rng.normal(size=(5000, 4)) + (group[:, None] == np.array(["b", "c", "", ""]))
+    y = X.sum(axis=1) + rng.logistic(size=5000) > 1
+    model = FairBoostingClassifier(max_unfairness=0.05, margin=0, **QUICK)
+    with pytest.warns(FairnessWarning, match=r"group 'c' has 60,.*would need about 5\d0"):
+        scores = model.fit(X, y, sensitive_features=group).predict_proba(X)[:, 1]
+    assert stats.ks_2samp(scores[group == "a"], scores[group == "b"]).statistic <= 0.05
+    assert roc_auc_score(y, scores) > 0.82
+
+
+def test_a_column_that_ties_a_groups_rows_is_left_out():
+    X, y, group = make_hiring(5000, random_state=0)
+    model = FairBoostingClassifier(max_unfairness=0.1, **QUICK)
+    assert model.fit(X, y > 0.5, sensitive_features=group).training_unfairness_ <= 0.1
+    X, y, group = make_hiring(20_000, random_state=1)
+    scores = model.predict_proba(X)[:, 1]
+    assert stats.ks_2samp(scores[group == 0], scores[group == 1]).statistic <= 0.1
+    assert roc_auc_score(y > 0.5, scores) > 0.73  # no fair model can pass 0.75
+
+
+@pytest.mark.filterwarnings("ignore:.*the scores have collapsed")
+def test_a_budget_that_only_a_useless_model_meets_is_said_to_be_so():
+    X = TRAIN["sex"][:, None]
+    with pytest.warns(FairnessWarning, match="No model of these features.*worth having") as caught:
+        FairBoostingClassifier(max_unfairness=0.1, **QUICK).fit(
+            X, TRAIN["label"], sensitive_features=TRAIN["sex"]
+        )
+    assert "aise the budget" not in " ".join(str(each.message) for each in caught)
+
+
+def test_the_served_trees_meet_the_budget_on_a_column_of_small_levels():
+    rng = np.random.default_rng(0)
+    place = rng.integers(400, size=6000)
+    group = rng.random(6000) < rng.beta(1, 1, 400)[place]
+    X = pd.DataFrame({"x": rng.normal(size=6000) + group, "place": pd.Categorical(place)})
+    y = X["x"] + group + rng.logistic(size=6000) > 1
+    model = FairBoostingClassifier(max_unfairness=0.05, margin=0, **QUICK)
+    scores = model.fit(X, y, sensitive_features=group).booster_.predict(model.booster_input(X))
+    gap = stats.ks_2samp(scores[group], scores[~group]).statistic
+    assert model.training_unfairness_ == pytest.approx(gap)
+    assert gap <= 0.05
+
+
+def test_scores_do_not_bunch_at_the_cut_off_and_the_ratio_has_no_cliff_beside_it():
+    model = fit(max_unfairness=0.2, metric=rule("ratio", selection_rate=0.3))
+    ordinary, rows = fit(fairness_weight=0), {"sensitive_features": NEW["sex"]}
+
+    def width(model):
+        logits = model.decision_function(NEW["X"])
+        return np.ptp(np.quantile(logits, [0.67, 0.73])) / logits.std()
+
+    assert width(model) > 0.6 * width(ordinary)
+    for rate in 0.25, 0.35:
+        assert -rule("ratio", selection_rate=rate)(model, NEW["X"], **rows) < 0.25

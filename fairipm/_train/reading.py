@@ -1,0 +1,172 @@
+"""What a rule sees of a model's raw output on the training rows, and how that answers a change."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from fairipm._core import Budget
+from fairipm._core.warnings import held_warnings
+from fairipm._data.problem import Problem
+from fairipm._data.strata import positive_class
+from fairipm._measure.cdfs import NobodySelected
+from fairipm._measure.comparison import compare_rows
+from fairipm._measure.rule import METRICS, Rule
+from fairipm._measure.statistics import unfairness
+from fairipm._train.losses import REGRESSION_LOSSES, Loss, regression_loss
+
+Back = Callable[[np.ndarray], np.ndarray]  # turns slopes in a result into slopes in its argument
+
+
+class Reading(NamedTuple):
+    values: np.ndarray  # (columns, rows), on the scale of the raw output unless means are compared
+    back: Back
+    threshold: float | None
+
+
+class Reader:
+    """`raw` is always in the units of training, in which the user's is `center + scale * raw`."""
+
+    def __init__(
+        self, problem: Problem, loss: Loss, rule: Rule, center: float, scale: float
+    ) -> None:
+        self.problem, self.loss, self.rule = problem, loss, rule
+        self._center, self._scale, self._labels = center, scale, rule.classes
+        self.target = loss.rescaled(problem.target, center, scale)
+        weights = np.ones(len(self.target)) if problem.weights is None else problem.weights
+        self.shares = weights / weights.sum()
+        self._method = rule.response_method
+        if self._labels is None or (rule.needs.labels and self._method == "auto"):
+            self._method = "predict"
+        self._is_decision = self._labels is not None and self._method == "predict"
+        self._check()
+        self.compares_means = rule.metric == "mean" and not self._is_decision
+        self._threshold = rule.threshold if rule.metric == "ratio" else None
+        self.has_threshold = self._is_decision or self._threshold is not None
+        self._positive = 1
+        if self._labels is not None and (rule.is_relative or rule.pos_label is not None):
+            self._positive = positive_class(self._labels, rule.pos_label)
+        self.columns = list(range(1 if rule.criterion == "risk_parity" else loss.n_outputs))
+        if len(self.columns) > 1 and rule.needs.direction:
+            self.columns = [self._positive]
+
+    def _check(self) -> None:
+        rule, n_classes = self.rule, len(self._labels or [])
+        if not rule.kind("A budget on the estimator").can_train:
+            trainable = [name for name, metric in METRICS.items() if metric.can_train]
+            raise ValueError(
+                f"A budget on the estimator takes the metrics {trainable}; got "
+                f"{rule.metric!r}. For another, give FairSearchCV the budget and the "
+                "metric, and leave the estimator's max_unfairness at None."
+            )
+        if not self.problem.terms:
+            raise ValueError(
+                "max_unfairness needs sensitive_features: the groups to compare. Pass them to fit; "
+                "on a pipeline, turn metadata routing on, or prefix the step's name."
+            )
+        by_loss = rule.criterion == "risk_parity"
+        refused = {
+            "sensitive_columns or control_columns: pass the groups to fit": bool(rule.columns),
+            "the decisions among over two classes: give the metric probabilities": (
+                self._is_decision and n_classes > 2
+            ),
+            "the logits of over two classes: give the metric probabilities": (
+                self._method == "decision_function" and n_classes > 2
+            ),
+            "risk parity of decisions or logits: give the metric probabilities": (
+                by_loss and n_classes > 0 and self._method in ("predict", "decision_function")
+            ),
+            "another target_type or, under risk parity, another loss than the model's own": (
+                (rule.target_type == "classification") != self.loss.bounded
+                or (by_loss and not _is_own_loss(rule, self.loss))
+            ),
+        }
+        for what, is_used in refused.items():
+            if is_used:
+                raise ValueError(f"A budget on the estimator cannot train on {what}.")
+
+    def budgets(self, budget: Budget) -> np.ndarray:
+        """Return each attribute's."""
+        rule, span = self.rule, np.ptp(self.problem.target)
+        names = [terms.attribute.name for terms in self.problem.terms]
+        budgets = rule.but(max_unfairness=budget).budgets(names)
+        is_gap_in_y = not (rule.is_relative or rule.criterion == "risk_parity")
+        if self.compares_means and is_gap_in_y and (budgets[np.isfinite(budgets)] > span).any():
+            raise ValueError(
+                f"max_unfairness={budget!r} limits nothing, because y spans only {span:.3g}. The "
+                "budget is in the units of the y that this estimator gets, after any transform."
+            )
+        return budgets
+
+    def read(self, raw: np.ndarray) -> Reading:
+        """Under the ratio metric, a high value is the favourable one."""
+        raw = self._center + self._scale * raw.astype(float)
+        if self.rule.criterion == "risk_parity":
+            values, back, threshold = self._of_losses(raw)
+        elif self._labels is None:
+            values, back, threshold = self._of_numbers(raw)
+        else:
+            values, back, threshold = self._of_classes(raw)
+        sign = -1 if self.rule.metric == "ratio" and self.rule.favorable == "low" else 1
+        threshold = None if threshold is None else sign * threshold
+        return Reading(sign * values, lambda slopes: sign * self._scale * back(slopes), threshold)
+
+    def _of_numbers(self, raw: np.ndarray) -> Reading:
+        if self.compares_means:
+            return Reading(*self.loss.means(raw), None)
+        threshold = self._threshold
+        if self.loss.link == "log" and threshold is not None:
+            threshold = np.log(max(threshold, 1e-300))
+        return Reading(raw, lambda slopes: slopes, threshold)
+
+    def _of_classes(self, raw: np.ndarray) -> Reading:
+        threshold = 0.0 if self._is_decision else self._threshold
+        of_logits = self._is_decision or self._method == "decision_function"
+        if threshold is not None and not of_logits:
+            threshold = special.logit(np.clip(threshold, 1e-15, 1 - 1e-15))
+        sign = -1 if len(raw) == 1 and self._positive == 0 else 1
+        if len(raw) == 1 and (of_logits or not self.compares_means):
+            return Reading(sign * raw, lambda slopes: sign * slopes, threshold)
+        proba, back = self.loss.means(sign * raw)
+        if self.compares_means:
+            return Reading(proba, lambda slopes: sign * back(slopes), None)
+        proba = np.clip(proba, 1e-15, 1 - 1e-15)
+        variance = proba * (1 - proba)
+        return Reading(special.logit(proba), lambda slopes: back(slopes / variance), threshold)
+
+    def _of_losses(self, raw: np.ndarray) -> Reading:
+        _, losses, first, _ = self.loss.expand(raw, self.problem.target)
+        if self.compares_means:
+            return Reading(losses[None], lambda slopes: slopes * first, None)
+        # Most losses are near 0, and their roots are spread more evenly.
+        roots = np.sqrt(np.maximum(losses, 1e-12 * losses.mean()))
+        threshold = None if self._threshold is None else np.sqrt(max(self._threshold, 0))
+        return Reading(roots[None], lambda slopes: slopes * first / (2 * roots), threshold)
+
+    def unfairness(self, raw: np.ndarray) -> np.ndarray:
+        """Return each attribute's exact value, or NaN if nobody is selected."""
+        problem, raw = self.problem, self._center + self._scale * raw.astype(float)
+        raw += self.loss.final_shift(lambda: raw, problem.target, problem.weights)
+        assert problem.encoded is not None
+        y_true, y_pred = problem.target, self.loss.predict(raw)
+        if self._labels is not None:
+            labels = np.array(self._labels)
+            y_true = labels[problem.target]
+            if self._is_decision:
+                y_pred = labels[(raw[0] > 0).astype(int)]
+            elif self._method == "decision_function":
+                y_pred = np.column_stack([-raw[0], raw[0]])
+        with held_warnings():
+            try:
+                rows = y_true, y_pred, problem.encoded, problem.weights
+                return unfairness(compare_rows(*rows, self.rule))
+            except NobodySelected:
+                return np.full(len(problem.terms), np.nan)
+
+
+def _is_own_loss(rule: Rule, loss: Loss) -> bool:
+    if loss.bounded:
+        return rule.loss in ("auto", "log_loss")
+    name = "squared_error" if rule.loss == "auto" else rule.loss
+    return name in REGRESSION_LOSSES and regression_loss(name, rule.power) == loss
