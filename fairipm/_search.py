@@ -33,7 +33,8 @@ from fairipm._selection.candidates import Evaluator, OwnEvaluator
 from fairipm._selection.certificate import Certifier
 from fairipm._selection.folds import Data, Scoring, for_counted_rows, runs_forward, score
 from fairipm._selection.path import fair_step, parameter_name, resolve_fairness_weights
-from fairipm._selection.search import Search, record
+from fairipm._selection.results import record
+from fairipm._selection.search import Search
 from fairipm._train import progress_bar
 from fairipm._train.margins import standard_errors
 from fairipm.metrics._scorers import FairnessScorer

@@ -81,6 +81,16 @@ def _misses(
         yield (
             f"The budget of {budget:g} for {name!r} may not hold on new rows. {_too_few(noisiest)}"
         )
+    elif any(map(_lacks_margin, limits)):
+        yield (
+            f"The budget of {budget:g} for {name!r} is met, but may not hold on new rows: no model "
+            "of these features was found that also leaves the margin."
+        )
+
+
+def _lacks_margin(limit: Limit) -> bool:
+    margin = 1 - limit.gaps.allowed / limit.room
+    return bool(((limit.excess > 0.75 * margin) & (margin > 0.05) & (limit.resolution == 1)).any())
 
 
 _OUT_OF_REACH = (

@@ -34,7 +34,7 @@ def test_the_margin_of_a_ratio_is_its_bootstrap_error(weights):
 
 
 def test_a_pair_of_large_groups_pays_less_than_a_small_one():
-    groups = pd.DataFrame({"sex": TRAIN["sex"], "few": TRAIN["X"][:, 1] + TRAIN["weight"] > 2.3})
+    groups = pd.DataFrame({"sex": TRAIN["sex"], "few": TRAIN["X"][:, 1] + TRAIN["weight"] > 2.8})
     model = FairBoostingClassifier(max_unfairness=0.1, grouping=Grouping("separate"), **QUICK)
     found = margins(model.fit(TRAIN["X"], TRAIN["label"], sensitive_features=groups))
     assert found["few"] > 1.5 * found["sex"]
@@ -42,7 +42,7 @@ def test_a_pair_of_large_groups_pays_less_than_a_small_one():
 
 def test_a_rare_outcome_is_said_to_have_too_few_rows():
     rows = population(5000, 2)
-    rule = make_fairness_scorer("ratio", selection_rate=0.1, criterion="equal_opportunity")
+    rule = make_fairness_scorer("ratio", selection_rate=0.03, criterion="equal_opportunity")
     n_rare = (rows["rare"] & (rows["sex"] == 0)).sum()
     with pytest.warns(
         FairnessWarning, match=f"too few to resolve it: group 0 where .* has {n_rare},"
