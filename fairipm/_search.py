@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from fairipm._core import Auto, Budget, Columns, MatrixLike, Seed
 from fairipm._core.docs import documented
 from fairipm._core.estimator import FairEstimator, swept_parameter
-from fairipm._core.sklearn import declined, fit_mark, last_step, transformed
+from fairipm._core.sklearn import declined, fit_mark, innermost, last_step, transformed
 from fairipm._core.state import (
     VersionedEstimator,
     fitted_parameters,
@@ -225,10 +225,11 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         budget, fair = Rule.of(max_unfairness=self.max_unfairness), fair_step(estimator)
         if self.max_score_loss is not None:
             check_number("max_score_loss", self.max_score_loss)
-            if self.max_unfairness is not None or self.confidence_level is not None:
+            if (self.max_unfairness, self.confidence_level, self.margin) != (None, None, "auto"):
                 raise ValueError(
                     "max_score_loss finds the fairest model that is accurate enough, so there is "
-                    "no budget to meet or certify. Leave out max_unfairness and confidence_level."
+                    "no budget to meet or certify. Leave out the search's max_unfairness, margin "
+                    "and confidence_level."
                 )
             budget = Rule.of(max_unfairness=np.inf)
         rule = bind(estimator, budget, Rule.of_metric(self.metric), classes=classes)
@@ -339,6 +340,11 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
     def classes_(self) -> np.ndarray:
         """The chosen classifier's labels."""
         return self._best().classes_
+
+    @property
+    def threshold_(self) -> float:
+        """The chosen classifier's cut-off on the probability of the positive class."""
+        return innermost(self._best()).threshold_
 
     @property
     def n_features_in_(self) -> int:

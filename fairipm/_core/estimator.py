@@ -278,14 +278,16 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
     def _warn_if_collapsed(self, features: Features, target: np.ndarray) -> None:
         if self.group_labels_ is None or not self.fairness_weight or not self._has_left_the_start():
             return
+        if hasattr(self, "_binding") and not self._binding["group"]:  # the ordinary model
+            return
         rows = np.linspace(0, len(target) - 1, min(len(target), 1000)).astype(int)
         spread = self._loss().relative_spread(self._output(features.take(rows)), target[rows])
         if spread < _COLLAPSED:
             name = swept_parameter(self)
             warn(
                 f"With {name}={getattr(self, name)!r} the scores have collapsed: their spread is "
-                f"{spread:.1%} of the target's, so the model is nearly constant, and fair only "
-                "because it is useless; a threshold may still separate the groups. Ask for less. "
+                f"{spread:.1%} of the target's, so the model is nearly constant, and useless; "
+                "a threshold may still separate the groups. Ask for less. "
                 "If an ordinary model's spread is as small, the features do not predict the target."
             )
 

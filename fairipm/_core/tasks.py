@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from fairipm._core import Label, MatrixLike
 from fairipm._core.estimator import FairEstimator
 from fairipm._core.state import fitted_parameters
+from fairipm._core.warnings import warn
 from fairipm._data.checks import as_classes, check_count, check_values, quoted
 from fairipm._data.features import Features
 from fairipm._data.labels import absent_from, positions_among
@@ -111,7 +112,14 @@ class Classifying(ClassifierMixin, FairEstimator):
             return
         raw = self._output(Features(problem.X, problem.offset))
         scores = self._loss().predict(raw)[:, self._cut_class]
-        cut = cut_at(scores, problem.weights, sum(rule.rate_range) / 2, rule.favorable)[0]
+        rate = sum(rule.rate_range) / 2
+        cut, reached = cut_at(scores, problem.weights, rate, rule.favorable)
+        if reached > rule.rate_range[1] + 0.05:
+            warn(
+                f"Many rows share a score, so no cut-off selects {rate:.0%}. The rule is "
+                "measured, and predict decides, at the nearest one that selects as many, which "
+                f"is {reached:.1%}."
+            )
         # Halfway between two scores, so that rounding in another runtime moves no tied rows.
         below, above = scores[scores <= cut].max(initial=0), scores[scores > cut].min(initial=1)
         self.threshold_ = float(max((below + above) / 2, np.nextafter(below, 2)))

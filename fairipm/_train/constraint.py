@@ -48,10 +48,22 @@ class Limit:
         if threshold is None and not self._reader.compares_means:
             self._center = np.quantile(values[:: len(values) // 4096 + 1], 1 - own.levels.mean())
         self._shift = self.excess * self.room - self._pairs @ self._smoothed(values)[0]
-        # A comparison that is mostly noise may cost little, so that it cannot spoil the others.
-        self.resolution = self.room / np.maximum(2 * gaps.error, self.room)
-        unit = values.std() + 1e-100 if self._reader.compares_means else 1
-        self.highest = _HIGHEST_PRICE * worth / unit * self.resolution**4
+        # Each pair's budget over two standard errors, up to 1.
+        self.resolution = (self.room / np.maximum(2 * gaps.error, self.room)).min(1, keepdims=True)
+        self.highest = _HIGHEST_PRICE * worth * self._shares_of_price()
+        if self._reader.compares_means:
+            self.highest /= values.std() + 1e-100
+
+    def _shares_of_price(self) -> np.ndarray:
+        """Gaps that are mostly noise may cost little, so that they cannot spoil the others."""
+        gap, error = self.gaps.gap.clip(0), self.gaps.error
+        clarity = np.maximum(self.resolution, gap / np.maximum(3 * error, gap + 1e-100))
+        clarity = np.maximum(clarity, self.comparisons.least_clarity)
+        # Nor may many comparisons cost more than a few. The clear ones have a purse of their own.
+        is_active, is_clear = (self.excess > 0) | (self.multipliers > 0), self.resolution > 0.75
+        n_clear, n_others = (is_active & is_clear).sum() / 8, (is_active & ~is_clear).any(1).sum()
+        counts = np.where(is_clear, n_clear, n_others**1.2)
+        return clarity**4 / np.maximum(counts, 1)
 
     def violation(self, values: np.ndarray) -> tuple[np.ndarray, Back]:
         table, back = self._smoothed(values)
@@ -79,6 +91,12 @@ class Limit:
         distances = wide.comparisons.selected[:, None] - self.comparisons.selected
         np.add.at(self.multipliers.T, np.abs(distances).argmin(axis=1), wide.multipliers.T)
         self.has_pulled = self.multipliers > 0
+
+    def members_of_most_raised(self) -> np.ndarray:
+        """Return each row's chance of being in the group that is pulled up the hardest."""
+        own = self.comparisons
+        cell = own.behind[self.multipliers.sum(axis=1).argmax()]
+        return own.cells.terms.chance_of(own.cells.group[cell])
 
     def _smoothed(self, values: np.ndarray) -> tuple[np.ndarray, Back]:
         if not self._reader.compares_means:
@@ -137,7 +155,7 @@ class Constraint:
     def __init__(
         self, reader: Reader, budgets: np.ndarray, margin: float, is_wide: bool = False
     ) -> None:
-        self.reader, self.budgets, self._worth = reader, budgets, 0.0
+        self.reader, self.budgets, self.worth = reader, budgets, 0.0
         self.limits = [
             Limit(
                 reader, index, column, Comparisons(reader, terms, budgets[index], margin, is_wide)
@@ -152,9 +170,9 @@ class Constraint:
         reader, (values, _, threshold) = self.reader, self.reader.read(raw)
         second = reader.loss.derivatives(raw, reader.target)[1] / reader.loss.multiple
         worth = (second * (raw - raw.mean(axis=1, keepdims=True)) ** 2).sum(axis=0)
-        self._worth = max(self._worth, dot(reader.shares, worth))
+        self.worth = max(self.worth, dot(reader.shares, worth))
         for limit in self.limits:
-            limit.observe(values[limit.column], threshold, self._worth)
+            limit.observe(values[limit.column], threshold, self.worth)
         return max((limit.excess.max() for limit in self.limits), default=-1.0)
 
     def tune(self, raw: np.ndarray, response: Response, memory: float = 0.0) -> None:

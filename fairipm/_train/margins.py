@@ -66,6 +66,10 @@ class Comparisons:
             self.pool = (
                 self.pool * (np.append(0, terms.share) / (masses + 1e-300))[terms.stratum + 1]
             )
+        # Only at many cut-offs is a small gap hard to close, unless a cell is tiny.
+        sizes = terms.effective_size[cells.stratum, cells.group]
+        fewest = np.minimum(sizes[self.ahead], sizes[self.behind])[:, None]
+        self.least_clarity = np.clip(fewest / 200 * (self.levels.size == 1), 0.5, 1)
         self.selected = np.full(len(self.levels), np.nan)  # each segment's share of all rows
 
     def _segments(self, low: float, high: float) -> np.ndarray:
@@ -129,7 +133,7 @@ class Comparisons:
             self.unfairness = gap.max()
             # Rates at many cut-offs are jagged, and only memorising could bring them all nearer.
             jagged = 0.8 * noise * (self.levels.shape[1] > 1)
-            return np.clip(jagged, self.aim - self.margins(noise), self.aim), noise
+            return np.maximum(self.aim - self.margins(noise), jagged), noise
         # All control levels share one limit, which moves until the mean of their gaps is met.
         levels, starts = np.unique(terms.level[self.cells.stratum[self.ahead]], return_index=True)
         shares = terms.level_mass[levels] / terms.level_mass[levels].sum()

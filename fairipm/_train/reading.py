@@ -144,6 +144,19 @@ class Reader:
         threshold = None if self._threshold is None else np.sqrt(max(self._threshold, 0))
         return Reading(roots[None], lambda slopes: slopes * first / (2 * roots), threshold)
 
+    def mean_loss(self, raw: np.ndarray) -> float:
+        return float(
+            (self.loss.evaluate(raw, self.target)[1] * self.shares).sum() / self.loss.multiple
+        )
+
+    def keeps_mean(self, raw: np.ndarray) -> bool:
+        """Tell whether mean probabilities are within 1% of the outcomes'. Numbers always are."""
+        if not self.loss.bounded:
+            return True
+        errors = self.loss.derivatives(raw, self.target)[0] @ self.shares
+        means = self.loss.means(raw)[0] @ self.shares
+        return bool((np.abs(errors) <= 0.01 * np.minimum(means, 1 - means)).all())
+
     def unfairness(self, raw: np.ndarray) -> np.ndarray:
         """Return each attribute's exact value, or NaN if nobody is selected."""
         problem, raw = self.problem, self._center + self._scale * raw.astype(float)

@@ -69,6 +69,7 @@ class Solver:
                     bounds=self._bounds,
                     options=_OF_A_ROUND,
                 ).x
+                point = self._levelled(point)
                 raw = (solution := self._at(point)).raw
                 constraint(raw, keep=1.0)
                 self._balance = self._balanced(raw)[1]
@@ -80,11 +81,24 @@ class Solver:
         assert nearest is not None
         return nearest[1]
 
+    def _levelled(self, point: np.ndarray) -> np.ndarray:
+        """Make the mean exact, however the round ended. A log link's is made so afterwards."""
+        loss, point = self._reader.loss, point.reshape(self._units.shape).copy()
+        raw = self._at(point).raw
+        for _ in range(30 * loss.bounded + (loss.link == "identity")):
+            first, second = (k @ self._shares for k in loss.derivatives(raw, self._reader.target))
+            if (np.abs(first) <= 1e-3 * second).all():
+                break
+            step = np.clip(-first / (second + 1e-300), -1, 1) / min(len(raw), 2)
+            raw += step[:, None]
+            point[:, -1] += step / self._units[:, -1]
+        return point.ravel()
+
     def _review(self, raw: np.ndarray, done: int) -> tuple[float, bool]:
-        """Return how far the rule is missed, and whether more rounds could gain nothing."""
+        """Return the cost of the miss and the loss, and whether more rounds could gain nothing."""
         constraint, exact = self._constraint, self._reader.unfairness(raw)
         constraint.observe(raw)
-        miss, is_settled = 0.0, done > 0
+        miss, is_settled = self._reader.mean_loss(raw) / (constraint.worth + 1e-300), done > 0
         for limit in constraint.limits:
             own, is_open = limit.comparisons, limit.multipliers < 0.99 * limit.highest
             others = (k.comparisons for k in constraint.limits if k.attribute == limit.attribute)
@@ -93,8 +107,14 @@ class Solver:
             if is_over and hidden > 0:  # between the cut-offs
                 own.aim = max(min(own.aim, own.budget - hidden), 0.8 * own.budget)
             excess = limit.excess * is_open
-            is_spent = (limit.excess[~is_open] > 0).any()
-            is_settled &= excess.max() <= (0 if is_over else _NEAR) and (is_spent or not is_over)
+            is_spent = (limit.excess > 0) & ~is_open
+            if (
+                is_spent & (np.maximum(limit.resolution, own.least_clarity) == 1)
+            ).any() and done < 8:
+                self._ridge, is_settled = self._ridge / 2, False  # which may be what stops it
+            is_settled &= excess.max() <= (0 if is_over else _NEAR) and (
+                is_spent.any() or not is_over
+            )
             is_settled &= done >= 6 or not (excess[limit.multipliers > 0] < -2 * _NEAR).any()
             if done >= 2:  # an exact rate moves in jumps, which could go on for ever
                 limit.caution += 0.25 * np.clip(excess, 0, 0.05)

@@ -392,6 +392,10 @@ def _predict_baseline(
             "both models' scores for the same class to from_predictions."
         )
     cut_off = {name: getattr(own, name) for name in (*CUT_OFF, "response_method")}
+    threshold = served_threshold(baseline, own)
+    if own.selection_rate is not None and own.favorable != rule.favorable:
+        # The same cut-offs, counted from the other end.
+        cut_off["selection_rate"] = tuple(round(1 - rate, 12) for rate in own.rate_range[::-1])
     has_own = own.given.intersection(CUT_OFF) and rule.but(**cut_off) != rule
     rule = rule.but(**cut_off) if has_own else rule
     # It may give other kinds of score than its challenger.
@@ -399,9 +403,7 @@ def _predict_baseline(
     asked = rule.but(response_method=next(name for name in methods if hasattr(baseline, name)))
     X = _columns_for(baseline, evidence.columns["X"])
     predictions = _predictions(baseline, X, evidence.metadata, asked)
-    return Baseline(
-        model, *predictions, evidence, rule if has_own else None, served_threshold(baseline, rule)
-    )
+    return Baseline(model, *predictions, evidence, rule if has_own else None, threshold)
 
 
 def _columns_for(baseline: BaseEstimator, X: Any) -> Any:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fairipm import FairBoostingClassifier, FairClassifier, FairSearchCV
+from fairipm import FairBoostingClassifier, FairClassifier, FairnessWarning, FairSearchCV
 from fairipm.audit import AuditReport
 from fairipm.metrics import make_fairness_scorer
 from tests.train.trees.test_budget import NEW, QUICK, population
@@ -50,6 +50,7 @@ def test_a_search_of_the_penalty_decides_by_its_rule_in_onnx_too():
     linear = FairClassifier(hidden_layer_sizes=(), random_state=0)
     search = FairSearchCV(linear, max_unfairness=0.4, metric=rule, cv=2).fit(X, ROWS["label"], **BY)
     assert search.predict(X).mean() == pytest.approx(0.2)
+    assert np.mean(search.predict_proba(X)[:, 1] >= search.threshold_) == pytest.approx(0.2)
     to_onnx = pytest.importorskip("skl2onnx").to_onnx
     pytest.importorskip("fairipm.onnx").register()
     graph = to_onnx(search, X[:1], options={"zipmap": False}).SerializeToString()
@@ -68,3 +69,16 @@ def test_the_audit_reports_the_decisions_that_the_model_makes():
     sentence = f"selects {selected.mean():.1%} of these rows, with a lowest impact ratio of "
     assert f"{sentence}{rates[0] / rates[1]:.3f}" in report._repr_html_()
     assert report.swaps["gained"].sum() == (selected & (scores < np.sort(scores)[-1200])).sum()
+
+
+def test_ties_that_select_everybody_are_named():
+    with pytest.warns(FairnessWarning, match="no cut-off selects 70%.*which is 100.0%"):
+        budgeted(selection_rate=0.7).fit(X[:, [1]] > 0, ROWS["label"], **BY)
+
+
+def test_a_baseline_keeps_its_decisions_when_the_audit_counts_from_the_other_end():
+    old = budgeted(selection_rate=0.7, favorable="low").fit(X, ROWS["label"], **BY)
+    new = FairBoostingClassifier(0, **QUICK).fit(X, ROWS["label"])
+    report = AuditReport.from_estimator(new, X, ROWS["label"], baseline=old, **BY)
+    assert report.swaps["gained"].sum() == (new.predict(X) & ~old.predict(X)).sum()
+    assert report.swaps["lost"].sum() == (old.predict(X) & ~new.predict(X)).sum()

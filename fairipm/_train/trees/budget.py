@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +23,16 @@ _PULL, _KEEP = 0.5, 0.08
 _ROUNDS_UNOBSERVED = 5
 # Boosting stops early on purpose, and free weights would undo that.
 _RIDGE = 200.0
+_LARGE_CHANGE = 0.05  # of the loss, in a solve: a tenth of what the trees saved
 _MOST_HIDDEN = 3  # columns
+
+
+class Attempt(NamedTuple):
+    fitted: Fitted
+    loss: float
+    is_over: bool
+    is_missed: bool  # and not for want of rows
+    strained: Limit | None  # one that was missed, or that growing left far from its best
 
 
 class BudgetTrainer:
@@ -61,12 +71,12 @@ class BudgetRun:
     def _constraint(self, is_wide: bool = False) -> Constraint:
         return Constraint(self._trainer.reader, self._budgets, self._trainer.margin, is_wide)
 
-    def _ordinary_if_fair(self) -> Fitted | None:
+    def _ordinary_if_fair(self) -> Attempt | None:
         stage, constraint = self._trainer.ordinary, self._constraint()
-        if constraint.observe(stage.raw) > 0:
+        if constraint.observe(stage.raw) > 0 or not self._trainer.reader.keeps_mean(stage.raw):
             return None
-        fitted = self._finished(Forest(self._context, sees_groups=False), stage, constraint)
-        return None if (self._unfairness > self._budgets).any() else fitted
+        attempt = self._finished(Forest(self._context, sees_groups=False), stage, constraint)
+        return None if attempt.is_over else attempt
 
     def advance(self, n_rounds: int, tick: Tick) -> None:
         for _ in range(n_rounds):
@@ -93,57 +103,67 @@ class BudgetRun:
         return self._context.learning_rate * slopes.shape[1] * (slopes**2).sum() / hessian
 
     def fitted(self, model: int) -> Fitted:
-        fitted, missed = self._solved()
-        return (missed and self._done == self.n_rounds and self._blinder(missed)) or fitted
+        return self._best().fitted
 
-    def _solved(self) -> tuple[Fitted, Limit | None]:
-        """Return the model, and the limit that it misses most, unless that is for want of rows."""
+    def _best(self) -> Attempt:
+        """Trees tie a group's rows on a column that gives it away, so a strained fit drops that."""
+        own, context = self._solved(), self._context
+        n_left = min(_MOST_HIDDEN, context.problem.X.shape[1] - 1) - len(context.hidden)
+        if own.strained is None or self._done < self.n_rounds or not n_left:
+            return own
+        blinder = context.without_best_predictor_of(own.strained.members_of_most_raised())
+        if blinder is None:
+            return own
+        trainer = BudgetTrainer(blinder, self._trainer.reader, self._trainer.margin)
+        run = BudgetRun(trainer, self._budgets)
+        run.advance(run.n_rounds, lambda share: None)
+        other = run._best()
+        is_as_fair = not other.is_over and len(other.fitted.misses) <= len(own.fitted.misses)
+        if other.is_missed or not (own.is_missed or (is_as_fair and other.loss < own.loss)):
+            return own
+        if not other.fitted.attributes["_binding"]["group"]:  # it was held back by losing a column
+            other.fitted.attributes["_binding"] = own.fitted.attributes["_binding"]
+        return other
+
+    def _solved(self) -> Attempt:
         has_pulled = any(limit.multipliers.any() for limit in self._wide.limits)
         if self._ordinary is None and self._done == self.n_rounds and not has_pulled:
             self._ordinary = self._ordinary_if_fair()
         if self._ordinary is not None:
-            return self._ordinary, None
-        stage = self._forest.stage()
-        fitted, constraint = self._solve(stage)
+            return self._ordinary
+        attempt = self._solve(stage := self._forest.stage())
         # Training saw each row's small level through other rows, which is how new rows will fare.
         # But the rows themselves must meet the budget too.
-        if self._context.small_levels and (self._unfairness > self._budgets).any():
-            fitted, constraint = self._solve(self._forest.as_served(stage))
-        return fitted, worst_resolved(constraint)
+        if self._context.small_levels and attempt.is_over:
+            return self._solve(self._forest.as_served(stage))
+        return attempt
 
-    def _solve(self, stage: Stage) -> tuple[Fitted, Constraint]:
+    def _solve(self, stage: Stage) -> Attempt:
         constraint = self._constraint()
-        if self._done:
-            constraint.observe(stage.raw)
-            for limit, wide in zip(constraint.limits, self._wide.limits, strict=True):
-                limit.inherit(wide)
-            matrix = np.stack([part for _, part in stage.parts], axis=1)
-            # A tree whose weight stays positive keeps its monotone directions.
-            solver = Solver(constraint, stage.raw, matrix, ridge=_RIDGE, lowest=-1.0)
-            stage = stage.reweighted(*solver.solve())
-        return self._finished(self._forest, stage, constraint), constraint
+        if not self._done:
+            return self._finished(self._forest, stage, constraint)
+        constraint.observe(stage.raw)
+        for limit, wide in zip(constraint.limits, self._wide.limits, strict=True):
+            limit.inherit(wide)
+        matrix = np.stack([part for _, part in stage.parts], axis=1)
+        # A tree whose weight stays positive keeps its monotone directions.
+        solution = Solver(constraint, stage.raw, matrix, ridge=_RIDGE, lowest=-1.0).solve()
+        attempt = self._finished(self._forest, stage.reweighted(*solution), constraint)
+        change = abs(attempt.loss - constraint.reader.mean_loss(stage.raw))
+        if attempt.is_over or change <= _LARGE_CHANGE * constraint.worth:
+            return attempt
+        return attempt._replace(strained=max(constraint.limits, key=lambda k: k.multipliers.sum()))
 
-    def _finished(self, forest: Forest, stage: Stage, constraint: Constraint) -> Fitted:
-        context, attributes = self._context, forest.fitted(stage)
+    def _finished(self, forest: Forest, stage: Stage, constraint: Constraint) -> Attempt:
+        context, reader, attributes = self._context, constraint.reader, forest.fitted(stage)
         raw = (context.output_of(attributes["booster_"]) - context.center) / context.scale
-        self._unfairness = constraint.reader.unfairness(raw)
+        unfairness = reader.unfairness(raw)
         constraint.observe(raw)
-        found = outcome(constraint, self._unfairness, context.start)
-        return Fitted(attributes | found.attributes, found.misses)
-
-    def _blinder(self, missed: Limit) -> Fitted | None:
-        """Try without the column that gives a group away, on which the trees tie its rows."""
-        context, own = self._context, missed.comparisons
-        if len(context.hidden) >= min(_MOST_HIDDEN, context.problem.X.shape[1] - 1):
-            return None
-        group = own.cells.group[
-            own.behind[(missed.excess * missed.resolution).max(axis=1).argmax()]
-        ]
-        blinder = context.without_best_predictor_of(own.cells.terms.chance_of(group))
-        if blinder is None:
-            return None
-        trainer = BudgetTrainer(blinder, self._trainer.reader, self._trainer.margin)
-        run = BudgetRun(trainer, self._budgets)
-        run.advance(run.n_rounds, lambda share: None)
-        fitted, still_missed = run._solved()
-        return run._blinder(still_missed) if still_missed else fitted
+        found, missed = outcome(constraint, unfairness, context.start), worst_resolved(constraint)
+        return Attempt(
+            Fitted(attributes | found.attributes, found.misses),
+            loss=reader.mean_loss(stage.raw),
+            is_over=bool((unfairness > self._budgets).any()),
+            is_missed=missed is not None,
+            strained=missed,
+        )

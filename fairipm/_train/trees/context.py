@@ -143,7 +143,8 @@ class TreeContext:
         """Return a context in which the trees may not split on that column, if there is one."""
         grower = self.grower(sees_groups=True)
         gradient = np.broadcast_to(members.mean() - members, self.start.shape).astype(np.float32)
-        grower.grow(gradient, np.ones_like(gradient))
+        for sign in 1, -1:  # since a monotone column can serve only one of them
+            grower.grow(sign * gradient, np.ones_like(gradient))
         if not (gains := grower.gains()).any():
             return None
         other = copy(self)

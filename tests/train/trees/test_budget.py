@@ -344,3 +344,25 @@ def test_scores_do_not_bunch_at_the_cut_off_and_the_ratio_has_no_cliff_beside_it
     assert width(model) > 0.6 * width(ordinary)
     for rate in 0.25, 0.35:
         assert -rule("ratio", selection_rate=rate)(model, NEW["X"], **rows) < 0.25
+
+
+@pytest.mark.filterwarnings("ignore:The training rows do not meet")
+def test_many_small_groups_cost_neither_the_model_nor_its_mean():
+    X, y, groups = TRAIN["X"][:2000], TRAIN["label"][:2000], np.arange(2000) % 20
+    model = FairBoostingClassifier(max_unfairness=0.1, max_iter=40, **QUICK)
+    scores = model.fit(X, y, sensitive_features=groups).predict_proba(X)[:, 1]
+    assert scores.mean() == pytest.approx(y.mean(), rel=0.01)
+    assert auc(model) > 0.8
+
+
+def test_a_budget_far_below_the_noise_is_still_met_on_the_rows_given():
+    X, y, sex = (TRAIN[name][:2000] for name in ("X", "label", "sex"))
+    metric = rule("ratio", selection_rate=0.7, favorable="low")
+    model = FairBoostingClassifier(max_unfairness=0.007, metric=metric, margin=0, **QUICK)
+    assert model.fit(X, y, sensitive_features=sex).training_unfairness_ <= 0.007
+
+
+def test_a_slack_budget_keeps_the_mean_of_a_rare_outcome():
+    X, y, sex = (TRAIN[name][:1000] for name in ("X", "rare", "sex"))
+    model = FairBoostingClassifier(max_unfairness=0.9, **QUICK).fit(X, y, sensitive_features=sex)
+    assert model.predict_proba(X)[:, 1].mean() == pytest.approx(y.mean(), rel=0.01)
