@@ -18,7 +18,7 @@ from fairipm import FairBoostingClassifier, FairBoostingRegressor, FairnessWarni
 from fairipm.metrics import make_fairness_scorer, ratio_unfairness
 
 SETTINGS = TUNED | HELD_BACK
-N_FITS, N_SEARCHES, SEARCH_ROWS = 12, 3, 10_000
+N_FITS, N_SEARCHES, SEARCH_ROWS = 10, 3, 10_000
 
 
 def make_model(method, setting, seed):

@@ -73,9 +73,12 @@ class Comparisons:
         self.selected = np.full(len(self.levels), np.nan)  # each segment's share of all rows
 
     def _segments(self, low: float, high: float) -> np.ndarray:
-        n_segments = max(round(_N_SEGMENTS * (high - low)), 1)
+        if low == high:
+            return np.full((1, 1), low)
+        # A range needs a pull at each end. One in its middle would gather the rows there.
+        n_segments = max(round(_N_SEGMENTS * (high - low)), 2)
         n_cut_offs = np.clip(2**21 // (len(self.ahead) * n_segments), 2, _MOST_CUT_OFFS)
-        return np.unique(np.linspace(low, high, n_segments * n_cut_offs)).reshape(n_segments, -1)
+        return np.linspace(low, high, n_segments * n_cut_offs).reshape(n_segments, -1)
 
     def margins(self, noise: np.ndarray) -> np.ndarray:
         return np.minimum(self.margin * noise, MOST_MARGIN * self.budget)
