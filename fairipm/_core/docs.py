@@ -37,9 +37,11 @@ def takes(*groups: tuple[Any, Iterable[str]], like: Any = None) -> Callable[[Pub
                 )
             return function(*args, **params)
 
-        checked.__signature__ = whole  # type: ignore[attr-defined]
         sources = [record for record, _ in groups] + [like] * (like is not None)
-        return documented(*sources)(checked)  # type: ignore[return-value]
+        # On the function itself too, since the API reference looks through the wrapper.
+        checked.__signature__ = function.__signature__ = whole  # type: ignore[attr-defined]
+        checked.__doc__ = documented(*sources)(function).__doc__
+        return checked  # type: ignore[return-value]
 
     return decorate
 
