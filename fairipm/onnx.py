@@ -14,6 +14,7 @@ from fairipm._boosting import FairBoostingClassifier, FairBoostingRegressor
 from fairipm._classifier import FairClassifier
 from fairipm._core.estimator import offset_column
 from fairipm._core.sklearn import THRESHOLD_WRAPPERS, nested
+from fairipm._core.state import cut_class
 from fairipm._data.checks import quoted
 from fairipm._measure.binding import regression_loss_of
 from fairipm._regressor import FairRegressor
@@ -211,8 +212,8 @@ def _convert_classifier(
         margins = graph.node("Mul", logits, [-1.0, 1.0])
         logits = graph.node("Mul", logits, [0.0, 1.0])
     ranks, model = logits, operator.raw_operator
-    if model._cut_class is not None:
-        proba, position = graph.node("Softmax", logits, axis=1), np.array([model._cut_class])
+    if cut_class(model) is not None:
+        proba, position = graph.node("Softmax", logits, axis=1), np.array([cut_class(model)])
         is_low = graph.node("Less", graph.node("Gather", proba, position, axis=1), model.threshold_)
         is_own = np.arange(len(classes)) == position
         ranks = graph.node("Where", is_own, graph.node("Where", is_low, -1.0, 2.0), proba)
@@ -315,7 +316,7 @@ def _refuse_trees(
             "onnxmltools runs out of stack on a column of so many categories. Serve the LightGBM "
             "file that model.booster_.save_model(...) writes"
         )
-    if getattr(model, "_cut_class", None) is not None:
+    if cut_class(model) is not None:
         way += (
             ", and decide by comparing its probabilities with model.threshold_, not by its labels"
         )

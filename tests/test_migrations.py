@@ -149,3 +149,11 @@ def test_an_older_model_saves_again_with_skops(version):
         trusted = skops.io.get_untrusted_types(data=saved)
         assert {name.rsplit(".", 1)[1] for name in trusted} <= set(DOCUMENTED.split())
         assert outputs(skops.io.loads(saved, trusted=trusted)) == outputs(model)
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_an_older_classifier_decides_at_a_half_and_was_fitted_with_no_margin(version):
+    folder = Path(__file__).with_name("saved_models") / f"format_{version}"
+    loaded = [pickle.loads(file.read_bytes()) for file in folder.glob("*.pickle")]
+    assert {each.threshold_ for each in loaded if hasattr(each, "classes_")} == {0.5}
+    assert not any(k.cv_results_["margin"].any() for k in loaded if hasattr(k, "cv_results_"))

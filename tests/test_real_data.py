@@ -37,7 +37,9 @@ def unfairness(model, rows, criterion="statistical_parity"):
 def test_adult_within_a_budget(adult):
     train, test = adult
     pipeline = make_pipeline(tasks.make_encoder(), FairClassifier(random_state=0))
-    search = FairSearchCV(pipeline, max_unfairness=0.05, fairness_weights=[0, 2, 7, 25], cv=3)
+    search = FairSearchCV(
+        pipeline, max_unfairness=0.05, margin=0, fairness_weights=[0, 2, 7, 25], cv=3
+    )
     search.fit(train.X, train.y, sensitive_features=train.group)
     assert search.score(test.X, test.y) >= 0.835
     assert unfairness(search, test) <= 0.06

@@ -24,6 +24,11 @@ class VersionedEstimator(BaseEstimator):
         super().__setstate__(_migrations.migrated(self, state, state.pop(_KEY)))
 
 
+def cut_class(model: object) -> int | None:
+    """Return the position of the class that a fitted classifier gives from its `threshold_` up."""
+    return getattr(model, "_cut_class", None)
+
+
 def is_fair(step: object) -> bool:
     """Tell whether this is one of the four estimators."""
     return isinstance(step, VersionedEstimator) and hasattr(step, "fairness_weight")

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from fairipm._core import Label, MatrixLike
 from fairipm._core.estimator import FairEstimator
-from fairipm._core.state import fitted_parameters
+from fairipm._core.state import cut_class, fitted_parameters
 from fairipm._core.warnings import warn
 from fairipm._data.checks import as_classes, check_count, check_values, quoted
 from fairipm._data.features import Features
@@ -71,7 +71,7 @@ class Classifying(ClassifierMixin, FairEstimator):
 
     def predict(self, X: MatrixLike) -> np.ndarray:
         """Return the labels: the positive one from `threshold_` up, or the most probable."""
-        if getattr(self, "_cut_class", None) is not None:
+        if cut_class(self) is not None:
             proba = self.predict_proba(X)
             proba[:, self._cut_class] = np.where(
                 proba[:, self._cut_class] >= self.threshold_, 2, -1

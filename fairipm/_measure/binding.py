@@ -22,7 +22,7 @@ from fairipm._core.sklearn import (
     requested,
     transformed,
 )
-from fairipm._core.state import fitted_parameters, is_fair
+from fairipm._core.state import cut_class, fitted_parameters, is_fair
 from fairipm._core.warnings import warn
 from fairipm._data.checks import as_classes, column_names, quoted, to_pandas
 from fairipm._data.groups import EncodedGroups, column_position
@@ -164,7 +164,7 @@ def served_threshold(model: BaseEstimator, rule: Rule) -> float | None:
     """Return the threshold by which a model's `predict` stands for this rule's selection rate."""
     own, fair = bind(model), innermost(model)
     is_same = all(np.all(getattr(own, k) == getattr(rule, k)) for k in (*OF_DECISION, "pos_label"))
-    if not is_same or rule.selection_rate is None or getattr(fair, "_cut_class", None) is None:
+    if not is_same or rule.selection_rate is None or cut_class(fair) is None:
         return None
     if any(isinstance(step, CalibratedClassifierCV) for step in nested(model)):
         return None

@@ -149,7 +149,6 @@ class TreeContext:
             return None
         other = copy(self)
         other.hidden = [*self.hidden, self._table(sees_groups=True).sources[gains.argmax()]]
-        other._datasets = {}
         return other
 
     def output_of(self, booster: "Booster") -> np.ndarray:
