@@ -92,7 +92,7 @@ def sweep(case, train, test, trees, fairness_weights):
 
     seen = metadata(train, case.seen(train.group))
     path = fairness_path(model, train.X, train.y, fairness_weights=fairness_weights, **seen)
-    scorer = make_fairness_scorer(**case.measure)
+    scorer = make_fairness_scorer(**{"grouping": Grouping()} | case.measure)
     unfairness = [-scorer(each, test.X, test.y, **metadata(test, test.group)) for each in path]
     return np.array(unfairness), np.array([case.score(each, test) for each in path])
 
