@@ -3,6 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
+from fairipm import datasets, metrics
 from fairipm._boosting import FairBoostingClassifier, FairBoostingRegressor
 from fairipm._budget import best_within_budget
 from fairipm._classifier import FairClassifier

@@ -143,3 +143,8 @@ def test_auditing_and_serving_need_no_jax():
     boosted = FairBoostingClassifier(max_iter=5, random_state=0)
     saved = pickle.dumps(boosted.fit(X, LABEL, sensitive_features=GROUP))
     subprocess.run([sys.executable, "-c", WITHOUT_JAX], input=saved, cwd=ROOT, check=True)
+
+
+def test_every_public_name_is_there_after_a_bare_import():
+    program = "import fairipm; [getattr(fairipm, k) for k in fairipm.__all__ if k != 'penalty']"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
