@@ -23,6 +23,7 @@ from fairipm._data.labels import absent_from, positions_among
 from fairipm._data.problem import Problem
 from fairipm._data.strata import positive_class
 from fairipm._measure.cdfs import cut_at
+from fairipm._measure.comparison import TIE_TOLERANCE
 from fairipm._measure.rule import Rule
 from fairipm._train.losses import CrossEntropy, Loss, has_log_link, regression_loss
 
@@ -114,7 +115,7 @@ class Classifying(ClassifierMixin, FairEstimator):
         scores = self._loss().predict(raw)[:, self._cut_class]
         rate = sum(rule.rate_range) / 2
         cut, reached = cut_at(scores, problem.weights, rate, rule.favorable)
-        if reached > rule.rate_range[1] + 0.05:
+        if reached > rule.rate_range[1] + TIE_TOLERANCE:
             warn(
                 f"Many rows share a score, so no cut-off selects {rate:.0%}. The rule is "
                 "measured, and predict decides, at the nearest one that selects as many, which "

@@ -32,7 +32,7 @@ from fairipm._measure.predictions import (
 from fairipm._measure.rule import Needs, Rule
 
 # How far ties may push the share of selected rows past the requested one without a warning.
-_TIE_TOLERANCE = 0.05
+TIE_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +84,7 @@ class Comparison:
             cut = np.nextafter(float(threshold), -np.inf)
             return Cuts(cut, cut, rule.favorable)
         ends, reached = cut_at(values, self.value_weights, rule.rate_range, rule.favorable)
-        if reached[0] > rule.rate_range[1] + max(_TIE_TOLERANCE, 1 / len(values)):
+        if reached[0] > rule.rate_range[1] + max(TIE_TOLERANCE, 1 / len(values)):
             warn(
                 f"Many rows share a score, so no cut-off gives selection_rate={rule.selection_rate}"
                 f". The nearest one that selects at least that share selects {reached[0]:.1%}."

@@ -108,13 +108,11 @@ class Solver:
                 own.aim = max(min(own.aim, own.budget - hidden), 0.8 * own.budget)
             excess = limit.excess * is_open
             is_spent = (limit.excess > 0) & ~is_open
-            if (
-                is_spent & (np.maximum(limit.resolution, own.least_clarity) == 1)
-            ).any() and done < 8:
+            has_full_price = np.maximum(limit.resolution, own.least_clarity) == 1
+            if done < 8 and (is_spent & has_full_price).any():
                 self._ridge, is_settled = self._ridge / 2, False  # which may be what stops it
-            is_settled &= excess.max() <= (0 if is_over else _NEAR) and (
-                is_spent.any() or not is_over
-            )
+            is_settled &= excess.max() <= (0 if is_over else _NEAR)
+            is_settled &= is_spent.any() or not is_over
             is_settled &= done >= 6 or not (excess[limit.multipliers > 0] < -2 * _NEAR).any()
             if done >= 2:  # an exact rate moves in jumps, which could go on for ever
                 limit.caution += 0.25 * np.clip(excess, 0, 0.05)
