@@ -9,12 +9,7 @@ from sklearn.pipeline import make_pipeline
 
 from benchmarks import tasks
 from benchmarks.measure import timed
-from fairipm import (
-    FairBoostingClassifier,
-    FairClassifier,
-    FairSearchCV,
-    best_within_budget,
-)
+from fairipm import FairBoostingClassifier, FairClassifier, FairSearchCV, best_within_budget
 from fairipm.metrics import kolmogorov_scorer
 from fairipm.plot import FrontierDisplay, GroupCDFDisplay
 

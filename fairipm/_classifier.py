@@ -8,10 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fairipm._core import (
-    Columns,
-    MatrixLike,
-)
+from fairipm._core import Columns, MatrixLike
 from fairipm._core.docs import documented
 from fairipm._core.estimator import FairEstimator
 from fairipm._core.network import NetworkEstimator, read_chunk
@@ -28,11 +25,15 @@ class FairClassifier(Classifying, NetworkEstimator):
 
     It minimises `cross-entropy + λ D²`, where D is a kernel distance between the groups'
     distributions, so it is fair at every threshold. Predicting needs no sensitive attribute.
+    Given `max_unfairness`, it trains to that rule instead.
+
+    `X` may be a raw table, with text, categoricals and missing values. A category that `fit` did
+    not see counts as missing.
 
     See Also
     --------
-    FairBoostingClassifier : Boosted trees under the same penalty, for raw tables.
-    FairSearchCV : Chooses `fairness_weight` to meet a budget.
+    FairBoostingClassifier : Boosted trees under the same rule or penalty.
+    FairSearchCV : Checks a budget on validation rows, or chooses `fairness_weight` to meet it.
 
     Examples
     --------
@@ -57,8 +58,8 @@ class FairClassifier(Classifying, NetworkEstimator):
         """Continue training on the next rows of a stream. A rejected chunk changes nothing.
 
         A batch closes once it holds `batch_size` rows and two of every cell; leftover rows wait
-        for the next call. The first call, or an earlier `fit`, fixes the groups, classes and
-        scaling.
+        for the next call. The first call, or an earlier `fit`, fixes the groups, categories,
+        classes and scaling.
 
         Returns
         -------

@@ -57,6 +57,11 @@ def _fitted_model(state: State, version: int) -> State:
     if "_schema" in state:
         schema = state["_schema"]
         schema["complete"] = [*schema["complete"], *schema.pop("reads_nan_as_zero", [])]
+    elif "coefs_" in state:  # a network took only complete columns of numbers
+        width, means = len(state["coefs_"][0]), state["_scaling"]["center"]
+        columns = {"categories": [None] * width, "complete": list(range(width))}
+        state["_schema"] = columns | {"unordered": [], "empty": []}
+        state["_design"] = {"columns": [], "edges": [], "totals": np.append(means, np.zeros(width))}
     if state.get("_stream"):
         state["_stream"].setdefault("offset", None)
     state["_strata"].setdefault("is_binned", False)

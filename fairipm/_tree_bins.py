@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
-from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fairipm._core.state import VersionedEstimator, unchanged_on_failure
+from fairipm._data.bands import find_splits, make_tree
 from fairipm._data.checks import (
     MOST_CLASSES,
     check_count,
@@ -85,12 +85,11 @@ class TreeBinEncoder(TransformerMixin, VersionedEstimator):
             given = None if y is None else _check_y(y)
             data, target = validate_data(self, _check_X(counted), given, **_X_RULES)
             weights = check_weights(metadata.sample_weight, len(target))
-            if target.dtype.kind not in "iuf" or few_whole_numbers(target):
-                kind, target = DecisionTreeClassifier, np.unique(target, return_inverse=True)[1]
-            else:  # standardised, because a tree's sums of squares lose a spread under an offset
-                kind, target = DecisionTreeRegressor, (target - target.mean()) / (target.std() or 1)
-            tree = kind(max_leaf_nodes=self.max_bins, random_state=0)
-            fitted = [_fit_column(tree, column, target, weights) for column in data.T]
+            has_classes = target.dtype.kind not in "iuf" or bool(few_whole_numbers(target))
+            tree, target = make_tree(target, has_classes)
+            fitted = [
+                _fit_column(tree, column, target, weights, self.max_bins) for column in data.T
+            ]
             means, scales, thresholds = zip(*fitted, strict=True)
             self.mean_, self.scale_ = np.array(means), np.array(scales)
             self.thresholds_ = list(thresholds)
@@ -166,23 +165,14 @@ def _check_y(y: ArrayLike) -> np.ndarray:
 
 
 def _fit_column(
-    tree: Any, column: np.ndarray, target: np.ndarray, weights: np.ndarray | None
+    tree: Any, column: np.ndarray, target: np.ndarray, weights: np.ndarray | None, max_bins: int
 ) -> tuple[float, float, np.ndarray]:
     """Return the mean, scale and splits of the rows that have a value."""
     known = ~np.isnan(column)
     if not known.any():
         return 0.0, 1.0, np.empty(0)
-    column, target = column[known], target[known]
-    weights = None if weights is None else weights[known]
-    summary = describe_columns("X", column[:, None], weights)
-    return summary.mean[0], summary.std[0], _splits(tree, column, target, weights)
-
-
-def _splits(
-    tree: Any, column: np.ndarray, target: np.ndarray, weights: np.ndarray | None
-) -> np.ndarray:
-    # Trees work in float32, which would merge close values such as timestamps. Ranks survive it.
-    values, ranks = np.unique(column.astype(float), return_inverse=True)
-    nodes = tree.fit(ranks[:, None], target, sample_weight=weights).tree_
-    below = np.unique(nodes.threshold[nodes.feature == 0].astype(int))
-    return (values[below] + values[below + 1]) / 2
+    summary = describe_columns(
+        "X", column[known, None], None if weights is None else weights[known]
+    )
+    values, below = find_splits(tree, column, target, weights, max_bins)
+    return summary.mean[0], summary.std[0], (values[below] + values[below + 1]) / 2

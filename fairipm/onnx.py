@@ -13,9 +13,11 @@ from sklearn.pipeline import Pipeline
 from fairipm._boosting import FairBoostingClassifier, FairBoostingRegressor
 from fairipm._classifier import FairClassifier
 from fairipm._core.estimator import offset_column
+from fairipm._core.network import design_of
 from fairipm._core.sklearn import THRESHOLD_WRAPPERS, nested
 from fairipm._core.state import cut_class
 from fairipm._data.checks import quoted
+from fairipm._data.design import Design
 from fairipm._measure.binding import regression_loss_of
 from fairipm._regressor import FairRegressor
 from fairipm._search import FairSearchCV
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 __all__ = ["register"]
 
 _MOST_ONNX_LEVELS = 300  # in a column of the trees
+_INT64, _DOUBLE = 7, 11  # ONNX's codes for these types
 _THEIR_PARSERS: dict[type, Any] = {}  # as they were before the first `register`
 
 
@@ -55,8 +58,8 @@ def register() -> None:
     of its input. So the runtime must support float64, even for float32 input. ONNX's maps hold
     float32 only, so pass `options={"zipmap": False}` to get probabilities in float64.
 
-    A graph cannot raise an error. Where Python refuses a row for its NaN, the graph gives NaN for
-    the row's prediction or probabilities, and a label that means nothing.
+    A graph matches a category only as `fit` spelled it, and reads any other text as missing. It
+    cannot raise an error, so where `TreeBinEncoder` refuses a NaN, it gives NaN.
 
     Examples
     --------
@@ -156,21 +159,41 @@ class _Graph:
     def __init__(self, scope: Scope, container: ModelComponentContainer) -> None:
         self.scope, self.container = scope, container
 
-    def node(self, kind: str, *inputs: str | ArrayLike, **attributes: int) -> str:
+    def node(self, kind: str, *inputs: str | ArrayLike, **attributes: Any) -> str:
         """Add a node whose inputs are names or constants, and return the name of its output."""
         names = [x if isinstance(x, str) else self._constant(x) for x in inputs]
         output = self.scope.get_unique_variable_name(kind.lower())
         self.container.add_node(kind, names, [output], **attributes)
         return output
 
-    def read(self, operator: Operator) -> str:
-        """Join the inputs, of which a data frame has one a column, in a float64 matrix."""
-        from onnx import TensorProto
+    def read(self, operator: Operator, texts: dict[int, list[Any]] | None = None) -> str:
+        """Join the inputs, of which a data frame has one a column, in a float64 matrix.
 
+        `texts` gives the categories of each column of text, which is read as their codes.
+        """
         # In float32, a threshold can round onto the value beside it, and a column's offset swamps
         # the sum that the intercept is meant to cancel.
         inputs = _in_fitted_order(operator.raw_operator, operator.inputs)
-        parts = [self.node("Cast", x.full_name, to=TensorProto.DOUBLE) for x in inputs]
+        names, texts = [each.full_name for each in inputs], texts or {}
+        are_text = [type(each.type).__name__ == "StringTensorType" for each in inputs]
+        is_whole = not texts or len(inputs) == operator.raw_operator.n_features_in_
+        if np.flatnonzero(are_text).tolist() != sorted(texts) or not is_whole:
+            raise ValueError(
+                f"The model reads text in the columns {sorted(texts)}, and numbers in the others. "
+                "Pass a sample that is such a data frame, or initial_types with one input a column."
+            )
+        for column, labels in texts.items():
+            keys, codes = list(map(str, labels)), list(map(float, range(len(labels))))
+            names[column] = self.node(
+                "LabelEncoder",
+                names[column],
+                keys_strings=keys,
+                values_floats=codes,
+                default_float=np.nan,
+                op_domain="ai.onnx.ml",
+                op_version=2,
+            )
+        parts = [self.node("Cast", name, to=_DOUBLE) for name in names]
         return self.node("Concat", *parts, axis=1)
 
     def write(self, name: str, output: Variable) -> None:
@@ -189,17 +212,58 @@ class _Graph:
 
 
 def _raw_output(graph: _Graph, operator: Operator) -> str:
-    model, out = operator.raw_operator, graph.read(operator)
-    offset, position = None, offset_column(model)
-    if position is not None:
-        columns = np.arange(model.n_features_in_, dtype=np.int64)
-        offset = graph.node("Gather", out, columns[[position]], axis=1)
-        out = graph.node("Gather", out, np.delete(columns, position), axis=1)
-    for depth, (coef, intercept) in enumerate(zip(model.coefs_, model.intercepts_, strict=True)):
-        if depth:  # not Relu, which a runtime may let turn NaN into 0
-            out = graph.node("Where", graph.node("Less", out, 0.0), 0.0, out)
+    model = operator.raw_operator
+    design, columns = design_of(model), np.arange(model.n_features_in_, dtype=np.int64)
+    position = offset_column(model)
+    own = columns if position is None else np.delete(columns, position)
+    categories = {k: labels for k, labels in enumerate(design.schema.categories) if labels}
+    texts = {
+        k: labels for k, labels in categories.items() if any(isinstance(x, str) for x in labels)
+    }
+    X = graph.read(operator, {int(own[k]): labels for k, labels in texts.items()})
+    numbered = {k: labels for k, labels in categories.items() if k not in texts}
+    out, steps = graph.node("Gather", X, own, axis=1), graph.scope.operators.values()
+    if design.is_plain and any(isinstance(step.raw_operator, TreeBinEncoder) for step in steps):
+        out = graph.node("MatMul", out, model.coefs_[0])  # a NaN that it refuses must stay NaN
+    else:
+        out = _first_layer(graph, out, design, numbered, model.coefs_[0])
+    out = graph.node("Add", out, model.intercepts_[0])
+    for coef, intercept in zip(model.coefs_[1:], model.intercepts_[1:], strict=True):
+        # Not Relu, which a runtime may let turn NaN into 0.
+        out = graph.node("Where", graph.node("Less", out, 0.0), 0.0, out)
         out = graph.node("Add", graph.node("MatMul", out, coef), intercept)
-    return out if offset is None else graph.node("Add", out, offset)
+    if position is None:
+        return out
+    return graph.node("Add", out, graph.node("Gather", X, columns[[position]], axis=1))
+
+
+def _first_layer(
+    graph: _Graph, X: str, design: Design, numbered: dict[int, list[Any]], coef: np.ndarray
+) -> str:
+    """Add up the weights of each row's levels. `numbered` has the categories that are numbers."""
+    weights, width = design.coding @ coef, len(design.schema.categories)
+    is_missing = graph.node("IsNaN", X)
+    filled = graph.node("Where", is_missing, 0.0, X)
+    of_missing = weights[width : 2 * width].copy()
+    of_missing[list(design.edges)] = 0
+    terms = [
+        graph.node("MatMul", filled, weights[:width]),
+        graph.node("MatMul", graph.node("Where", is_missing, 1.0, 0.0), of_missing),
+    ]
+    for column, edges in design.edges.items():
+        x = graph.node("Gather", X, np.array([column]), axis=1)
+        if column in numbered:
+            flags = graph.node("Equal", x, np.array(numbered[column], float))
+            counts = np.arange(len(edges) + 1) + 1.0
+        else:
+            flags, counts = (
+                graph.node("Greater", x, np.append(-np.inf, edges)),
+                np.ones(len(edges) + 1),
+            )
+        level = graph.node("MatMul", graph.node("Where", flags, 1.0, 0.0), counts)  # 0 if missing
+        table = weights[np.r_[width + column, design.levels[column]]]
+        terms.append(graph.node("Gather", table, graph.node("Cast", level, to=_INT64)))
+    return graph.node("Sum", *terms)
 
 
 def _convert_classifier(

@@ -488,7 +488,7 @@ def test_pickle_and_skops(task):
 def test_a_path_bins_and_smooths_once_and_can_be_pickled(monkeypatch):
     X, y, group = table()
     single = [scores(fit(make("binary", value), X, y, group), X) for value in (0, 2, 9, 30)]
-    calls, make_dataset, memberships = [], backend.make_dataset, Smoother.memberships
+    calls, make_dataset, memberships = [], backend.make_dataset, Smoother._memberships
 
     def binned(X, *arguments, **fields):
         calls.extend(["bin"] * (len(X) == len(y)))
@@ -496,7 +496,7 @@ def test_a_path_bins_and_smooths_once_and_can_be_pickled(monkeypatch):
 
     monkeypatch.setattr(backend, "make_dataset", binned)
     monkeypatch.setattr(
-        Smoother, "memberships", lambda *given: calls.append("smooth") or memberships(*given)
+        Smoother, "_memberships", lambda *given: calls.append("smooth") or memberships(*given)
     )
     path = Path(make(), X, y, Metadata(group), None)
     models = path.fit([0])

@@ -26,8 +26,10 @@ LAYERS = [
     "_train penalty datasets",
     "_budget",
     "_measure",
-    "_train/trees _train/reading _train/margins _train/constraint _train/solve _train/outcome",
-    "_core/estimator _core/tasks _core/network _classifier _regressor _boosting _tree_bins",
+    "_train/trees _train/network _train/reading _train/margins _train/constraint _train/solve "
+    "_train/outcome",
+    "_core/estimator _core/columns _core/tasks _core/network "
+    "_classifier _regressor _boosting _tree_bins",
     "metrics",
     "_selection _search",
     "plot audit onnx __init__",

@@ -20,10 +20,12 @@ from fairipm import (
     FairBoostingClassifier,
     FairBoostingRegressor,
     FairClassifier,
+    FairnessWarning,
     FairRegressor,
     FairSearchCV,
     TreeBinEncoder,
 )
+from tests.data.test_design import applicants
 from tests.helpers import toy
 
 to_onnx = pytest.importorskip("skl2onnx").to_onnx
@@ -286,3 +288,19 @@ def test_trees_are_converted_through_their_booster(kind):
     served = InferenceSession(graph.SerializeToString()).run(None, {"X": rows})[-1]
     expected = model.predict(new)[:, None] if params else model.predict_proba(new)
     np.testing.assert_allclose(served, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("max_bins", [None, 6])
+@depths
+def test_a_raw_table(hidden, max_bins):
+    table, risk, y, _ = applicants(600)
+    table = table.assign(base=risk / 4 - 0.2, job=table["job"].fillna(""))
+    model = FairClassifier(hidden_layer_sizes=hidden, max_bins=max_bins, offset="base", **SMALL)
+    model.fit(table, y)
+    rows = table.astype({"job": object, "grade": object, "branch": int, "debt": np.float32})
+    rows.loc[3, "job"], rows.loc[4, "branch"], rows.loc[5, "debt"] = "pilot", 11, np.nan
+    with pytest.warns(FairnessWarning, match="had none in fit"):
+        expected = model.predict_proba(rows.assign(debt=table["debt"].mask(rows["debt"].isna())))
+    assert_close(run(model, rows, zipmap=False)[1], expected, np.float32)
+    with pytest.raises(ValueError, match="reads text in the columns .3, 4."):
+        to_onnx(model, np.zeros((1, 7)))

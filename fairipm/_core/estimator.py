@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
-from copy import copy, deepcopy
+from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -14,10 +13,11 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn import get_config
 from sklearn.base import clone
-from sklearn.utils import Tags
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from fairipm._core import Columns, Criterion, MatrixLike
+from fairipm._core import Auto, Budget, Columns, Criterion, MatrixLike
+from fairipm._core.columns import TableEstimator
 from fairipm._core.docs import documented
 from fairipm._core.sklearn import (
     CallbackSupportMixin,
@@ -26,39 +26,33 @@ from fairipm._core.sklearn import (
     has_callbacks,
     with_callbacks,
 )
-from fairipm._core.state import (
-    VersionedEstimator,
-    fitted_parameters,
-    remember_parameters,
-    unchanged_on_failure,
-)
+from fairipm._core.state import remember_parameters, unchanged_on_failure
 from fairipm._core.warnings import warn
 from fairipm._data.checks import (
     as_array,
     check_length,
-    check_no_times,
     check_number,
     check_option,
     check_values,
     check_weights,
-    to_pandas,
 )
-from fairipm._data.features import Features, split_offset
-from fairipm._data.groups import column_position
+from fairipm._data.features import Features
 from fairipm._data.problem import Metadata, Problem, drop_weightless
 from fairipm._data.strata import CRITERIA, Strata
+from fairipm._data.table import read_monotonic
 from fairipm._data.terms import make_terms
 from fairipm._grouping import Grouping, check_grouping, for_subset
 from fairipm._measure.binding import bind, coverage_of
 from fairipm._measure.comparison import strata_of
-from fairipm._measure.rule import Rule
+from fairipm._measure.rule import MetricLike, Rule
 from fairipm._train import Fitted, Objective, Run, Tick, Trainer, progress_bar
 from fairipm._train.kernels import KERNELS
 from fairipm._train.losses import Loss
+from fairipm._train.margins import standard_errors
+from fairipm._train.reading import Reader
 
 # Scores that vary less than this, relative to the target, are as good as constant.
 _COLLAPSED = 0.05
-_OF_COLUMNS = "offset", "monotonic_cst", "interaction_cst"
 
 
 class SearchSubset(NamedTuple):
@@ -69,7 +63,7 @@ class SearchSubset(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
+class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
     """A subclass joins a task, which reads `y`, to a kind of model, which reads `X`.
 
     Each part declares and documents its own parameters, and a public class gathers them.
@@ -78,6 +72,16 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
     ----------
     fairness_weight : float, default=1.0
         λ, the weight of the penalty. 0 trains an ordinary model; `FairSearchCV` chooses it.
+    max_unfairness : float, dict or None, default=None
+        A budget, or `{attribute: budget}`, which replaces λ: state the real rule, such as
+        0.2 for four fifths. One fit meets it with a `margin` for new rows, or warns.
+    metric : {"kolmogorov", "ratio", "mean"} or fairness scorer, default="kolmogorov"
+        What the budget limits. A scorer from `make_fairness_scorer` can add a cut-off.
+        An attribute whose budget is infinite is left free.
+    margin : float or "auto", default="auto"
+        How far inside the budget training aims, in standard errors of each comparison. With "auto"
+        the budget holds on new rows about nine times in ten. 0 meets it on the rows given, which
+        suits rows that are the whole population, such as a payroll.
     grouping : Grouping, default=None
         Which groups are compared. By default, every pair of the columns' intersections.
     kernel : {"energy", "gaussian", "laplacian", "linear"}, default="energy"
@@ -90,27 +94,30 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
     group_labels_ : array, dict of arrays or None
         The sorted groups, as tuples if columns were crossed, and by attribute if there are several.
         None without groups.
-    n_features_in_ : int
-        The number of columns of `X`.
-    feature_names_in_ : array of shape (n_features,)
-        Their names, if all are strings.
+    training_unfairness_ : float
+        Under a budget, the metric on the training rows, at the worst attribute that has one.
+    binding_ : DataFrame
+        Under a budget, a row for each `attribute`, `stratum` and `group` that held the model back:
+        the `direction` in which it was moved, and from which cut-off to which, as shares of the
+        rows selected (`rate_low`, `rate_high`), and its largest `margin`, in the metric's units.
     """
 
     __metadata_request__fit = {"sensitive_features": True, "control_features": True}
 
     fairness_weight: float = 1.0
     _: KW_ONLY
+    max_unfairness: Budget | None = None
+    metric: MetricLike = "kolmogorov"
+    margin: float | Auto = "auto"
     criterion: Criterion = "statistical_parity"
     grouping: Grouping | None = None
-    offset: str | int | None = None
     kernel: str = "energy"
     bandwidth: float = 0.1
     verbose: bool = False
 
     if TYPE_CHECKING:
-        n_features_in_: int
         n_iter_: int
-        _offset_column: int | None
+        _binding: dict[str, list[Any]]
 
     # The task.
 
@@ -123,6 +130,13 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
     def _learn_cut_off(self, rule: Rule, problem: Problem) -> None:
         """Record how a trained model turns its scores into decisions."""
 
+    def _loss_weights(self, target: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
+        return weights
+
+    def _rising_sign(self) -> int:
+        """Return -1 if what `monotonic_cst` speaks of falls as the raw output rises."""
+        return 1
+
     @abstractmethod
     def _encode_target(self, y: np.ndarray) -> np.ndarray:
         """Return `y` as numbers: itself, or each label's position in `classes_`."""
@@ -130,15 +144,15 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
     # The model.
 
     @abstractmethod
-    def _read_X(self, X: Any, *, reset: bool) -> Features:
-        """Return a numeric array or CSR matrix, and the offset. If `reset`, record the columns."""
-
-    @abstractmethod
     def _make_trainer(self, problem: Problem, subset: SearchSubset | None) -> Trainer: ...
 
     @abstractmethod
     def _forward(self, X: Any) -> np.ndarray:
         """Return the raw output for a checked `X`, without the offset, of shape (outputs, rows)."""
+
+    @abstractmethod
+    def _contributions(self, X: Any) -> np.ndarray:
+        """Split `_forward` by column, in the shape (rows, outputs, columns)."""
 
     @abstractmethod
     def _has_left_the_start(self) -> bool:
@@ -167,6 +181,37 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
         """
         return self._fit(X, y, Metadata(sensitive_features, control_features, sample_weight), None)
 
+    @available_if(lambda self: not np.size(getattr(self, "hidden_layer_sizes", ())))
+    def contributions(self, X: MatrixLike) -> pd.DataFrame:
+        """Return how far each column moves each row's raw output from the training rows' mean.
+
+        With a constant they add up to the raw output: `decision_function`, the prediction, or under
+        a log link its logarithm. For two classes they therefore speak for `classes_[1]`. They are a
+        linear model's effects, or the trees' SHAP values, and an offset's is the offset itself. A
+        network with hidden layers has none.
+
+        Returns
+        -------
+        contributions : DataFrame of shape (n_samples, n_features)
+            With over two classes, the columns are pairs of a class and a feature.
+        """
+        check_is_fitted(self)
+        features, columns = self._read_X(X), pd.Index(self._column_names())
+        offset = None if features.offset is None else features.offset[:, None]
+        values = self._with_offset_column(self._contributions(features.X), offset)
+        if values.shape[1] > 1:
+            columns = pd.MultiIndex.from_product([vars(self)["classes_"], columns])
+        index = X.index if isinstance(X, pd.DataFrame) else None
+        return pd.DataFrame(values.reshape(len(values), -1), index, columns)
+
+    @property
+    def binding_(self) -> pd.DataFrame:
+        """Which attributes, groups and cut-offs held the model back. Only under a budget."""
+        check_is_fitted(self)
+        if not hasattr(self, "_binding"):
+            raise AttributeError("binding_ exists only for a model fitted with max_unfairness.")
+        return pd.DataFrame(self._binding)
+
     @with_callbacks
     def _fit(self, X: Any, y: Any, metadata: Metadata, subset: SearchSubset | None) -> Self:
         # The context is opened first because scikit-learn tears it down even after a failure.
@@ -186,7 +231,7 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
         """Validate everything, and record the parameters, columns, classes, groups and strata."""
         self._begin()
         metadata, (X, y) = drop_weightless(metadata, X=X, y=y)
-        X, offset = self._check_X(X, reset=True)
+        X, offset = self._learn_X(X)
         y = self._check_y(y, X.shape[0])
         weights = check_weights(metadata.sample_weight, len(y))
         self._learn_target(y)
@@ -208,13 +253,21 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
             raise ValueError("control_features needs sensitive_features: the groups to compare.")
         self._check_has_groups("fit")
         return Problem(
-            X=X, offset=offset, target=target, weights=weights, encoded=encoded, terms=terms
+            X=X,
+            offset=offset,
+            target=target,
+            weights=weights,
+            loss_weights=self._loss_weights(target, weights),
+            encoded=encoded,
+            terms=terms,
         )
 
     def _begin(self) -> None:
         self._check_params()
         remember_parameters(self)
         self._stated_budget = None  # which only a search sets
+        for name in "training_unfairness_", "_binding":  # of an earlier fit
+            self.__dict__.pop(name, None)
 
     def _learn_strata(self, target: np.ndarray, weights: np.ndarray | None) -> Strata:
         rule = bind(self)
@@ -225,6 +278,25 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
     def _objective(self) -> Objective:
         by_loss = bind(self).criterion == "risk_parity"
         return Objective(self._loss(), self.kernel, self.bandwidth, by_loss)
+
+    def _aim(
+        self, problem: Problem, subset: SearchSubset | None, center: float, scale: float
+    ) -> tuple[Reader, float]:
+        """Return what a budget limits, and its margin, which a fold shares with its refit."""
+        share = 1 if subset is None else len(problem.target) / subset.n_all_rows
+        reader = Reader(problem, self._loss(), bind(self), center, scale)
+        return reader, standard_errors(self.margin) * share**0.5
+
+    def _monotonic(self) -> np.ndarray:
+        """Return the direction in which each column but the offset's may move the raw output."""
+        signs = read_monotonic(self.monotonic_cst, self._column_names())
+        sign = self._rising_sign() if signs.any() else 1
+        if self._offset_column is not None and sign * signs[self._offset_column] < 0:
+            raise ValueError(
+                "monotonic_cst asks the raw output to fall with the offset, whose coefficient is "
+                "1. Leave that column free, or negate it."
+            )
+        return sign * self._directions()
 
     def _train_with_callbacks(
         self, run: Run, tick: Tick, context: Any, X: Any, y: Any, metadata: Metadata
@@ -261,15 +333,28 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
         check_grouping(self.grouping)
         check_option("kernel", self.kernel, KERNELS)
         check_number("bandwidth", self.bandwidth, strict=True)
-        if isinstance(self.offset, bool) or not isinstance(self.offset, str | Integral | None):
+        Rule.of_metric(self.metric)
+        standard_errors(self.margin)
+        if self.max_unfairness is None and self.margin != "auto":
             raise ValueError(
-                "offset must be the name or the position of a column of X, and not the values "
-                f"themselves; got a {type(self.offset).__name__}. Add them to X as a column."
+                "margin says how far inside max_unfairness to aim, but that is None. Pass it too, "
+                "or give the margin to FairSearchCV."
             )
+        if self.max_unfairness is None and self.metric != "kolmogorov":
+            raise ValueError(
+                "metric says what max_unfairness limits, but that is None, so the metric would be "
+                "ignored. Pass max_unfairness too, or give the metric to FairSearchCV."
+            )
+        for name in "fairness_weight", "kernel", "bandwidth":
+            if self.max_unfairness is not None and getattr(self, name) != getattr(type(self), name):
+                raise ValueError(
+                    f"max_unfairness replaces the penalty and its {name}, so pass only one of "
+                    f"them; got {name}={getattr(self, name)!r}."
+                )
 
     def _raw_output(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return self._output(self._check_X(X, reset=False))
+        return self._output(self._read_X(X))
 
     def _output(self, features: Features) -> np.ndarray:
         raw = self._forward(features.X)
@@ -290,41 +375,6 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
                 "a threshold may still separate the groups. Ask for less. "
                 "If an ordinary model's spread is as small, the features do not predict the target."
             )
-
-    def _check_X(self, X: Any, *, reset: bool) -> Features:
-        X, offset = to_pandas(X), fitted_parameters(self)["offset"]
-        check_no_times(X)
-        if offset is not None and not reset and np.shape(X)[1:] == (self.n_features_in_ - 1,):
-            raise ValueError(
-                f"X has one column too few. The model was fitted with offset={offset!r}, so it "
-                "needs that column to predict too, in the same place."
-            )
-        if reset and isinstance(X, pd.DataFrame) and pd.api.types.is_integer_dtype(X.columns):
-            names_columns = any(getattr(self, name, None) is not None for name in _OF_COLUMNS)
-            if names_columns and list(X.columns) != list(range(X.shape[1])):
-                raise ValueError(
-                    "The columns of X are labelled by numbers that are not their positions, so a "
-                    "parameter that names one is ambiguous. Use X.rename(columns=str), and names."
-                )
-        return self._read_X(X, reset=reset)
-
-    def _split_offset(self, table: Any, *, reset: bool) -> Features:
-        """Call this once scikit-learn has recorded, or checked, the columns."""
-        key = fitted_parameters(self)["offset"]
-        if reset and key is None:
-            self._offset_column = None
-        elif reset:
-            self._offset_column = column_position(self._column_names(), key, "offset", "X")
-        return split_offset(table, self._offset_column, key)
-
-    def _column_names(self) -> list[Hashable]:
-        return list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
-
-    def _with_offset_column(self, by_feature: np.ndarray, value: float) -> np.ndarray:
-        """Make room for the offset, so that the last axis runs over all the columns of `X`."""
-        if self._offset_column is None:
-            return by_feature
-        return np.insert(by_feature, self._offset_column, value, axis=-1)
 
     def _check_offset(
         self, offset: np.ndarray | None, target: np.ndarray, weights: np.ndarray | None
@@ -372,11 +422,6 @@ class FairEstimator(CallbackSupportMixin, VersionedEstimator, ABC):
         if self.fairness_weight != 1:  # scikit-learn's checks fit the default with no groups
             raise ValueError(message)
         warn(message)
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "n_iter_")
@@ -430,10 +475,3 @@ def raw_scores(model: FairEstimator, X: Any) -> np.ndarray:
 def offset_column(model: object) -> int | None:
     """Return the position in `X` of a fitted model's offset, if it is ours and has one."""
     return getattr(model, "_offset_column", None)
-
-
-def offset_alone(model: FairEstimator, X: Any) -> FairEstimator:
-    """Return a stand-in that gives this model's mean output on `X`, plus each row's offset."""
-    constant, stand_in = model._forward(model._check_X(X, reset=False).X).mean(), copy(model)
-    stand_in.__dict__["_forward"] = lambda X: np.full((1, X.shape[0]), constant)
-    return stand_in

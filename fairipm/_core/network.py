@@ -4,15 +4,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 from sklearn.base import is_regressor
-from sklearn.utils import assert_all_finite
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from fairipm._core.estimator import FairEstimator, SearchSubset
 from fairipm._core.state import fitted_parameters
 from fairipm._data.checks import check_alignment, quoted
-from fairipm._data.features import Features
+from fairipm._data.design import Design, learn_design
 from fairipm._data.groups import (
     SENSITIVE,
     Attribute,
@@ -25,6 +23,7 @@ from fairipm._data.groups import (
 from fairipm._data.labels import Labelled, absent_from, label_array, positions_among
 from fairipm._data.problem import Metadata, Problem
 from fairipm._data.strata import Strata
+from fairipm._data.table import Schema
 from fairipm._data.terms import cell_codes, cell_name
 from fairipm._grouping import Grouping, check_grouping
 from fairipm._train import Trainer, progress_bar
@@ -32,7 +31,16 @@ from fairipm._train.network.layers import raw_output
 from fairipm._train.network.settings import NetworkSettings, network_settings, optimiser_of
 
 # partial_fit cannot continue a model after a change to one of these.
-_STRUCTURAL = ("criterion", "standardize", "n_strata", "pos_label", "loss", "power", "offset")
+_STRUCTURAL = (
+    "criterion",
+    "standardize",
+    "n_strata",
+    "pos_label",
+    "loss",
+    "power",
+    "offset",
+    "max_bins",
+)
 _FEWEST_ROWS_TO_MEASURE = 10
 
 
@@ -43,6 +51,12 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
     ----------
     coefs_, intercepts_ : list of arrays
         Each layer's weights, of shape (inputs, outputs), and biases. An offset is no input.
+        Categories, bands and missing values make further inputs.
+    effects_ : DataFrame
+        A linear model as a table: a row for each `feature` and `level`, with its `effect` on the
+        raw output and its `share` of the training rows. A level is a category, a band, "(missing)",
+        or "(slope)", whose effect is multiplied by the value. One row is the "(intercept)". Under
+        a log link each has its `relativity`, and with over two classes its `class`.
     loss_curve_, penalty_curve_ : list of float
         The loss and D², in rescaled units: the mean of each epoch after `fit`, and the value on
         each of the last 100 batches after `partial_fit`.
@@ -58,53 +72,79 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
 
     def _check_params(self) -> None:
         super()._check_params()
-        network_settings(self.__dict__)
-
-    def _read_X(self, X: Any, *, reset: bool) -> Features:
-        options = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
-        try:
-            X = validate_data(self, X, reset=reset, ensure_all_finite=False, **options)
-        except (TypeError, ValueError) as error:
-            if isinstance(X, pd.DataFrame) and (names := _non_numeric_columns(X)):
-                raise ValueError(
-                    f"X has the non-numeric column(s) {quoted(names)}. Drop them, or encode them "
-                    f"ahead of {type(self).__name__} in a pipeline, e.g. with a OneHotEncoder. "
-                    "The boosting estimators take them as they are."
-                ) from error
-            raise
-        X, offset = self._split_offset(X, reset=reset)
-        try:
-            assert_all_finite(X, input_name="X")
-        except ValueError as error:
+        if network_settings(self.__dict__).hidden_layer_sizes and self.monotonic_cst is not None:
             raise ValueError(
-                f"{error} Replace NaN and infinity in X, e.g. with a SimpleImputer ahead of "
-                f"{type(self).__name__} in a pipeline, or drop those rows."
-            ) from None
-        if sparse.issparse(X) and not X.has_canonical_format:
-            X = X.copy()
-            X.sum_duplicates()
-        return Features(X, offset)
+                "monotonic_cst needs a linear model. Pass hidden_layer_sizes=(), with max_bins for "
+                "curved effects, or use the boosted trees."
+            )
+
+    @property
+    def effects_(self) -> pd.DataFrame:
+        """A linear model as a table, whose rows add up to the raw output."""
+        self._check_linear("effects_")
+        design, names = self._fitted_design(), self._feature_names()
+        outputs = zip(self.coefs_[0].T, self.intercepts_[0], strict=True)
+        tables = [design.table(weights, intercept, names) for weights, intercept in outputs]
+        if len(tables) > 1:
+            by_class = pd.concat(tables, keys=vars(self)["classes_"], names=["class"])
+            return by_class.reset_index("class").reset_index(drop=True)
+        (table,) = tables
+        if self._offset_column is not None:
+            table.loc[len(table)] = self._column_names()[self._offset_column], "(slope)", 1.0, 1.0
+        if self._loss().link == "log":
+            table["relativity"] = np.exp(table["effect"])
+        return table
+
+    def _learn_design(self, problem: Problem) -> Design:
+        schema, names = Schema.from_state(self._schema), self._feature_names()
+        has_classes = self._loss().bounded
+        design = learn_design(problem, schema, self._monotonic(), names, self.max_bins, has_classes)
+        self._design: dict[str, Any] = design.state()
+        return design
+
+    def _fitted_design(self) -> Design:
+        return Design.from_state(Schema.from_state(self._schema), self._design)
 
     def _make_trainer(self, problem: Problem, subset: SearchSubset | None) -> Trainer:
+        from fairipm._train.network.budget import NetworkBudgetTrainer
         from fairipm._train.network.fit import MOST_TO_FINISH, NetworkTrainer
 
         settings = network_settings(self.__dict__)
         if subset is not None and subset.n_all_rows * self._loss().n_outputs > MOST_TO_FINISH:
             settings.solver = optimiser_of(settings)  # a fold must train what the refit trains
-        return NetworkTrainer(problem, self._objective(), settings)
+        design = self._learn_design(problem)
+        trainer = NetworkTrainer(problem, design, self._monotonic(), self._objective(), settings)
+        if self.max_unfairness is None:
+            return trainer
+        scaling = trainer.units.scaling
+        aim = self._aim(problem, subset, scaling.y_center, scaling.y_scale)
+        return NetworkBudgetTrainer(trainer, design.schema, *aim)
 
     def _forward(self, X: Any) -> np.ndarray:
-        return raw_output(self.coefs_, self.intercepts_, X)
+        return raw_output(self.coefs_, self.intercepts_, self._fitted_design().inputs(X))
+
+    def _contributions(self, X: Any) -> np.ndarray:
+        self._check_linear("contributions")
+        design = self._fitted_design()
+        return np.stack([design.contributions(X, weights) for weights in self.coefs_[0].T], axis=1)
 
     def _has_left_the_start(self) -> bool:
         return self._seen["steps"] >= 100
 
-    def _linear_layer(self) -> tuple[np.ndarray, np.ndarray]:
+    def _check_linear(self, name: str) -> None:
         check_is_fitted(self)
         if len(self.coefs_) > 1:
             raise AttributeError(
-                "coef_ and intercept_ exist only for a linear model, hidden_layer_sizes=(). "
-                "Use coefs_ and intercepts_."
+                f"{name} exists only for a linear model, hidden_layer_sizes=(). A network has "
+                "coefs_ and intercepts_."
+            )
+
+    def _linear_layer(self) -> tuple[np.ndarray, np.ndarray]:
+        self._check_linear("coef_, with intercept_,")
+        if not self._fitted_design().is_plain:
+            raise AttributeError(
+                "With categories, bands or missing values, a column has more than one coefficient, "
+                "so there is no coef_ or intercept_. Use effects_."
             )
         return self._with_offset_column(self.coefs_[0].T, 1.0), self.intercepts_[0]
 
@@ -117,13 +157,23 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
         grouping = check_grouping(self.grouping)
         if not fresh:
             self._check_unchanged(group_labels)
+        for name in "max_unfairness", "monotonic_cst", "class_weight":
+            if (
+                getattr(self, name, None) is not None
+                or fitted_parameters(self).get(name) is not None
+            ):
+                raise ValueError(
+                    f"partial_fit cannot keep {name}, which needs all the rows at once. Use fit, "
+                    "or stream a model that has none, with a fairness_weight."
+                )
         self._begin()
-        features = self._check_X(X, reset=fresh)
+        features = self._learn_X(X) if fresh else self._read_X(X)
         target = self._encode_target(self._check_y(y, features.X.shape[0]))
         chunk = read_chunk(metadata, grouping, len(target))
         if fresh:
             self._check_offset(features.offset, target, None)
             self._coverage = None
+            self._learn_design(Problem(X=features.X, offset=features.offset, target=target))
             self._start_stream(target, first_labels(chunk, group_labels))
         self._check_has_groups("partial_fit")
 
@@ -138,10 +188,11 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
         names = [cell_name(stratum, label) for stratum in strata.names for label in labels]
         cells = StreamCells((len(strata.names), len(labels)), names, chunk.reference)
         stream = Stream(self._objective(), network_settings(self.__dict__), cells)
-        progress = stream.start(features, target) if fresh else Progress.from_state(self.__dict__)
+        inputs = features._replace(X=self._fitted_design().inputs(features.X))
+        progress = stream.start(inputs, target) if fresh else Progress.from_state(self.__dict__)
         codes = cell_codes(strata.of_rows(target, len(target)), chunk)
         with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
-            progress = stream.learn(progress, features, target, codes, self.fairness_weight, tick)
+            progress = stream.learn(progress, inputs, target, codes, self.fairness_weight, tick)
         self.__dict__.update(progress.state())
         if len(target) >= _FEWEST_ROWS_TO_MEASURE:
             self._warn_if_collapsed(features, target)
@@ -183,15 +234,14 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
         return [] if self.group_labels_ is None else self.group_labels_.tolist()
 
 
+def design_of(model: NetworkEstimator) -> Design:
+    return model._fitted_design()
+
+
 def _structure(parameters: dict[str, Any]) -> dict[str, Any]:
     settings = network_settings(parameters)
     shape = {"hidden_layer_sizes": settings.hidden_layer_sizes, "solver": optimiser_of(settings)}
     return {name: parameters.get(name) for name in _STRUCTURAL} | shape
-
-
-def _non_numeric_columns(X: pd.DataFrame) -> list[Any]:
-    is_numeric = pd.api.types.is_numeric_dtype
-    return [name for name, column in X.items() if not is_numeric(column.infer_objects())]
 
 
 def read_chunk(metadata: Metadata, grouping: Grouping, n_rows: int) -> Attribute | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from sklearn.base import BaseEstimator, clone
 
 from fairipm import _migrations
@@ -17,6 +18,12 @@ class VersionedEstimator(BaseEstimator):
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), _KEY: _migrations.FORMAT_VERSION}
         state.pop("_fit_rows", None)  # a callback may save the model that it is shown
+        for own in state, state.get("_parameters", {}):
+            if isinstance(weights := own.get("class_weight"), dict):
+                # skops cannot read back boolean keys, and their integers equal them.
+                own["class_weight"] = {
+                    int(k) if isinstance(k, bool | np.bool_) else k: v for k, v in weights.items()
+                }
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

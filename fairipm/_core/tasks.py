@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -17,7 +19,7 @@ from fairipm._core import Label, MatrixLike
 from fairipm._core.estimator import FairEstimator
 from fairipm._core.state import cut_class, fitted_parameters
 from fairipm._core.warnings import warn
-from fairipm._data.checks import as_classes, check_count, check_values, quoted
+from fairipm._data.checks import as_classes, check_count, check_values, quoted, with_class_weights
 from fairipm._data.features import Features
 from fairipm._data.labels import absent_from, positions_among
 from fairipm._data.problem import Problem
@@ -47,6 +49,10 @@ class Classifying(ClassifierMixin, FairEstimator):
     pos_label : label or None, default=None
         The positive class for equal opportunity, cut-offs and `monotonic_cst`. A usual pair of
         labels needs none.
+    class_weight : dict, "balanced" or None, default=None
+        Weighs each class's rows in the loss alone, so the groups are still compared on the real
+        rows. "balanced" gives every class the same total. The probabilities are then those of a
+        population with that mix of classes.
 
     Attributes
     ----------
@@ -59,6 +65,7 @@ class Classifying(ClassifierMixin, FairEstimator):
     """
 
     pos_label: Label = None
+    class_weight: Mapping[Any, float] | Literal["balanced"] | None = None
 
     def decision_function(self, X: MatrixLike) -> np.ndarray:
         """Return the logits: of the second class if binary, else one column a class."""
@@ -88,6 +95,17 @@ class Classifying(ClassifierMixin, FairEstimator):
 
     def _loss(self) -> Loss:
         return CrossEntropy(len(self.classes_))
+
+    def _loss_weights(self, target: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
+        return with_class_weights(self.class_weight, self.classes_.tolist(), target, weights)
+
+    def _rising_sign(self) -> int:
+        if len(self.classes_) > 2:
+            raise ValueError(
+                f"monotonic_cst needs two classes, but y has {len(self.classes_)}. Drop the "
+                "constraint, or fit one class against the rest."
+            )
+        return 1 if positive_class(self.classes_.tolist(), self.pos_label) == 1 else -1
 
     def _learn_target(self, y: np.ndarray) -> None:
         check_classification_targets(y)

@@ -13,7 +13,7 @@ import pandas as pd
 from scipy import sparse, stats
 
 from fairipm._core.sklearn import indexed
-from fairipm._data.labels import absent_from, respelled, spelled_as
+from fairipm._data.labels import absent_from, positions_among, respelled, spelled_as
 
 # More distinct whole numbers than this are taken for a count or a score, not for class labels.
 MOST_CLASSES = 20
@@ -232,6 +232,29 @@ def check_weights(sample_weight: Any, n_rows: int | None) -> np.ndarray | None:
     return np.ldexp(weights, -np.frexp(weights.max())[1])
 
 
+def with_class_weights(
+    class_weight: Any, classes: list[Any], target: np.ndarray, weights: np.ndarray | None
+) -> np.ndarray | None:
+    """Multiply each row's weight by its class's. `target` holds positions among the classes."""
+    class_weight, factors = as_mapping(class_weight), np.ones(len(classes))
+    if isinstance(class_weight, Mapping):
+        positions = positions_among(list(class_weight), classes)
+        if (positions < 0).any() and len(set(positions) - {-1}) < len(classes):
+            raise ValueError(
+                f"class_weight names {quoted(class_weight)}, but the classes are {quoted(classes)}."
+            )
+        for position, factor in zip(positions, class_weight.values(), strict=True):
+            check_number("Each class_weight", factor, strict=True)
+            factors[np.arange(len(classes)) == position] = factor
+    elif class_weight is None:
+        return weights
+    elif isinstance(class_weight, str) and class_weight == "balanced":
+        factors = 1 / np.maximum(np.bincount(target, weights), 1e-300)
+    else:
+        raise ValueError(f"class_weight must be a dict, 'balanced' or None; got {class_weight!r}.")
+    return check_weights(factors[target] * (1.0 if weights is None else weights), None)
+
+
 def check_no_times(X: Any) -> None:
     """Refuse dates and durations, which would convert to counts of an arbitrary unit."""
     if isinstance(X, pd.DataFrame):
@@ -252,6 +275,10 @@ def holds_times(column: pd.Series) -> bool:
 def effective_size(weights: np.ndarray | None, n_rows: int) -> float:
     """Return the number of equally weighted rows that carry as much information (Kish's)."""
     return n_rows if weights is None else float(weights.sum() ** 2 / (weights @ weights))
+
+
+def as_shares(weights: np.ndarray | None, n_rows: int) -> np.ndarray:
+    return np.full(n_rows, 1 / n_rows) if weights is None else weights / weights.sum()
 
 
 def check_alignment(**arguments: Any) -> None:

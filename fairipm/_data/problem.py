@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -106,6 +106,7 @@ class Problem:
     X: Any  # a numeric array or CSR matrix, without the offset's column
     offset: np.ndarray | None  # added to the raw output, in the user's units
     target: np.ndarray  # numbers in the user's units, or each label's position among the classes
-    weights: np.ndarray | None
-    encoded: EncodedGroups | None
-    terms: list[Terms]  # for each attribute; empty if there are no groups
+    weights: np.ndarray | None = None
+    loss_weights: np.ndarray | None = None  # the same, times any weights of the classes
+    encoded: EncodedGroups | None = None
+    terms: Sequence[Terms] = ()  # for each attribute; empty if there are no groups

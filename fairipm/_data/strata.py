@@ -54,7 +54,7 @@ class Strata(NamedTuple):
             errors = np.abs(rounded - self.edges)
             if errors.max(initial=0) <= np.diff(self.edges).min(initial=np.inf) / 20:
                 break
-        return _bin_names([f"{edge:,.15g}" for edge in rounded])
+        return bin_names([f"{edge:,.15g}" for edge in rounded])
 
     def of_rows(self, target: np.ndarray | None, n_rows: int) -> np.ndarray:
         if target is None or not len(self.edges):
@@ -127,11 +127,11 @@ def quantile_edges(values: np.ndarray, weights: np.ndarray | None, n_bins: int) 
 
 
 def binned_strata(edges: np.ndarray) -> Strata:
-    names = _bin_names([f"{edge:.10g}" for edge in edges])
+    names = bin_names([f"{edge:.10g}" for edge in edges])
     return Strata(edges, np.arange(len(names)), names, is_binned=True)
 
 
-def _bin_names(edges: list[str]) -> list[str]:
+def bin_names(edges: list[str]) -> list[str]:
     if not edges:
         return [ALL_ROWS]
     inner = [f"{low} < y ≤ {high}" for low, high in pairwise(edges)]

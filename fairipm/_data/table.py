@@ -1,7 +1,7 @@
 """Read a raw table as numbers: a category becomes its code, and anything missing becomes NaN."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import compress
 from numbers import Real
 from typing import Any, NamedTuple
@@ -12,8 +12,9 @@ from scipy import sparse
 from sklearn.utils import assert_all_finite, check_array
 
 from fairipm._core.warnings import warn
-from fairipm._data.checks import MOST_CLASSES, check_no_times, quoted
+from fairipm._data.checks import MOST_CLASSES, as_mapping, check_no_times, quoted
 from fairipm._data.features import row_slices
+from fairipm._data.groups import column_position
 from fairipm._data.labels import is_missing, plain, positions_among, read_labels, sorted_order
 
 # What pandas calls the contents of a column of objects.
@@ -60,7 +61,7 @@ def as_features(X: Any) -> Any:
     return X
 
 
-def learn(table: Any, monotonic: np.ndarray, names: list[Hashable]) -> tuple[Any, Schema]:
+def learn_schema(table: Any, monotonic: np.ndarray, names: list[Hashable]) -> tuple[Any, Schema]:
     """Return the table as numbers, and what is needed to read other tables in the same way."""
     categories: list[list[Any] | None] = [None] * table.shape[1]
     if isinstance(table, pd.DataFrame):
@@ -93,12 +94,6 @@ def _categories(name: Hashable, column: pd.Series, is_constrained: bool) -> list
         codes, labels, *_ = read_labels(column)
         if not is_declared:
             _check_not_mostly_numbers(name, codes, labels)
-    if changed := [label for label in labels if isinstance(label, tuple) or plain(label) != label]:
-        warn(
-            f"The column {name!r} of X holds labels such as {changed[0]!r}, which a LightGBM model "
-            "cannot store, so booster_ would read them as missing. Give it model.booster_input(X), "
-            "for SHAP too, or convert the labels to text. The estimator itself reads them rightly."
-        )
     labels = list(dict.fromkeys(map(plain, labels)))
     return labels if is_constrained else [labels[index] for index in sorted_order(labels)]
 
@@ -232,3 +227,31 @@ def _check_no_infinity(X: Any, names: list[Hashable]) -> None:
             f"X contains infinity in the column(s) {quoted(names[k] for k in np.unique(columns))}. "
             "Replace it with NaN, which counts as missing, or with a large number."
         ) from None
+
+
+def read_monotonic(constraint: Any, names: Sequence[Hashable]) -> np.ndarray:
+    signs: list[Any] = [0] * len(names)
+    is_unlabelled = isinstance(constraint, pd.Series) and isinstance(
+        constraint.index, pd.RangeIndex
+    )
+    constraint = list(constraint) if is_unlabelled else as_mapping(constraint)
+    if isinstance(constraint, Mapping):
+        for key, sign in constraint.items():
+            signs[column_position(names, key, "monotonic_cst", "X")] = sign
+    elif constraint is not None:
+        if not is_collection(constraint) or len(constraint) != len(names):
+            raise ValueError(
+                f"monotonic_cst must hold one value for each of the {len(names)} columns of X, or "
+                f"be a dict such as {{'debt': 1}}; got {constraint!r}."
+            )
+        signs = list(constraint)
+    if wrong := [sign for sign in signs if not isinstance(sign, Real) or sign not in (-1, 0, 1)]:
+        raise ValueError(
+            "monotonic_cst must hold only 1 (increasing), -1 (decreasing) and 0 (free); "
+            f"got {quoted(wrong)}."
+        )
+    return np.array(signs, dtype=int)
+
+
+def is_collection(value: Any) -> bool:
+    return np.iterable(value) and hasattr(value, "__len__") and not isinstance(value, str)

@@ -48,6 +48,11 @@ class Terms:
     def n_groups(self) -> int:
         return len(self.attribute.labels)
 
+    @property
+    def block(self) -> np.ndarray:
+        """Each row's control level within its stratum of the criterion, as one code from 0."""
+        return np.maximum(self.stratum, 0) if self.adjustment is None else self.adjustment.block
+
     @cached_property
     def size(self) -> np.ndarray:
         """Each cell's number of rows, or their expected number."""

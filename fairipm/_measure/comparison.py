@@ -6,20 +6,10 @@ from typing import Any
 import numpy as np
 
 from fairipm._core.warnings import warn
-from fairipm._data.checks import (
-    check_length,
-    check_values,
-    check_weights,
-    listed,
-)
+from fairipm._data.checks import check_length, check_values, check_weights, listed
 from fairipm._data.groups import EncodedGroups
 from fairipm._data.problem import Metadata, drop_weightless
-from fairipm._data.strata import (
-    ALL_ROWS,
-    Strata,
-    binned_strata,
-    make_strata,
-)
+from fairipm._data.strata import ALL_ROWS, Strata, binned_strata, make_strata
 from fairipm._data.terms import Terms, make_terms
 from fairipm._measure.cdfs import Cuts, Panel, cut_at, take
 from fairipm._measure.predictions import (

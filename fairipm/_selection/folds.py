@@ -1,7 +1,7 @@
 """Split a search's rows, train candidates on each fold, and score them."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from sklearn.utils.validation import column_or_1d
 
 from fairipm._core import Budget
 from fairipm._core.estimator import SearchSubset
-from fairipm._core.sklearn import for_scorer, last_step, transformed
+from fairipm._core.sklearn import for_scorer, innermost, last_step, transformed
 from fairipm._core.warnings import held_warnings
 from fairipm._data.checks import (
     as_array,
@@ -34,9 +34,10 @@ from fairipm._data.checks import (
     check_values,
     count_rows,
     take_rows,
+    with_class_weights,
 )
 from fairipm._data.groups import EncodedGroups
-from fairipm._data.labels import positions_among
+from fairipm._data.labels import absent_from, positions_among
 from fairipm._data.problem import Metadata, drop_weightless
 from fairipm._measure.binding import regression_loss_of, respond
 from fairipm._measure.predictions import log_losses, read_regression, row_losses
@@ -204,6 +205,11 @@ def scores_for_all_classes(model: BaseEstimator, X: Any, metadata: Metadata, rul
 def mean_loss(model: BaseEstimator, X: Any, y: np.ndarray, sample_weight: Any) -> float:
     if is_classifier(model):
         losses = log_losses((model.predict_proba(X) * (model.classes_ == y[:, None])).sum(axis=1))
+        classes, codes = np.unique(y, return_inverse=True)
+        by_class = innermost(model).class_weight
+        if isinstance(by_class, Mapping):  # of which a fold may lack some
+            by_class = {k: by_class[k] for k in by_class if not absent_from([k], classes.tolist())}
+        sample_weight = with_class_weights(by_class, classes.tolist(), codes, sample_weight)
     else:
         predictions = read_regression(y.astype(float), model.predict(X))
         losses = row_losses(predictions, *regression_loss_of(model))

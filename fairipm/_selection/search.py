@@ -1,6 +1,7 @@
 """The steps of a search: try candidates, choose one, refit it, and check what was refitted."""
 
 from collections.abc import Callable
+from copy import copy
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -9,9 +10,12 @@ import numpy as np
 from sklearn.base import BaseEstimator, is_classifier
 
 from fairipm._core import Budget
-from fairipm._core.estimator import SearchSubset, offset_alone, offset_column, swept_parameter
+from fairipm._core.estimator import SearchSubset, offset_column, raw_scores, swept_parameter
 from fairipm._core.sklearn import last_step, transformed
 from fairipm._core.warnings import held_warnings
+from fairipm._data.checks import to_pandas
+from fairipm._data.features import split_offset
+from fairipm._data.table import as_features
 from fairipm._selection.candidates import Candidate, Candidates, Evaluator, best_of
 from fairipm._selection.certificate import Certifier
 from fairipm._selection.folds import (
@@ -217,8 +221,12 @@ class Search:
     def unfairness_of_offset(self, model: BaseEstimator) -> np.ndarray | None:
         """Return that of a model which adds only a constant to its offset, if it has one."""
         fair = fair_step(model)
-        if offset_column(fair) is None or last_step(model) is not fair:
+        if (column := offset_column(fair)) is None or last_step(model) is not fair:
             return None
+        raw = split_offset(as_features(to_pandas(self._features)), column, None).offset
+        raw = raw + np.mean(raw_scores(fair, self._features) - raw, keepdims=True)
+        stand_in = copy(fair)
+        vars(stand_in)["_raw_output"] = lambda X: raw
         with held_warnings():
-            y_pred = self._respond(offset_alone(fair, self._features), self._features)
+            y_pred = self._respond(stand_in, self._features)
             return self._evaluator.unfairness(np.arange(len(y_pred)), y_pred)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from fairipm._train.losses import Loss
 
 # Takes the share of a run that has just been done.
@@ -46,6 +48,14 @@ class Objective:
     kernel: str
     bandwidth: float
     penalise_loss: bool  # compare the rows' losses instead of their scores
+
+    def compared(
+        self, scores: np.ndarray, losses: np.ndarray, first: np.ndarray
+    ) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+        """Return what the penalty compares, and what turns slopes in that into the raw output's."""
+        if self.penalise_loss:
+            return losses[None], lambda slopes: slopes * first
+        return scores, lambda slopes: self.loss.pull_back(scores, slopes)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse, special
 
 from fairipm._train.margins import Comparisons
+from fairipm._train.penalty import Cells
 from fairipm._train.reading import Back, Reader
 
 # Standardised values are squeezed into this grid, so that a long tail cannot leave it.
@@ -168,9 +169,9 @@ class Constraint:
     def observe(self, raw: np.ndarray) -> float:
         """Measure every comparison exactly, and return the worst excess, in budgets."""
         reader, (values, _, threshold) = self.reader, self.reader.read(raw)
-        second = reader.loss.derivatives(raw, reader.target)[1] / reader.loss.multiple
+        second = reader.loss.derivatives(raw, reader.fit.target)[1] / reader.loss.multiple
         worth = (second * (raw - raw.mean(axis=1, keepdims=True)) ** 2).sum(axis=0)
-        self.worth = max(self.worth, dot(reader.shares, worth))
+        self.worth = max(self.worth, dot(reader.fit.shares, worth))
         for limit in self.limits:
             limit.observe(values[limit.column], threshold, self.worth)
         return max((limit.excess.max() for limit in self.limits), default=-1.0)
@@ -184,6 +185,35 @@ class Constraint:
 
         for limit in self.limits:
             limit.tune(values[limit.column], partial(of_column, limit.column), memory)
+
+    def follow(
+        self,
+        raw: np.ndarray,
+        hessian: np.ndarray,
+        rate: float,
+        expected: Callable[[int], np.ndarray | None],
+    ) -> None:
+        """Observe and tune during training, which takes `rate` of each row's own Newton step.
+
+        `expected` gives an attribute's smoothed memberships, which then carry its slopes.
+        """
+
+        def response(slopes: np.ndarray) -> float:
+            sizes = np.abs(slopes)
+            typical = (sizes * hessian).sum() / (sizes.sum() + 1e-300) + 1e-30
+            return rate * slopes.shape[1] * (slopes**2).sum() / typical
+
+        self.observe(raw)
+        for limit in self.limits:  # smoothing takes time, so it waits until it is needed
+            if limit.carriers is limit.comparisons.cells and limit.excess.max() > -0.1:
+                limit.carriers = Cells(limit.carriers.terms, expected(limit.attribute))
+        self.tune(raw, response, memory=0.8)
+
+    def inherit(self, wide: "Constraint", raw: np.ndarray) -> None:
+        """Start from the multipliers with which training reached this output."""
+        self.observe(raw)
+        for limit, other in zip(self.limits, wide.limits, strict=True):
+            limit.inherit(other)
 
     def __call__(
         self, raw: np.ndarray, pull: float = 1.0, keep: float = 0.0

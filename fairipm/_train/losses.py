@@ -14,8 +14,9 @@ import numpy as np
 from scipy import optimize, special
 
 from fairipm._core.warnings import warn
-from fairipm._data.checks import check_number, check_option, reject_rows, runs_against
+from fairipm._data.checks import as_shares, check_number, check_option, reject_rows, runs_against
 from fairipm._data.features import describe_columns
+from fairipm._data.problem import Problem
 
 Array: TypeAlias = Any  # of NumPy, JAX or PyTorch, whichever the accompanying `xp` is
 
@@ -43,7 +44,7 @@ def _softplus(x: np.ndarray) -> np.ndarray:
 NUMPY = Ops(np, _sigmoid, _softplus, special.log_softmax)
 
 
-Weights = np.ndarray | None
+RowWeights = np.ndarray | None
 
 
 class Loss(ABC):
@@ -74,11 +75,11 @@ class Loss(ABC):
         """Return the first derivative of each row's loss in `raw`, and a positive second one."""
 
     @abstractmethod
-    def best_constant(self, target: np.ndarray, weights: Weights) -> np.ndarray:
+    def best_constant(self, target: np.ndarray, weights: RowWeights) -> np.ndarray:
         """Return the raw output of the best constant model, of shape (outputs,)."""
 
     def best_intercept(
-        self, target: np.ndarray, weights: Weights, offset: np.ndarray | None
+        self, target: np.ndarray, weights: RowWeights, offset: np.ndarray | None
     ) -> np.ndarray:
         """Return the best constant to add to an offset."""
         constant = self.best_constant(target, weights)
@@ -111,10 +112,12 @@ class Loss(ABC):
     def check_target(self, target: np.ndarray) -> None:  # noqa: B027
         """Raise if the target lies outside the loss's range."""
 
-    def warn_of_extremes(self, target: np.ndarray, weights: Weights) -> None:  # noqa: B027
+    def warn_of_extremes(self, target: np.ndarray, weights: RowWeights) -> None:  # noqa: B027
         """Warn if one row would decide `final_shift`."""
 
-    def offset_fault(self, offset: np.ndarray, target: np.ndarray, weights: Weights) -> str | None:
+    def offset_fault(
+        self, offset: np.ndarray, target: np.ndarray, weights: RowWeights
+    ) -> str | None:
         """Say what is wrong with an offset that the target shows to be on another scale."""
         # A factor or a probability is rarely 0, and a logarithm often is.
         is_positive = self.link != "identity" and offset.min() >= 0 and np.mean(offset == 0) < 0.1
@@ -135,16 +138,20 @@ class Loss(ABC):
             return f"it fits y far worse than a constant does. It must be {self.raw_units}"
         return None
 
-    def units(self, target: np.ndarray, weights: Weights) -> tuple[float, float]:
+    def units(self, target: np.ndarray, weights: RowWeights) -> tuple[float, float]:
         """Return a centre and a scale for the raw output that free λ of the target's units."""
         return 0.0, 1.0
+
+    def dispersion(self, target: np.ndarray, weights: RowWeights) -> float:
+        """Return how many times noisier the gradients are than their hessians imply, or else 1."""
+        return 1.0
 
     def rescaled(self, target: np.ndarray, center: float, scale: float) -> np.ndarray:
         """Return the target of a model whose raw output is `(raw - center) / scale`."""
         return (target - center) / scale
 
     def final_shift(
-        self, raw: Callable[[], np.ndarray], target: np.ndarray, weights: Weights
+        self, raw: Callable[[], np.ndarray], target: np.ndarray, weights: RowWeights
     ) -> float:
         """Return what to add to a trained model's raw output, which `raw()` computes."""
         return 0.0
@@ -155,7 +162,7 @@ class Loss(ABC):
         return float(self.predict(raw).std() / spread) if spread else 1.0
 
     def constant_loss(
-        self, target: np.ndarray, weights: Weights, offset: np.ndarray | None = None
+        self, target: np.ndarray, weights: RowWeights, offset: np.ndarray | None = None
     ) -> float:
         """Return the mean loss of the best model that is constant, apart from the offset."""
         raw = self.best_intercept(target, weights, offset)[:, None]
@@ -178,10 +185,10 @@ class SquaredError(Loss):
     def derivatives(self, raw: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return 2 * (raw - target), np.full_like(raw, 2)
 
-    def best_constant(self, target: np.ndarray, weights: Weights) -> np.ndarray:
+    def best_constant(self, target: np.ndarray, weights: RowWeights) -> np.ndarray:
         return np.array([np.average(target.astype(float), weights=weights)])
 
-    def units(self, target: np.ndarray, weights: Weights) -> tuple[float, float]:
+    def units(self, target: np.ndarray, weights: RowWeights) -> tuple[float, float]:
         moments = describe_columns("y", target[:, None], weights)
         return moments.mean.item(), moments.std.item()
 
@@ -220,7 +227,7 @@ class Deviance(Loss):
         rising, falling = _exp((2 - p) * raw, np), target * _exp((1 - p) * raw, np)
         return 2 * (rising - falling), 2 * ((2 - p) * rising + (p - 1) * falling)
 
-    def best_constant(self, target: np.ndarray, weights: Weights) -> np.ndarray:
+    def best_constant(self, target: np.ndarray, weights: RowWeights) -> np.ndarray:
         mean = np.average(target.astype(float), weights=weights)
         if not mean:
             raise ValueError(
@@ -244,7 +251,7 @@ class Deviance(Loss):
         remedy = f"{name} needs y of at least 0. Correct those rows, or use loss='squared_error'."
         reject_rows("y", target < 0, "negative values", remedy)
 
-    def warn_of_extremes(self, target: np.ndarray, weights: Weights) -> None:
+    def warn_of_extremes(self, target: np.ndarray, weights: RowWeights) -> None:
         amounts = target if weights is None else target * weights
         if np.count_nonzero(amounts) >= 500 and amounts.max() > amounts.sum() / 4:
             warn(
@@ -254,14 +261,24 @@ class Deviance(Loss):
                 "price the excess apart."
             )
 
-    def units(self, target: np.ndarray, weights: Weights) -> tuple[float, float]:
+    def units(self, target: np.ndarray, weights: RowWeights) -> tuple[float, float]:
         return self.best_constant(target, weights).item(), 1.0
+
+    def dispersion(self, target: np.ndarray, weights: RowWeights) -> float:
+        # A few huge claims are not noise in the other rows, and must not hold those rows back.
+        positive = np.sort(target[target > 0])
+        target = np.minimum(
+            target, positive[max(int(0.99 * len(positive)) - 2, len(positive) // 2)]
+        )
+        constant = np.full((1, len(target)), self.best_constant(target, weights).item())
+        first, second = (part[0] / self.multiple for part in self.derivatives(constant, target))
+        return max(float(np.average(first**2, 0, weights) / np.average(second, 0, weights)), 1.0)
 
     def rescaled(self, target: np.ndarray, center: float, scale: float) -> np.ndarray:
         return target * np.exp(-center)
 
     def final_shift(
-        self, raw: Callable[[], np.ndarray], target: np.ndarray, weights: Weights
+        self, raw: Callable[[], np.ndarray], target: np.ndarray, weights: RowWeights
     ) -> float:
         # The predicted total then equals the observed one, and the scores' order is unchanged.
         predicted = np.average(self.predict(raw()), weights=weights)
@@ -313,10 +330,10 @@ class CrossEntropy(Loss):
             return super().expand(raw, target)
         proba = NUMPY.sigmoid(raw)
         errors = proba - target
-        of_truth = np.maximum(1 - np.abs(errors[0]), np.finfo(raw.dtype).eps)
-        return proba, -np.log(of_truth), errors, proba * (1 - proba)
+        softplus = np.maximum(raw, 0) - np.log(np.maximum(proba, 1 - proba))
+        return proba, (softplus - target * raw)[0], errors, proba * (1 - proba)
 
-    def best_constant(self, target: np.ndarray, weights: Weights) -> np.ndarray:
+    def best_constant(self, target: np.ndarray, weights: RowWeights) -> np.ndarray:
         mass = np.bincount(target.astype(int), weights)
         log_share = np.log(mass / mass.sum())
         return np.diff(log_share) if self.n_classes == 2 else log_share - log_share.mean()
@@ -339,6 +356,49 @@ class CrossEntropy(Loss):
         share = np.bincount(target) / len(target)
         variance = share @ (1 - share)
         return float(np.sqrt(self.predict(raw).var(axis=0).sum() / variance)) if variance else 1.0
+
+
+class Signal(NamedTuple):
+    """A level's effect is about the sum of its rows' residuals over the sum of their masses."""
+
+    residuals: np.ndarray
+    masses: np.ndarray
+
+
+class LossOfRows(NamedTuple):
+    """The mean negative log-likelihood, as a function of the raw output in training's units."""
+
+    loss: Loss
+    target: np.ndarray
+    shares: np.ndarray
+
+    @classmethod
+    def of(cls, loss: Loss, problem: Problem, center: float, scale: float) -> "LossOfRows":
+        shares = as_shares(problem.loss_weights, len(problem.target))
+        return cls(loss, loss.rescaled(problem.target, center, scale), shares)
+
+    def __call__(self, raw: np.ndarray) -> tuple[float, np.ndarray]:
+        _, losses, first, _ = self.loss.expand(raw, self.target)
+        shares = self.shares / self.loss.multiple
+        return float((losses * shares).sum()), first * shares
+
+    def signals(self, offset: np.ndarray | None) -> list[Signal]:
+        """Return each output's, for the best model that is constant apart from the offset."""
+        start = self.loss.best_intercept(self.target, self.shares, offset)[:, None]
+        start = start + (np.zeros(len(self.target)) if offset is None else offset)
+        first, second = (k * self.shares for k in self.loss.derivatives(start, self.target))
+        return list(map(Signal, -first, second))
+
+    def levelling(self, raw: np.ndarray) -> np.ndarray:
+        """Return the shifts that make the mean exact. A log link's is made so by `final_shift`."""
+        shifts = np.zeros(len(raw))
+        for _ in range(30 * (self.loss.link != "log")):
+            derivatives = self.loss.derivatives(raw + shifts[:, None], self.target)
+            first, second = (each @ self.shares for each in derivatives)
+            shifts += np.clip(-first / (second + 1e-300), -1, 1) / min(len(raw), 2)
+            if (np.abs(first) <= 1e-3 * second).all():
+                break
+        return shifts
 
 
 # What a regressor's `loss` may name. Each takes the regressor's `power`.

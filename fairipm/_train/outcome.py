@@ -13,8 +13,8 @@ from fairipm._train.margins import MOST_MARGIN
 _BINDING = "attribute", "stratum", "group", "direction", "rate_low", "rate_high", "margin"
 
 
-def outcome(constraint: Constraint, unfairness: np.ndarray, start: np.ndarray) -> Fitted:
-    """The constraint has observed the finished model. `start` is a constant plus the offset."""
+def outcome(constraint: Constraint, unfairness: np.ndarray) -> Fitted:
+    """The constraint has observed the finished model."""
     budgets = constraint.budgets
     rows = [row for limit in constraint.limits for row in _binding(limit)]
     limited = unfairness[np.isfinite(budgets) | np.isinf(budgets).all()]
@@ -25,7 +25,7 @@ def outcome(constraint: Constraint, unfairness: np.ndarray, start: np.ndarray) -
     misses: list[str] = []
     for index in np.flatnonzero(np.isfinite(budgets)):
         limits = [limit for limit in constraint.limits if limit.attribute == index]
-        misses += _misses(constraint, limits, unfairness[index], start)
+        misses += _misses(constraint, limits, unfairness[index])
     return Fitted(attributes, misses)
 
 
@@ -56,9 +56,7 @@ def _binding(limit: Limit) -> Iterator[tuple[Any, ...]]:
             )
 
 
-def _misses(
-    constraint: Constraint, limits: list[Limit], value: float, start: np.ndarray
-) -> Iterator[str]:
+def _misses(constraint: Constraint, limits: list[Limit], value: float) -> Iterator[str]:
     own = limits[0].comparisons
     name, budget = own.cells.terms.attribute.name, own.budget
     if np.isnan(value):
@@ -69,9 +67,7 @@ def _misses(
         return
     noisiest = max(limits, key=lambda limit: _doubts(limit).max())
     if value > budget:
-        alone = 0.0
-        if constraint.reader.problem.offset is not None:
-            alone = constraint.reader.unfairness(start)[limits[0].attribute]
+        alone = constraint.reader.unfairness_of_offset()[limits[0].attribute]
         advice = _OUT_OF_REACH if worst_resolved(constraint) in limits else _too_few(noisiest)
         yield (
             f"The training rows do not meet the budget of {budget:g} for {name!r}: the unfairness "

@@ -236,6 +236,12 @@ class Penalty:
                 cells.add_slopes(2 * share * scale * pull, codes, slopes[index])
         return value, slopes
 
+    def grid(self, scores: np.ndarray) -> np.ndarray:
+        """Return points that are dense where the scores are, with room for them to spread."""
+        centers = bin_scores(scores, self.n_bins).centers
+        beyond = max(np.ptp(scores), 1e-3) * np.geomspace(0.01, 100, 12)
+        return np.unique([*(centers[0] - beyond), *centers, *(centers[-1] + beyond)])
+
     def _matrices(self, centers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the kernel and its slope at `centers[j] - centers[i]`."""
         gap = centers - centers[:, None]

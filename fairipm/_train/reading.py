@@ -8,13 +8,14 @@ from scipy import special
 
 from fairipm._core import Budget
 from fairipm._core.warnings import held_warnings
+from fairipm._data.checks import as_shares
 from fairipm._data.problem import Problem
 from fairipm._data.strata import positive_class
 from fairipm._measure.cdfs import NobodySelected
 from fairipm._measure.comparison import compare_rows
 from fairipm._measure.rule import METRICS, Rule
 from fairipm._measure.statistics import unfairness
-from fairipm._train.losses import REGRESSION_LOSSES, Loss, regression_loss
+from fairipm._train.losses import REGRESSION_LOSSES, Loss, LossOfRows, regression_loss
 
 Back = Callable[[np.ndarray], np.ndarray]  # turns slopes in a result into slopes in its argument
 
@@ -33,9 +34,8 @@ class Reader:
     ) -> None:
         self.problem, self.loss, self.rule = problem, loss, rule
         self._center, self._scale, self._labels = center, scale, rule.classes
-        self.target = loss.rescaled(problem.target, center, scale)
-        weights = np.ones(len(self.target)) if problem.weights is None else problem.weights
-        self.shares = weights / weights.sum()
+        self.fit = LossOfRows.of(loss, problem, center, scale)
+        self.shares = as_shares(problem.weights, len(problem.target))
         self._method = rule.response_method
         if self._labels is None or (rule.needs.labels and self._method == "auto"):
             self._method = "predict"
@@ -144,19 +144,6 @@ class Reader:
         threshold = None if self._threshold is None else np.sqrt(max(self._threshold, 0))
         return Reading(roots[None], lambda slopes: slopes * first / (2 * roots), threshold)
 
-    def mean_loss(self, raw: np.ndarray) -> float:
-        return float(
-            (self.loss.evaluate(raw, self.target)[1] * self.shares).sum() / self.loss.multiple
-        )
-
-    def keeps_mean(self, raw: np.ndarray) -> bool:
-        """Tell whether mean probabilities are within 1% of the outcomes'. Numbers always are."""
-        if not self.loss.bounded:
-            return True
-        errors = self.loss.derivatives(raw, self.target)[0] @ self.shares
-        means = self.loss.means(raw)[0] @ self.shares
-        return bool((np.abs(errors) <= 0.01 * np.minimum(means, 1 - means)).all())
-
     def unfairness(self, raw: np.ndarray) -> np.ndarray:
         """Return each attribute's exact value, or NaN if nobody is selected."""
         problem, raw = self.problem, self._center + self._scale * raw.astype(float)
@@ -176,6 +163,13 @@ class Reader:
                 return unfairness(compare_rows(*rows, self.rule))
             except NobodySelected:
                 return np.full(len(problem.terms), np.nan)
+
+    def unfairness_of_offset(self) -> np.ndarray:
+        """Return that of the best model which adds only a constant to its offset."""
+        if self.problem.offset is None:
+            return np.zeros(len(self.problem.terms))
+        offset = self.problem.offset / self._scale
+        return self.unfairness((self.loss.best_intercept(*self.fit[1:], offset) + offset)[None])
 
 
 def _is_own_loss(rule: Rule, loss: Loss) -> bool:

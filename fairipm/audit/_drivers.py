@@ -16,7 +16,8 @@ from sklearn.pipeline import Pipeline
 from fairipm._boosting import BoostingEstimator
 from fairipm._core.estimator import offset_column, raw_scores
 from fairipm._core.sklearn import THRESHOLD_WRAPPERS, innermost, nested, transformed_once
-from fairipm._data.checks import check_values, make_rng, to_pandas
+from fairipm._core.state import is_fair
+from fairipm._data.checks import check_values, make_rng, take_rows, to_pandas
 from fairipm._data.features import dense, split_offset
 from fairipm._data.problem import Metadata
 from fairipm._data.table import as_features
@@ -94,7 +95,7 @@ def contributions_of(
 ) -> pd.DataFrame | None:
     """Return None unless the model is boosted trees or linear, perhaps in a pipeline or search."""
     *outer, model = nested(estimator)
-    if not (isinstance(model, BoostingEstimator) or _is_linear(model)):
+    if not ((is_fair(model) and hasattr(model, "contributions")) or _is_linear(model)):
         return None
     table, sources = to_pandas(X), _raw_names(X)
     names: list[str] | None = sources
@@ -111,13 +112,13 @@ def contributions_of(
             return None
         output = comparison.predictions.positive
 
-    if isinstance(model, BoostingEstimator):
-        values = _of_trees(model, X, output, comparison, seed)
-    elif np.prod(np.shape(X)) <= _MOST_VALUES:
+    if np.prod(np.shape(X)) > _MOST_VALUES:
+        return None
+    if is_fair(model):
+        values = _of_own_model(model, X, output, comparison, seed)
+    else:
         coefs = np.atleast_2d(dense(model.coef_))[output]
         values = np.asarray(dense(to_pandas(X)), dtype=float) * coefs
-    else:
-        return None
     if names is None or len(names) != values.shape[1]:
         names = [f"transformed {name}" for name in _unnamed(values.shape[1])]
     return _summed_by_name(sign * values, [_source(name, sources, table) for name in names])
@@ -147,31 +148,32 @@ def _only_selects(step: BaseEstimator) -> bool:
 def _is_linear(model: BaseEstimator) -> bool:
     """Another library's `coef_` may weigh splines or its own encoding, and not the columns."""
     module = type(model).__module__
-    if not (module.startswith(("sklearn.", "fairipm.")) and hasattr(model, "coef_")):
+    if not (module.startswith("sklearn.") and hasattr(model, "coef_")):
         return False
     has_many_classes = is_classifier(model) and len(model.classes_) > 2
     return not has_many_classes or not module.startswith("sklearn.svm")  # a row for each pair
 
 
-def _of_trees(
-    model: BoostingEstimator, X: Any, output: int, comparison: Comparison, seed: int
-) -> np.ndarray:
-    table = model.booster_input(X)
-    booster, threads = model.booster_, backend.count_threads(model.n_jobs, table)
-    n_leaves = backend.count_leaves(booster)
-    steps = n_leaves * np.log2(2 + n_leaves / booster.num_trees()) ** 2
-    chances = _chances(comparison, max(_SHAP_STEPS / steps, _FEWEST_EXPLAINED))
+def _of_own_model(model: Any, X: Any, output: int, comparison: Comparison, seed: int) -> np.ndarray:
+    """SHAP values take so long that only a sample of many rows is explained."""
+    affordable = np.inf
+    if isinstance(model, BoostingEstimator):
+        n_leaves = backend.count_leaves(model.booster_)
+        steps = n_leaves * np.log2(2 + n_leaves / model.booster_.num_trees()) ** 2
+        affordable = max(_SHAP_STEPS / steps, _FEWEST_EXPLAINED)
+    chances = _chances(comparison, affordable)
     rows = np.flatnonzero(make_rng(seed).random(len(chances)) < chances)
-    values = backend.shap_values(booster, table[rows], threads)[:, output]
-    offset, position = None, offset_column(model)
-    if position is not None:
-        offset = split_offset(as_features(to_pandas(X)), position, position).offset
-    if len(rows) < len(chances):
-        of_trees = raw_scores(model, X)[output] - (0 if offset is None else offset)
-        values = _extended(values, rows, chances[rows], of_trees)
-    if position is None or offset is None:
+    values = model.contributions(take_rows(X, rows)).to_numpy()
+    values = values.reshape(len(rows), -1, model.n_features_in_)[:, output]
+    if len(rows) == len(chances):
         return values
-    return np.insert(values, position, offset, axis=1)
+    offset = split_offset(as_features(to_pandas(X)), offset_column(model), None).offset
+    known = [
+        np.ones(len(chances)),
+        raw_scores(model, X)[output],
+        *([] if offset is None else [offset]),
+    ]
+    return _extended(values, rows, chances[rows], np.column_stack(known))
 
 
 def _chances(comparison: Comparison, affordable: float) -> np.ndarray:
@@ -185,15 +187,14 @@ def _chances(comparison: Comparison, affordable: float) -> np.ndarray:
 
 
 def _extended(
-    values: np.ndarray, rows: np.ndarray, chances: np.ndarray, raw: np.ndarray
+    values: np.ndarray, rows: np.ndarray, chances: np.ndarray, known: np.ndarray
 ) -> np.ndarray:
     """Stand in for all rows' contributions, given a sample's.
 
-    Each row gets what its score predicts, and a sampled row also its residual over its chance. Any
+    Each row gets what `known` predicts, and a sampled row also its residual over its chance. Any
     mean of these is unbiased, its interval shows the added noise, and a row's still add up.
     """
-    design = np.column_stack([np.ones(len(raw)), raw])
-    result = design @ np.linalg.lstsq(design[rows], values)[0]
+    result = known @ np.linalg.lstsq(known[rows], values)[0]
     result[rows] += (values - result[rows]) / chances[:, None]
     return result
 

@@ -10,9 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from fairipm._core import (
-    Columns,
-)
+from fairipm._core import Columns
 from fairipm._core.docs import takes
 from fairipm._data.problem import Metadata
 from fairipm._data.strata import positive_class

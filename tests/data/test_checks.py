@@ -200,8 +200,8 @@ def test_bad_input_is_named(entry, change, message):
         run(entry, **change)
 
 
-@pytest.mark.parametrize("entry", [e for e in ENTRIES if e not in BOOSTING])
-def test_nan_is_refused_except_by_trees(entry):
+@pytest.mark.parametrize("entry", [e for e in ENTRIES if e not in TRAINERS])
+def test_a_missing_score_is_refused(entry):
     with pytest.raises(ValueError, match="(X|y_pred) contains NaN"):
         run(entry, X=np.array(spoiled(X, [np.nan] * 4)))
 
@@ -271,9 +271,9 @@ def test_a_resorted_series_inside_a_dict(entry):
         run(entry, y=pd.Series(Y), groups={"sex": pd.Series(GROUP).sort_values()})
 
 
-@pytest.mark.parametrize("entry", [e for e in TRAINERS if e not in BOOSTING])
-@pytest.mark.parametrize("column", [NAMES, pd.date_range("2020", periods=N)], ids=["text", "dates"])
-def test_a_non_numeric_column_is_named(entry, column):
+@pytest.mark.parametrize("entry", TRAINERS)
+def test_a_column_of_dates_is_named(entry):
+    column = pd.date_range("2020", periods=N)
     with pytest.raises(ValueError, match="non-numeric column.*'odd'.*encode"):
         run(entry, X=pd.DataFrame(X, columns=[*"abcd"]).assign(odd=column))
 

@@ -156,7 +156,7 @@ def test_a_budget_in_amounts_does_not_cross_a_transformed_target():
 
 @pytest.fixture(scope="module")
 def search():
-    model = FairBoostingClassifier(max_unfairness=0.25, **BOOSTING | {"max_iter": 60})
+    model = FairBoostingClassifier(max_unfairness=0.25, **BOOSTING | {"max_iter": 60, "margin": 1})
     return FairSearchCV(model, cv=2).fit(X, Y, control_features=pd.Series(AGE, name="age"), **BY)
 
 

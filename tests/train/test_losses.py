@@ -7,12 +7,7 @@ from scipy import optimize, stats
 from sklearn.linear_model import GammaRegressor, PoissonRegressor, TweedieRegressor
 from sklearn.metrics import d2_tweedie_score, log_loss, mean_tweedie_deviance
 
-from fairipm import (
-    FairBoostingRegressor,
-    FairRegressor,
-    FairSearchCV,
-    fairness_path,
-)
+from fairipm import FairBoostingRegressor, FairRegressor, FairSearchCV, fairness_path
 from fairipm._train.kernels import KERNELS
 from fairipm._train.losses import REGRESSION_LOSSES, CrossEntropy
 from fairipm._train.network.engine import _JAX

@@ -8,6 +8,7 @@ from fairipm import FairBoostingClassifier, FairBoostingRegressor
 from fairipm._data.problem import Metadata
 from fairipm._measure.binding import bind
 from fairipm._train.constraint import Constraint
+from fairipm._train.linear import Linear, Weights
 from fairipm._train.reading import Reader
 from fairipm._train.solve import Solver
 from fairipm.metrics import make_fairness_scorer
@@ -53,7 +54,8 @@ def test_a_logistic_regression_under_a_gap_in_means_reaches_the_optimum():
     constraint = constraint_of("label", 0.05, metric="mean")
     X, y, weight, sex = (ROWS[k] for k in ("X", "label", "weight", "sex"))
     start = np.zeros((1, len(y))) + 0.1 * X[:, 0]
-    raw = Solver(constraint, start, X.T[None], ridge=0, lowest=-np.inf).solve().raw[0]
+    model = Linear(constraint.reader.fit, start, [X], Weights(np.zeros((1, 5)), np.zeros(5)))
+    raw = Solver(constraint, model).solve().raw[0]
 
     def loss(raw):
         return np.average(np.logaddexp(0, raw) - y * raw, weights=weight)

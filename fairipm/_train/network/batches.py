@@ -1,12 +1,14 @@
 """The host's part of training: draw batches, and gather their rows into chunks of a fixed shape."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from fairipm._data.checks import as_shares
 from fairipm._data.features import column_counts, dense, is_wide_sparse, row_slices
+from fairipm._data.problem import Problem
 from fairipm._data.terms import Terms
 from fairipm._train.network.engine import (
     Batch,
@@ -21,6 +23,7 @@ from fairipm._train.network.engine import (
 # A table that fits the cache is gathered faster on the device. A larger one is gathered faster on
 # the host, where its cache misses overlap with training.
 _RESIDENT_SIZE = 2**22
+_MOST_EXPANDED = 2**24  # values of a sparse X that are made dense once, and not batch by batch
 # In dense columns: the time that one value takes as a coordinate, and that splitting a row takes.
 # Rows are split only for a twofold saving, since a small network gains less than a large one.
 _COORDINATE_COST, _SPLIT_COST = 24, 192
@@ -36,8 +39,8 @@ class DenseRows:
     def __init__(self, X: Any, center: np.ndarray, scale: np.ndarray, width: int) -> None:
         self.row_size = self.sent_size = width
         self._units, self._rows = (center, scale), X
-        if not sparse.issparse(X):
-            self._rows = _standardise(X, center, scale, _aligned((len(X), width)))
+        if not sparse.issparse(X) or X.shape[0] * width <= _MOST_EXPANDED:
+            self._rows = _standardise(X, center, scale, _aligned((X.shape[0], width)))
 
     def take(self, index: np.ndarray) -> np.ndarray:
         out = _aligned((*index.shape, self.row_size))
@@ -166,6 +169,7 @@ def make_chunk(
     offset: np.ndarray | None,
     rates: Rates,
     capacity: int,
+    pulls: np.ndarray | None = None,
 ) -> tuple[Batch, int]:
     """Return a chunk of `capacity` batches, and how many of them are to be trained on."""
 
@@ -182,6 +186,8 @@ def make_chunk(
     chunk = Batch(rows.take(index), target[index], padded(draw.loss_weight), blocks, rates)
     if offset is not None:
         chunk = chunk._replace(offset=offset[index])
+    if pulls is not None:
+        chunk = chunk._replace(blocks=None, pulls=pulls[:, index].swapaxes(0, 1))
     return chunk, len(draw.rows)
 
 
@@ -215,14 +221,8 @@ class Sampler:
     negative for a fair model, and that rewards spread.
     """
 
-    def __init__(
-        self,
-        terms: Sequence[Terms],
-        weights: np.ndarray | None,
-        n_rows: int,
-        batch_size: int,
-        unbiased: bool,
-    ) -> None:
+    def __init__(self, problem: Problem, batch_size: int, unbiased: bool) -> None:
+        terms, weights, n_rows = problem.terms, problem.loss_weights, len(problem.target)
         families = [family for attribute in terms for family in _families(attribute)]
         total = sum(family.weight for family in families)
         self._total = total / max(len(terms), 1)
@@ -236,7 +236,7 @@ class Sampler:
         self._rows = np.concatenate([sample.rows for sample in samples])
         self._sizes = np.array([len(sample.rows) for sample in samples])
         self._starts = np.cumsum(self._sizes) - self._sizes
-        within = np.concatenate([_normalised(sample) for sample in samples])
+        within = np.concatenate([as_shares(sample.weights, len(sample.rows)) for sample in samples])
         is_uniform = all(sample.weights is None for sample in samples)
         self._cumulative = None if is_uniform else np.cumsum(within)
 
@@ -256,8 +256,8 @@ class Sampler:
         n_blocks = max(1, round(room // (2 * self._run) * (1 + balance) / 2))
         self._n_blocks = n_blocks if families else 0
         paired = 2 * self._n_blocks * self._run
-        expected = paired * in_blocks + (self.batch_size - paired) * shares
-        self._loss_weight = (shares / expected).astype(np.float32)
+        self.expected = paired * in_blocks + (self.batch_size - paired) * shares
+        self._loss_weight = (shares / self.expected).astype(np.float32)
 
     def draw(self, rng: np.random.Generator, n_steps: int) -> Draw:
         """Draw `n_steps` batches. Two calls give the same batches as one call for them all."""
@@ -317,8 +317,3 @@ def _families(terms: Terms) -> Iterator[Family]:
             if (mass := c[c > 0].sum()) > 1e-9:
                 samples = [Pool(rows[side > 0], side[side > 0]) for side in (c, -c)]
                 yield Family(samples, False, weight * mass**2)
-
-
-def _normalised(sample: Pool) -> np.ndarray:
-    weights = np.ones(len(sample.rows)) if sample.weights is None else sample.weights
-    return weights / weights.sum()

@@ -169,6 +169,8 @@ class Batch(NamedTuple):
     blocks: Blocks | None  # None trains without a penalty
     rates: Rates
     offset: Any = None
+    pulls: Any = None  # (outputs, rows): the slopes of a budget's constraint in the raw output
+    signs: Any = None  # (1, 1, inputs): those that a linear model's weights must keep
 
 
 def objective(
@@ -194,6 +196,8 @@ def objective(
         penalty = _penalty(quantity, batch.blocks.weight, pairs, spec.kernel, bandwidth)
     squares = sum((layer.weight**2).sum() for layer in layers)
     total = (loss + fairness_weights * penalty).sum() + batch.rates.alpha / 2 * squares
+    if batch.pulls is not None:
+        total += (out * batch.pulls[None]).sum()
     return total, jnp.stack([loss, penalty])
 
 
@@ -375,6 +379,9 @@ def _steps(
             Layer(old.weight - rates.weight * d.weight, old.bias - rates.bias * d.bias)
             for old, d in zip(layers, direction, strict=True)
         ]
+        if batch.signs is not None:
+            is_wrong = _turned(batch.signs, turns) * layers[0].weight < 0
+            layers[0] = layers[0]._replace(weight=jnp.where(is_wrong, 0, layers[0].weight))
         history = jax.lax.dynamic_update_index_in_dim(history, values, index, 0)
         return State(layers, jax.tree.leaves(moments)), history
 

@@ -15,6 +15,13 @@ class Layer(NamedTuple):
     bias: Any  # (models, outputs)
 
 
+class Network(NamedTuple):
+    """One model in the user's units."""
+
+    coefs: list[np.ndarray]
+    intercepts: list[np.ndarray]
+
+
 class Scaling(NamedTuple):
     """The network sees `(x - center) / scale` and its output is `(raw - y_center) / y_scale`.
 
@@ -37,15 +44,14 @@ class Scaling(NamedTuple):
     def rescaled_offset(self, offset: np.ndarray | None) -> np.ndarray | None:
         return None if offset is None else (offset / self.y_scale).astype(np.float32)
 
-    def to_user(self, layers: list[Layer], model: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """Return one model's `coefs_` and `intercepts_`."""
+    def to_user(self, layers: list[Layer], model: int) -> Network:
         coefs = [layer.weight[model].T.astype(float, order="C") for layer in layers]
         intercepts = [layer.bias[model].astype(float) for layer in layers]
         coefs[0] = coefs[0][: len(self.scale)] / self.scale[:, None]
         intercepts[0] = intercepts[0] - self.center @ coefs[0]
         coefs[-1] = coefs[-1] * self.y_scale
         intercepts[-1] = intercepts[-1] * self.y_scale + self.y_center
-        return coefs, intercepts
+        return Network(coefs, intercepts)
 
     def to_engine(self, coefs: list[np.ndarray], intercepts: list[np.ndarray]) -> list[Layer]:
         """Undo `to_user`."""
@@ -73,11 +79,18 @@ def initial_layers(
     return layers
 
 
+def last_inputs(coefs: list[np.ndarray], intercepts: list[np.ndarray], X: Any) -> Any:
+    """Return what the last layer multiplies."""
+    if len(coefs) == 1:
+        return X.astype(float, copy=False)
+    return np.maximum(raw_output(coefs[:-1], intercepts[:-1], X).T, 0)
+
+
 def raw_output(coefs: list[np.ndarray], intercepts: list[np.ndarray], X: Any) -> np.ndarray:
     """Run one network in float64, a few rows at a time. The shape is (outputs, rows)."""
     result = np.empty((X.shape[0], len(intercepts[-1])))
     widest = max(1 if sparse.issparse(X) else X.shape[1], *map(len, intercepts))
-    for rows in row_slices(X.shape[0], min(widest, 256)):
+    for rows in row_slices(X.shape[0], min(widest, 256) // (1 + 15 * sparse.issparse(X)) or 1):
         out = X[rows] @ coefs[0] + intercepts[0]
         for coef, intercept in zip(coefs[1:], intercepts[1:], strict=True):
             out = np.maximum(out, 0) @ coef + intercept

@@ -1,7 +1,7 @@
 """A network's parameters, what "auto" means, and what its first rows fix for all later training.
 
-The rules for "auto" depend only on the size and shape of the data. `bounded` says that the scores
-are probabilities, whose loss has at most an eighth of the squared error's curvature.
+`bounded` says that the scores are probabilities,
+whose loss has at most an eighth of the squared error's curvature.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from scipy import sparse
+from sklearn.linear_model import RidgeCV
 
 from fairipm._core import Auto, Seed
 from fairipm._data.checks import check_count, check_number, check_option
@@ -32,6 +34,9 @@ class NetworkSettings:
     ----------
     hidden_layer_sizes : tuple of int, default=(32,)
         The widths of the ReLU layers. `()` is a linear model.
+    max_bins : int or None, default=None
+        Cut each numeric column into at most this many bands, as `TreeBinEncoder` does, but with
+        round edges. A linear model is then a scorecard or a rating table.
     standardize : bool, default=True
         Rescale the features and a numeric target internally, so that the defaults and λ suit any
         units. Weights and predictions are always in your units.
@@ -54,6 +59,7 @@ class NetworkSettings:
     """
 
     hidden_layer_sizes: Sequence[int] = (32,)
+    max_bins: int | None = None
     standardize: bool = True
     alpha: float | Auto = "auto"
     solver: Literal["auto", "adam", "sgd"] = "auto"
@@ -75,6 +81,8 @@ def network_settings(parameters: dict[str, Any]) -> NetworkSettings:
         check_count("hidden_layer_sizes", size)
     if len(settings.hidden_layer_sizes) > 100:
         raise ValueError("hidden_layer_sizes must have at most 100 layers.")
+    if settings.max_bins is not None:
+        check_count("max_bins", settings.max_bins, low=2)
     check_option("standardize", settings.standardize, (True, False))
     check_number("alpha", settings.alpha, also="auto")
     check_option("solver", settings.solver, ("auto", "adam", "sgd"))
@@ -132,6 +140,23 @@ def l2_weight(settings: NetworkSettings, n_rows: Any, variance: float, loss: Los
     if not isinstance(settings.alpha, str):
         return settings.alpha
     return np.minimum((0.6 if loss.bounded else 1.5) * variance**0.75 / n_rows, 0.07)
+
+
+def tightening(X: Any, units: Units, residuals: np.ndarray, loss: Loss) -> float:
+    """Return the factor on "auto" `alpha` for hidden layers, which would memorise a noisy target.
+
+    It follows the share of the residuals that a ridge regression leaves, on rows that it left out.
+    """
+    step = len(residuals) // 1000 + 1
+    X, residuals = (
+        X[::step] @ sparse.diags_array(units.varies / units.scaling.scale),
+        residuals[::step],
+    )
+    if len(residuals) < 10 or not residuals.var(axis=0).any():
+        return 1.0
+    ridge = RidgeCV(len(residuals) * np.geomspace(1e-3, 10, 5)).fit(X, residuals)
+    left = -ridge.best_score_ / residuals.var(axis=0).mean()
+    return max((2.5 if loss.bounded else 4.5) * min(left, 1), 1)
 
 
 def peak_rate(settings: NetworkSettings, variance: float, loss: Loss) -> float:

@@ -9,8 +9,8 @@ import numpy as np
 from fairipm._core import Budget
 from fairipm._train import Fitted, Tick
 from fairipm._train.constraint import Constraint, Limit
+from fairipm._train.linear import Linear, Weights
 from fairipm._train.outcome import outcome, worst_resolved
-from fairipm._train.penalty import Cells
 from fairipm._train.reading import Reader
 from fairipm._train.solve import Solver
 from fairipm._train.trees.context import TreeContext
@@ -22,7 +22,7 @@ _SHARED_ROUNDS = 0.1
 _PULL, _KEEP = 0.5, 0.08
 _ROUNDS_UNOBSERVED = 5
 # Boosting stops early on purpose, and free weights would undo that.
-_RIDGE = 200.0
+_INERTIA = 200.0
 _LARGE_CHANGE = 0.05  # of the loss, in a solve: a tenth of what the trees saved
 _MOST_HIDDEN = 3  # columns
 
@@ -73,7 +73,10 @@ class BudgetRun:
 
     def _ordinary_if_fair(self) -> Attempt | None:
         stage, constraint = self._trainer.ordinary, self._constraint()
-        if constraint.observe(stage.raw) > 0 or not self._trainer.reader.keeps_mean(stage.raw):
+        if (
+            constraint.observe(stage.raw) > 0
+            or abs(constraint.reader.fit.levelling(stage.raw)).max() > 0.01
+        ):
             return None
         attempt = self._finished(Forest(self._context, sees_groups=False), stage, constraint)
         return None if attempt.is_over else attempt
@@ -88,19 +91,14 @@ class BudgetRun:
     def _gradient(self) -> np.ndarray:
         point, wide = self._forest.point, self._wide
         if self._done % _ROUNDS_UNOBSERVED == 0:
-            wide.observe(point.raw)
-            for limit in wide.limits:  # smoothing takes time, so it waits until it is needed
-                if limit.carriers is limit.comparisons.cells and limit.excess.max() > -0.1:
-                    expected = self._context.expected(limit.attribute)
-                    limit.carriers = Cells(limit.carriers.terms, expected)
-            wide.tune(point.raw, self._response, memory=0.8)
+            wide.follow(
+                point.raw,
+                point.hessian,
+                self._context.learning_rate,
+                self._context.smoother.expected,
+            )
         slopes = wide(point.raw, _PULL, _KEEP)[1]
         return (point.loss_gradient + slopes.shape[1] * slopes).astype(np.float32)
-
-    def _response(self, slopes: np.ndarray) -> float:
-        sizes = np.abs(slopes)
-        hessian = (sizes * self._forest.point.hessian).sum() / (sizes.sum() + 1e-300) + 1e-30
-        return self._context.learning_rate * slopes.shape[1] * (slopes**2).sum() / hessian
 
     def fitted(self, model: int) -> Fitted:
         return self._best().fitted
@@ -134,7 +132,7 @@ class BudgetRun:
         attempt = self._solve(stage := self._forest.stage())
         # Training saw each row's small level through other rows, which is how new rows will fare.
         # But the rows themselves must meet the budget too.
-        if self._context.small_levels and attempt.is_over:
+        if self._context.smoother.small_levels and attempt.is_over:
             return self._solve(self._forest.as_served(stage))
         return attempt
 
@@ -142,14 +140,14 @@ class BudgetRun:
         constraint = self._constraint()
         if not self._done:
             return self._finished(self._forest, stage, constraint)
-        constraint.observe(stage.raw)
-        for limit, wide in zip(constraint.limits, self._wide.limits, strict=True):
-            limit.inherit(wide)
-        matrix = np.stack([part for _, part in stage.parts], axis=1)
+        constraint.inherit(self._wide, stage.raw)
+        matrices = np.stack([part for _, part in stage.parts], axis=1).transpose(0, 2, 1)
         # A tree whose weight stays positive keeps its monotone directions.
-        solution = Solver(constraint, stage.raw, matrix, ridge=_RIDGE, lowest=-1.0).solve()
+        ones = np.ones((len(stage.raw), len(stage.parts)))
+        fit, weights = constraint.reader.fit, Weights(ones, signs=ones[0], inertia=_INERTIA)
+        solution = Solver(constraint, Linear(fit, stage.raw, list(matrices), weights)).solve()
         attempt = self._finished(self._forest, stage.reweighted(*solution), constraint)
-        change = abs(attempt.loss - constraint.reader.mean_loss(stage.raw))
+        change = abs(attempt.loss - fit(stage.raw)[0])
         if attempt.is_over or change <= _LARGE_CHANGE * constraint.worth:
             return attempt
         return attempt._replace(strained=max(constraint.limits, key=lambda k: k.multipliers.sum()))
@@ -159,10 +157,10 @@ class BudgetRun:
         raw = (context.output_of(attributes["booster_"]) - context.center) / context.scale
         unfairness = reader.unfairness(raw)
         constraint.observe(raw)
-        found, missed = outcome(constraint, unfairness, context.start), worst_resolved(constraint)
+        found, missed = outcome(constraint, unfairness), worst_resolved(constraint)
         return Attempt(
             Fitted(attributes | found.attributes, found.misses),
-            loss=reader.mean_loss(stage.raw),
+            loss=reader.fit(stage.raw)[0],
             is_over=bool((unfairness > self._budgets).any()),
             is_missed=missed is not None,
             strained=missed,

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from fairipm._data.checks import make_rng
 from fairipm._data.problem import Problem
 from fairipm._data.table import Schema
 from fairipm._train import Objective
+from fairipm._train.losses import LossOfRows
 from fairipm._train.trees import backend, export
 from fairipm._train.trees.settings import (
     Constraints,
@@ -19,14 +19,7 @@ from fairipm._train.trees.settings import (
     auto_settings,
     lightgbm_settings,
 )
-from fairipm._train.trees.smoothing import (
-    Signal,
-    Smoother,
-    Table,
-    columns_of_small_levels,
-    encoded_table,
-    group_signals,
-)
+from fairipm._train.trees.smoothing import MOST_SMOOTHED_GROUPS, Smoother
 
 if TYPE_CHECKING:
     from lightgbm import Booster, Dataset
@@ -47,10 +40,10 @@ class TreeContext:
         constraints: Constraints,
         names: Sequence[str],
     ) -> None:
-        self.problem, self.objective, self._settings = problem, objective, settings
+        self.problem, self.objective = problem, objective
         self._schema, self._constraints = schema, constraints
         self._names = export.feature_names(names)
-        loss, weights = objective.loss, problem.weights
+        loss, weights = objective.loss, problem.loss_weights
         self.center, self.scale = loss.units(problem.target, weights)
         target = loss.rescaled(problem.target, self.center, self.scale)
         self.target = target.astype(np.float32)
@@ -66,36 +59,24 @@ class TreeContext:
         self._params["seed"] = int(make_rng(settings.random_state).integers(2**31 - 1))
         self._params["num_class"] = loss.n_outputs
         self._params["max_delta_step"] = 0.0 if loss.link == "identity" else _LONGEST_STEP
-        self.small_levels = columns_of_small_levels(problem.X, schema)
+        fit = LossOfRows.of(loss, problem, self.center, self.scale)
+        seed, most = self._params["seed"], MOST_SMOOTHED_GROUPS * settings.smooth_groups
+        self.smoother = Smoother(
+            problem, schema, objective, fit.signals(offset), seed, settings.n_jobs, most
+        )
         self.hidden: list[int] = []  # the columns that no tree may split on
-        self._tables: dict[bool, Table] = {}
         self._datasets: dict[bool, Dataset] = {}
-        self._expected: dict[int, np.ndarray | None] = {}
 
     def grower(self, sees_groups: bool) -> backend.Grower:
-        sees_groups = sees_groups and bool(self.small_levels)
-        table = self._table(sees_groups)
+        sees_groups = sees_groups and bool(self.smoother.small_levels)
+        table = self.smoother.table(sees_groups)
         params = self._params | self._constraints.as_params(table.sources)
-        params["num_threads"] = self._n_threads
+        params["num_threads"] = self.smoother.n_threads
         if self.hidden:
             params["feature_contri"] = [float(k not in self.hidden) for k in table.sources]
         if sees_groups not in self._datasets:
             self._datasets[sees_groups] = backend.make_dataset(table.X, table.categorical, params)
         return backend.Grower(self._datasets[sees_groups], params)
-
-    def expected(self, attribute: int) -> np.ndarray | None:
-        """Return the rows' expected membership of each group, or None if they are not smoothed."""
-        if self._settings.smooth_groups and attribute not in self._expected:
-            table = self._table(sees_groups=True)
-            smoother = Smoother(
-                replace(self.problem, X=table.X),
-                table.categorical,
-                self.objective.penalise_loss,
-                self._n_threads,
-                self._params["seed"],
-            )
-            self._expected[attribute] = smoother.memberships(attribute)
-        return self._expected.get(attribute)
 
     def to_booster(
         self,
@@ -111,7 +92,7 @@ class TreeContext:
         intercepts = self.center + self.scale * (self._constant + shifts)
 
         def output() -> np.ndarray:
-            if not self.small_levels:
+            if not self.smoother.small_levels:
                 return self.center + self.scale * raw.astype(float)
             return self.output_of(build(intercepts))
 
@@ -121,7 +102,9 @@ class TreeContext:
 
     def output_of_trees(self, text: str, trees: list[str]) -> np.ndarray:
         booster = self._standalone(text, trees, True, 1.0, 0 * self._constant)
-        return backend.raw_output(booster, self.problem.X, self._n_threads).astype(np.float32)
+        return backend.raw_output(booster, self.problem.X, self.smoother.n_threads).astype(
+            np.float32
+        )
 
     def _standalone(
         self,
@@ -131,7 +114,7 @@ class TreeContext:
         scales: np.ndarray | float,
         intercepts: np.ndarray,
     ) -> "Booster":
-        encodings = self._table(sees_groups).encodings
+        encodings = self.smoother.table(sees_groups).encodings
         columns = export.ModelColumns(names=self._names, schema=self._schema, encodings=encodings)
         objective = self.objective.loss.lightgbm_objective
         model = export.standalone(
@@ -148,35 +131,13 @@ class TreeContext:
         if not (gains := grower.gains()).any():
             return None
         other = copy(self)
-        other.hidden = [*self.hidden, self._table(sees_groups=True).sources[gains.argmax()]]
+        other.hidden = [*self.hidden, self.smoother.table(sees_groups=True).sources[gains.argmax()]]
         return other
 
     def output_of(self, booster: "Booster") -> np.ndarray:
         """Predict the training rows, whose small levels training saw only through other rows."""
-        own = backend.raw_output(booster, self.problem.X, self._n_threads)
+        own = backend.raw_output(booster, self.problem.X, self.smoother.n_threads)
         return own if self.problem.offset is None else own + self.problem.offset
-
-    def _table(self, sees_groups: bool) -> Table:
-        if sees_groups not in self._tables:
-            signals = self._outcome_signals if self.small_levels else []
-            if sees_groups and self.small_levels:
-                of_groups = (group_signals(terms) for terms in self.problem.terms)
-                signals = signals + [signal for each in of_groups for signal in each]
-            self._tables[sees_groups] = encoded_table(
-                self.problem.X, self._schema, self.small_levels, signals, self._params["seed"]
-            )
-        return self._tables[sees_groups]
-
-    @cached_property
-    def _outcome_signals(self) -> list[Signal]:
-        first, second = self.objective.loss.derivatives(self.start.astype(float), self.target)
-        weights = 1.0 if self.weights is None else self.weights
-        return [Signal(-g * weights, h * weights) for g, h in zip(first, second, strict=True)]
-
-    @property
-    def _n_threads(self) -> int:
-        # Not stored, since this can be sent to a worker that has fewer cores.
-        return backend.count_threads(self._settings.n_jobs, self.problem.X)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_datasets": {}}

@@ -59,13 +59,9 @@ class Gradient(NamedTuple):
         penalty = 0.0
         slopes: np.ndarray | float = 0.0
         if self.penalty is not None:
-            scale = len(self.target) / loss.multiple
-            if self.objective.penalise_loss:
-                penalty, in_losses = self.penalty(row_losses[None], scale)
-                slopes = in_losses * first
-            else:
-                penalty, in_scores = self.penalty(scores, scale)
-                slopes = loss.pull_back(scores, in_scores)
+            values, back = self.objective.compared(scores, row_losses, first)
+            penalty, in_values = self.penalty(values, len(self.target) / loss.multiple)
+            slopes = back(in_values)
         if self.weights is not None or loss.multiple != 1:
             factor = (1.0 if self.weights is None else self.weights) / loss.multiple
             first, second = first * factor, second * factor
@@ -196,7 +192,11 @@ class PenaltyRun:
         self._fairness_weight, self.n_rounds = float(fairness_weight), context.n_rounds
         objective, terms, penalty = context.objective, context.problem.terms, None
         if terms:
-            expected = [context.expected(k) for k in range(len(terms))] if fairness_weight else None
+            expected = (
+                [context.smoother.expected(k) for k in range(len(terms))]
+                if fairness_weight
+                else None
+            )
             penalty = Penalty(terms, objective.kernel, objective.bandwidth, expected)
         self._forest = Forest(context, sees_groups=fairness_weight > 0, penalty=penalty)
         self._steepness = KERNELS[objective.kernel].steepness(objective.bandwidth)

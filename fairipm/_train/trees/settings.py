@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from fairipm._core import Auto, Seed
-from fairipm._data.checks import (
-    LIMITS,
-    as_mapping,
-    check_count,
-    check_number,
-    check_option,
-    effective_size,
-    quoted,
-)
+from fairipm._data.checks import LIMITS, check_count, check_number, check_option, effective_size
 from fairipm._data.groups import column_position
+from fairipm._data.table import is_collection
 from fairipm._train.losses import Loss
 
 # Each setting at some numbers of informative rows. Between them it is linear in the log.
@@ -129,7 +121,7 @@ def lightgbm_settings(
 
 def auto_settings(loss: Loss, target: np.ndarray, weights: np.ndarray | None) -> dict[str, Any]:
     """Return what "auto" stands for, given the target in the loss's units."""
-    noise = _dispersion(loss, target, weights)
+    noise = loss.dispersion(target, weights)
     size = np.log(effective_size(weights, len(target)) / noise)
     rate, rounds, leaves = (np.interp(size, np.log(_ROWS), v) for v in (_RATE, _ROUNDS, _LEAVES))
     return {
@@ -140,36 +132,9 @@ def auto_settings(loss: Loss, target: np.ndarray, weights: np.ndarray | None) ->
     }
 
 
-def _dispersion(loss: Loss, target: np.ndarray, weights: np.ndarray | None) -> float:
-    """Return how many times noisier the gradients are than their hessians imply, or else 1.
-
-    It is 1 for labels and the squared error. For rare claims it is about the rows per claim.
-    """
-    if loss.link != "log":
-        return 1.0
-    # A few huge claims are not noise in the other rows, and must not hold those rows back.
-    positive = np.sort(target[target > 0])
-    target = np.minimum(target, positive[max(int(0.99 * len(positive)) - 2, len(positive) // 2)])
-    constant = np.full((1, len(target)), loss.best_constant(target, weights).item())
-    first, second = (part[0] / loss.multiple for part in loss.derivatives(constant, target))
-    return max(float(np.average(first**2, 0, weights) / np.average(second, 0, weights)), 1.0)
-
-
 class Constraints(NamedTuple):
     monotonic: np.ndarray  # -1, 0 or 1 for each column, as it acts on the raw output
     interactions: list[list[int]]  # the sets of columns that may share a branch; empty for any
-
-    def without(self, column: int | None) -> Constraints:
-        """Return the constraints on the other columns, once the offset's is taken out."""
-        if column is None:
-            return self
-        if self.monotonic[column] < 0:
-            raise ValueError(
-                "monotonic_cst asks the raw output to fall with the offset, whose coefficient is "
-                "1. Leave that column free, or negate it."
-            )
-        sets = ([k - (k > column) for k in each if k != column] for each in self.interactions)
-        return Constraints(np.delete(self.monotonic, column), [each for each in sets if each])
 
     def as_params(self, sources: list[int]) -> dict[str, Any]:
         """Return LightGBM's parameters for columns that come from these of the user's."""
@@ -183,37 +148,23 @@ class Constraints(NamedTuple):
         return params
 
 
-def read_monotonic(constraint: Any, names: Sequence[Hashable]) -> np.ndarray:
-    signs: list[Any] = [0] * len(names)
-    is_unlabelled = isinstance(constraint, pd.Series) and isinstance(
-        constraint.index, pd.RangeIndex
-    )
-    constraint = list(constraint) if is_unlabelled else as_mapping(constraint)
-    if isinstance(constraint, Mapping):
-        for key, sign in constraint.items():
-            signs[column_position(names, key, "monotonic_cst", "X")] = sign
-    elif constraint is not None:
-        if not _is_collection(constraint) or len(constraint) != len(names):
-            raise ValueError(
-                f"monotonic_cst must hold one value for each of the {len(names)} columns of X, or "
-                f"be a dict such as {{'debt': 1}}; got {constraint!r}."
-            )
-        signs = list(constraint)
-    if wrong := [sign for sign in signs if not isinstance(sign, Real) or sign not in (-1, 0, 1)]:
-        raise ValueError(
-            "monotonic_cst must hold only 1 (increasing), -1 (decreasing) and 0 (free); "
-            f"got {quoted(wrong)}."
-        )
-    return np.array(signs, dtype=int)
+def read_interactions(
+    constraint: Any, names: Sequence[Hashable], offset: int | None
+) -> list[list[int]]:
+    """Return the sets by their positions among the columns that are not the offset's."""
+    position = len(names) if offset is None else offset
+    sets = _read_sets(constraint, names)
+    sets = [[k - (k > position) for k in each if k != position] for each in sets]
+    return [each for each in sets if each]
 
 
-def read_interactions(constraint: Any, names: Sequence[Hashable]) -> list[list[int]]:
+def _read_sets(constraint: Any, names: Sequence[Hashable]) -> list[list[int]]:
     columns = range(len(names))
     if constraint is None:
         return []
     if isinstance(constraint, str) and constraint in ("no_interactions", "pairwise"):
         return [list(each) for each in combinations(columns, 2 if constraint == "pairwise" else 1)]
-    if not _is_collection(constraint) or not all(map(_is_collection, constraint)):
+    if not is_collection(constraint) or not all(map(is_collection, constraint)):
         raise ValueError(
             "interaction_cst must be 'pairwise', 'no_interactions', or a list of lists of columns, "
             f"such as [['age', 'debt'], ['income']]; got {constraint!r}."
@@ -223,8 +174,4 @@ def read_interactions(constraint: Any, names: Sequence[Hashable]) -> list[list[i
     ]
     # LightGBM would never use a column that is in no set.
     sets.append(set(columns).difference(*sets))
-    return [sorted(each) for each in sets if each]
-
-
-def _is_collection(value: Any) -> bool:
-    return np.iterable(value) and hasattr(value, "__len__") and not isinstance(value, str)
+    return list(map(sorted, sets))

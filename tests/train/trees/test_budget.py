@@ -106,7 +106,10 @@ CASES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_budget_is_met_and_used(name):
-    budget, metric, params = CASES[name]
+    check_budget((FairBoostingClassifier, FairBoostingRegressor), *CASES[name], n_jobs=1)
+
+
+def check_budget(kinds, budget, metric, params, **settings):
     keys = {
         "X": "X",
         "y": "label",
@@ -125,14 +128,12 @@ def test_a_budget_is_met_and_used(name):
             "sample_weight": weights,
         }
 
-    kind = FairBoostingRegressor if keys["y"] in ("number", "count") else FairBoostingClassifier
+    is_number = keys["y"] in ("number", "count")
     data, metadata = arguments(TRAIN)
-    model = kind(max_unfairness=budget, metric=metric, margin=0, **QUICK, **params)
-    model.fit(*data, **metadata)
-    predicted = (
-        model.predict(data[0]) if kind is FairBoostingRegressor else model.predict_proba(data[0])
-    )
-    observed = data[1] if kind is FairBoostingRegressor else data[1][:, None] == model.classes_
+    model = kinds[is_number](max_unfairness=budget, metric=metric, margin=0, random_state=0)
+    model.set_params(**params | settings).fit(*data, **metadata)
+    predicted = model.predict(data[0]) if is_number else model.predict_proba(data[0])
+    observed = data[1] if is_number else data[1][:, None] == model.classes_
     means = (np.average(each, 0, metadata["sample_weight"]) for each in (predicted, observed))
     np.testing.assert_allclose(*means, rtol=0.01)
     assert model.training_unfairness_ == pytest.approx(-metric(model, *data, **metadata), abs=1e-5)

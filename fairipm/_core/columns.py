@@ -1,0 +1,113 @@
+"""How all four estimators read `X`: its names, its offset, its categories and their directions."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from sklearn.utils import Tags
+from sklearn.utils.validation import validate_data
+
+from fairipm._core.state import VersionedEstimator, fitted_parameters
+from fairipm._data.checks import check_no_times, to_pandas
+from fairipm._data.features import Features, split_offset
+from fairipm._data.groups import column_position
+from fairipm._data.table import Schema, as_features, encode, learn_schema, read_monotonic
+
+Monotonic: TypeAlias = Mapping[str, int] | Mapping[int, int] | ArrayLike | None
+_OF_COLUMNS = "offset", "monotonic_cst", "interaction_cst"
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class TableEstimator(VersionedEstimator):
+    """An estimator whose `X` may be a raw table.
+
+    Parameters
+    ----------
+    monotonic_cst : dict, array of shape (n_features,) or None, default=None
+        1 if the prediction, or the probability of the positive one of two classes, may only rise
+        with a column, -1 if it may only fall, and 0 if it is free; a dict names the columns. It
+        holds exactly, and leaves a missing value free. A constrained categorical must be ordered,
+        and is used by rank. It cannot be had with hidden layers.
+
+    Attributes
+    ----------
+    n_features_in_ : int
+        The number of columns of `X`.
+    feature_names_in_ : array of shape (n_features,)
+        Their names, if all are strings.
+    """
+
+    offset: str | int | None = None
+    monotonic_cst: Monotonic = None
+
+    if TYPE_CHECKING:
+        n_features_in_: int
+        _offset_column: int | None
+        _schema: dict[str, Any]
+
+    def _read_X(self, X: Any) -> Features:
+        """Return a numeric array or CSR matrix, with categories as their codes, and the offset."""
+        X, key = to_pandas(X), fitted_parameters(self)["offset"]
+        check_no_times(X)
+        if key is not None and np.shape(X)[1:] == (self.n_features_in_ - 1,):
+            raise ValueError(
+                f"X has one column too few. The model was fitted with offset={key!r}, so it "
+                "needs that column to predict too, in the same place."
+            )
+        table = validate_data(self, as_features(X), reset=False, skip_check_array=True)
+        table, offset = split_offset(table, self._offset_column, key)
+        return Features(
+            encode(table, Schema.from_state(self._schema), self._feature_names()), offset
+        )
+
+    def _learn_X(self, X: Any) -> Features:
+        """Record the columns, and return what `_read_X` would."""
+        X, key = to_pandas(X), self.offset
+        check_no_times(X)
+        if isinstance(key, bool) or not isinstance(key, str | Integral | None):
+            raise ValueError(
+                "offset must be the name or the position of a column of X, and not the values "
+                f"themselves; got a {type(key).__name__}. Add them to X as a column."
+            )
+        if isinstance(X, pd.DataFrame) and pd.api.types.is_integer_dtype(X.columns):
+            names_columns = any(getattr(self, name, None) is not None for name in _OF_COLUMNS)
+            if names_columns and list(X.columns) != list(range(X.shape[1])):
+                raise ValueError(
+                    "The columns of X are labelled by numbers that are not their positions, so a "
+                    "parameter that names one is ambiguous. Use X.rename(columns=str), and names."
+                )
+        table = validate_data(self, as_features(X), skip_check_array=True)
+        names = self._column_names()
+        self._offset_column = None if key is None else column_position(names, key, "offset", "X")
+        table, offset = split_offset(table, self._offset_column, key)
+        X, schema = learn_schema(table, self._directions(), self._feature_names())
+        self._schema = schema.state()
+        return Features(X, offset)
+
+    def _column_names(self) -> list[Hashable]:
+        return list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
+
+    def _feature_names(self) -> list[Hashable]:
+        return [name for k, name in enumerate(self._column_names()) if k != self._offset_column]
+
+    def _directions(self) -> np.ndarray:
+        """Return `monotonic_cst` for each column but the offset's."""
+        signs = read_monotonic(self.monotonic_cst, self._column_names())
+        return signs if self._offset_column is None else np.delete(signs, self._offset_column)
+
+    def _with_offset_column(self, by_feature: np.ndarray, value: Any) -> np.ndarray:
+        """Make room for the offset, so that the last axis runs over all the columns of `X`."""
+        if self._offset_column is None:
+            return by_feature
+        return np.insert(by_feature, self._offset_column, value, axis=-1)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.allow_nan = True
+        return tags

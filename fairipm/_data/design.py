@@ -1,0 +1,212 @@
+"""Turn a table's numbers and codes into a network's inputs, and a linear model into its effects.
+
+Each value falls in one *level* of its column: a category, a band, "missing", or else the column's
+slope, which counts as often as the value says. Levels are numbered with all columns' slopes first,
+then their missing levels, and then the bands and categories.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from fairipm._data.bands import check_no_codes, find_splits, make_tree, readable_edges
+from fairipm._data.checks import as_shares
+from fairipm._data.features import dense, is_wide_sparse, row_slices
+from fairipm._data.problem import Problem
+from fairipm._data.strata import bin_names
+from fairipm._data.table import Schema
+
+_FEWEST_IN_BAND = 20  # rows
+_MANY_LEVELS, _SMALL_LEVEL = 32, 200
+_SHARE_IN_SMALL_LEVELS = 0.15
+
+
+@dataclass(frozen=True)
+class Design:
+    schema: Schema
+    edges: dict[int, np.ndarray]  # by column, if it has no slope. Codes are cut halfway.
+    totals: np.ndarray  # each level's mean count in the training rows
+
+    def state(self) -> dict[str, Any]:
+        """Return the saved form, in plain containers, which skops trusts."""
+        return {"columns": [*self.edges], "edges": [*self.edges.values()], "totals": self.totals}
+
+    @classmethod
+    def from_state(cls, schema: Schema, state: dict[str, Any]) -> "Design":
+        edges = dict(zip(state["columns"], state["edges"], strict=True))
+        return cls(schema, edges, state["totals"])
+
+    @cached_property
+    def sources(self) -> np.ndarray:
+        """Each level's column."""
+        columns = np.arange(len(self.schema.categories))
+        return np.concatenate(
+            [columns, columns, *([k] * (len(e) + 1) for k, e in self.edges.items())]
+        )
+
+    @cached_property
+    def levels(self) -> dict[int, slice]:
+        """The bands or categories of each column that has no slope."""
+        ends = np.cumsum(
+            [2 * len(self.schema.categories), *(len(e) + 1 for e in self.edges.values())]
+        )
+        return dict(zip(self.edges, map(slice, ends, ends[1:]), strict=True))
+
+    @property
+    def slopes(self) -> np.ndarray:
+        return np.delete(np.arange(len(self.schema.categories)), list(self.edges))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the inputs are just the columns."""
+        return not self.edges and len(self.schema.complete) == len(self.schema.categories)
+
+    def counts(self, X: Any) -> sparse.csr_array:
+        """Return how often each row counts in each level."""
+        n_rows, width = X.shape
+        if sparse.issparse(X) and not self.edges:
+            values, levels, starts = X.data.astype(float), X.indices, X.indptr
+        else:
+            values, levels = dense(X).astype(float), np.tile(np.arange(width), (n_rows, 1))
+            starts = width * np.arange(n_rows + 1)
+        is_missing = np.isnan(values)
+        for column, edges in self.edges.items():
+            bands = self.levels[column].start + np.searchsorted(edges, values[:, column])
+            levels[:, column], values[:, column] = np.where(is_missing[:, column], column, bands), 1
+        values[is_missing], levels = 1, levels + width * is_missing
+        return sparse.csr_array(
+            (values.ravel(), levels.ravel(), starts), (n_rows, len(self.sources))
+        )
+
+    @cached_property
+    def coding(self) -> sparse.csr_array:
+        """Each level's inputs. Bands are steps from the commonest, so signs make them monotone.
+
+        A missing value starts from the mean or the commonest band, and has an input of its own if
+        training saw one.
+        """
+        width = len(self.schema.categories)
+        identity = sparse.eye_array(width, format="csc")
+        means = self.totals[:width] / np.maximum(1 - self.totals[width : 2 * width], 1e-300)
+        of_slopes = sparse.vstack([identity, identity * means]).tocsc()[:, self.slopes]
+        of_missing = sparse.vstack([0 * identity, identity]).tocsc()[:, self._gappy]
+        blocks = [sparse.hstack([of_slopes, of_missing])]
+        for column, levels in self.levels.items():
+            size = levels.stop - levels.start
+            if column in self.schema.unordered:
+                blocks.append(sparse.eye_array(size))
+            else:
+                steps = np.tri(size, size - 1, -1)
+                blocks.append(sparse.csr_array(steps - steps[self.totals[levels].argmax()]))
+        return sparse.block_diag(blocks, "csr")
+
+    @property
+    def _gappy(self) -> np.ndarray:
+        return np.delete(np.arange(len(self.schema.categories)), self.schema.complete)
+
+    @property
+    def input_sources(self) -> np.ndarray:
+        """Each input's column, or -1 if it stands for a missing value."""
+        own = ([k] * (len(edges) + (k in self.schema.unordered)) for k, edges in self.edges.items())
+        return np.concatenate([self.slopes, np.full(len(self._gappy), -1), *own]).astype(int)
+
+    def inputs(self, X: Any) -> Any:
+        if self.is_plain and not np.isnan(X.sum()):
+            return X
+        inputs = (self.counts(X) @ self.coding).sorted_indices()
+        is_dense = not sparse.issparse(X) and 3 * len(self.slopes) > inputs.shape[1]
+        return inputs.toarray() if is_dense else inputs
+
+    def effects(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each level's effect, and each column's mean effect on the training rows."""
+        effects = self.coding @ weights
+        return effects, np.bincount(self.sources, self.totals * effects)
+
+    def contributions(self, X: Any, weights: np.ndarray) -> np.ndarray:
+        (effects, means), levels = self.effects(weights), np.arange(len(self.sources))
+        return (
+            self.counts(X) @ sparse.csr_array((effects, (levels, self.sources)))
+        ).toarray() - means
+
+    def table(self, weights: np.ndarray, intercept: float, names: list[Hashable]) -> pd.DataFrame:
+        """Bands and categories are centred, so that each one's effect is its contribution."""
+        width, (effects, means) = len(names), self.effects(weights)
+        means[self.slopes] = 0
+        effects, shares = effects - means[self.sources], self.totals.copy()
+        shares[:width] = 1 - shares[width : 2 * width]
+        rows: list[tuple[Any, ...]] = [("(intercept)", "", intercept + means.sum(), 1.0)]
+        for column, name in enumerate(names):
+            labels, levels = ["(slope)"], np.r_[self.levels.get(column, column), width + column]
+            if column in self.edges:
+                labels = self.schema.categories[column] or _band_names(self.edges[column])
+            own = zip([*labels, "(missing)"], effects[levels], shares[levels], strict=True)
+            rows += [(name, *each) for each in own]
+        return pd.DataFrame(rows, columns=["feature", "level", "effect", "share"])
+
+
+def learn_design(
+    problem: Problem,
+    schema: Schema,
+    monotonic: np.ndarray,
+    names: list[Hashable],
+    max_bins: int | None,
+    has_classes: bool,
+) -> Design:
+    X, n_rows, edges = problem.X, len(problem.target), {}
+    if max_bins is not None and is_wide_sparse(X):
+        raise ValueError("max_bins would make this wide, sparse X dense. Bin its numbers before.")
+    tree, target = make_tree(problem.target, has_classes)
+    tree.set_params(min_samples_leaf=min(_FEWEST_IN_BAND, n_rows // 20 + 1))
+    for column, labels in enumerate(schema.categories):
+        if labels is not None:
+            edges[column] = np.arange(len(labels) - 1) + 0.5
+        elif max_bins is not None:
+            values = dense(X[:, [column]]).ravel()
+            tree.set_params(monotonic_cst=[monotonic[column]] if monotonic[column] else None)
+            splits = find_splits(tree, values, target, problem.loss_weights, max_bins)
+            edges[column] = readable_edges(values, *splits)
+    design, shares = Design(schema, edges, np.zeros(0)), as_shares(problem.weights, n_rows)
+    check_no_codes(X, design.slopes, names)
+    if design.is_plain:  # which then needs no copy of X
+        means = sum(shares[rows] @ X[rows] for rows in row_slices(n_rows, 16))
+        return replace(design, totals=np.append(means, np.zeros(X.shape[1])))
+    return replace(design, totals=shares @ design.counts(X))
+
+
+def _band_names(edges: np.ndarray) -> list[str]:
+    texts = [np.format_float_positional(edge, trim="-") for edge in edges]
+    return [name.replace("y", "x") for name in bin_names(texts)]
+
+
+def columns_of_small_levels(X: Any, schema: Schema) -> list[int]:
+    """Find the columns that are like a postcode, whose levels a model could memorise."""
+    found = []
+    for column in schema.unordered:
+        sizes = np.bincount(level_codes(X, column, schema))[: len(schema.categories[column] or [])]
+        in_small_levels = sizes[sizes < _SMALL_LEVEL].sum()
+        if len(sizes) > _MANY_LEVELS and in_small_levels > _SHARE_IN_SMALL_LEVELS * len(X):
+            found.append(column)
+    return found
+
+
+def level_codes(X: np.ndarray, column: int, schema: Schema) -> np.ndarray:
+    """A missing value counts as one more level."""
+    return np.nan_to_num(X[:, column], nan=len(schema.categories[column] or [])).astype(np.intp)
+
+
+def prior_mass(codes: np.ndarray, residuals: np.ndarray, masses: np.ndarray) -> float:
+    """Return what to add to a level's mass, to shrink its effect as far as the data suggest.
+
+    This is empirical Bayes: products of two residuals of one level show the effects' variance.
+    """
+    size = np.maximum(np.bincount(codes, masses), 1e-300)
+    products = (np.bincount(codes, residuals) ** 2 - np.bincount(codes, residuals**2)) / size
+    pairs = size - np.bincount(codes, masses**2) / size
+    if not (products.sum() > 0 and pairs.sum() > 0):
+        return np.inf
+    return residuals @ residuals / masses.sum() / (products.sum() / pairs.sum())
