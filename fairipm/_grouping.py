@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from fairipm._data.checks import as_mapping, check_number, check_option
 from fairipm._migrations import unpacked_grouping
 
 _Source = Hashable | Sequence[Hashable] | Mapping[Hashable, Hashable]
+OverControls = Literal["worst", "mean", "adjusted", "regression"]
 MAX_ATTRIBUTES = 64
 
 
@@ -40,11 +41,12 @@ class Grouping:
         A number of rows or, if below 1, a share of all rows, whatever their positive weights.
         Smaller cells (a group within a stratum and a control level) are set aside: they are
         never compared, and always listed in `group_report`.
-    over_controls : {"worst", "mean", "adjusted"}, default="worst"
+    over_controls : {"worst", "mean", "adjusted", "regression"}, default="worst"
         Metrics take the worst level of `control_features`, or the levels' mean weighted by size;
         under either, the penalty takes the mean. "adjusted" pools the levels, in metrics and in
         training, by a regression with a constant for each. That suits many small levels, but gaps
-        of opposite sign in different levels cancel.
+        of opposite sign in different levels cancel. "regression" does the same without crossing
+        the columns: a numeric one gets a slope, and any other a constant for each level.
     proxy : {"linear", "weighted"}, default="linear"
         How probabilities are read. "linear" is right when they are calibrated and say nothing about
         the score (or the control, or a criterion's target) beyond the group. "weighted" is right
@@ -65,7 +67,7 @@ class Grouping:
     reference: Hashable | Mapping[Hashable, Hashable] = None
     missing: Literal["error", "ignore"] = "error"
     min_size: float = 0
-    over_controls: Literal["worst", "mean", "adjusted"] = "worst"
+    over_controls: OverControls = "worst"
     proxy: Literal["linear", "weighted"] = "linear"
 
     def __post_init__(self) -> None:
@@ -81,7 +83,7 @@ class Grouping:
             )
         check_option("missing", self.missing, ("error", "ignore"))
         check_number("min_size", self.min_size)
-        check_option("over_controls", self.over_controls, ("worst", "mean", "adjusted"))
+        check_option("over_controls", self.over_controls, get_args(OverControls))
         check_option("proxy", self.proxy, ("linear", "weighted"))
 
     def __getstate__(self) -> dict[str, Any]:

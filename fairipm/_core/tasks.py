@@ -126,8 +126,8 @@ class Classifying(ClassifierMixin, FairEstimator):
         if rule.response_method == "predict" or (of_logits and len(self.classes_) > 2):
             return  # no probability stands for such a cut-off
         self._cut_class = positive_class(self.classes_.tolist(), rule.pos_label)
-        if rule.threshold is not None:
-            self.threshold_ = float(special.expit(rule.threshold) if of_logits else rule.threshold)
+        if (threshold := rule.fixed_threshold) is not None:
+            self.threshold_ = float(special.expit(threshold) if of_logits else threshold)
             return
         raw = self._output(Features(problem.X, problem.offset))
         scores = self._loss().predict(raw)[:, self._cut_class]

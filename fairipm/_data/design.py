@@ -143,7 +143,7 @@ class Design:
         for column, name in enumerate(names):
             labels, levels = ["(slope)"], np.r_[self.levels.get(column, column), width + column]
             if column in self.edges:
-                labels = self.schema.categories[column] or _band_names(self.edges[column])
+                labels = self.schema.categories[column] or band_names(self.edges[column])
             own = zip([*labels, "(missing)"], effects[levels], shares[levels], strict=True)
             rows += [(name, *each) for each in own]
         return pd.DataFrame(rows, columns=["feature", "level", "effect", "share"])
@@ -178,9 +178,10 @@ def learn_design(
     return replace(design, totals=shares @ design.counts(X))
 
 
-def _band_names(edges: np.ndarray) -> list[str]:
+def band_names(edges: np.ndarray) -> list[str]:
     texts = [np.format_float_positional(edge, trim="-") for edge in edges]
-    return [name.replace("y", "x") for name in bin_names(texts)]
+    *lower, top = (name.replace("y", "x") for name in bin_names(texts))
+    return [*lower, f"x > {texts[-1]}" if texts else top]
 
 
 def columns_of_small_levels(X: Any, schema: Schema) -> list[int]:

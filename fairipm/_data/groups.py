@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from fairipm._core.warnings import warn
 from fairipm._data.checks import (
@@ -14,6 +15,7 @@ from fairipm._data.checks import (
     numeric_columns,
     quoted,
     reject_rows,
+    take_rows,
     to_pandas,
 )
 from fairipm._data.labels import (
@@ -26,10 +28,11 @@ from fairipm._data.labels import (
     spelling,
 )
 from fairipm._data.proxies import check_not_probabilities, read_probabilities
+from fairipm._data.strata import ALL_ROWS
 from fairipm._grouping import MAX_ATTRIBUTES, Grouping
 
 MAX_GROUPS = 256
-MAX_LEVELS = 10_000
+MAX_LEVELS, MAX_COVARIATES = 10_000, 3000
 # Any of these could stand for a missing value, or be a real group.
 _PLACEHOLDERS = {"-", "na", "nan", "none"}
 
@@ -188,6 +191,11 @@ class EncodedGroups(NamedTuple):
     attributes: list[Attribute]
     controls: Labelled | None
     grouping: Grouping
+    covariates: Any = None  # under "regression", the controls other than those levels: a CSR matrix
+
+    @property
+    def is_adjusted(self) -> bool:
+        return self.over_controls in ("adjusted", "regression")
 
     @property
     def names(self) -> list[Hashable]:
@@ -200,9 +208,8 @@ class EncodedGroups(NamedTuple):
 
     def take(self, rows: np.ndarray) -> "EncodedGroups":
         controls = self.controls and self.controls._replace(codes=self.controls.codes[rows])
-        return EncodedGroups(
-            [attribute.take(rows) for attribute in self.attributes], controls, self.grouping
-        )
+        attributes = [attribute.take(rows) for attribute in self.attributes]
+        return EncodedGroups(attributes, controls, self.grouping, take_rows(self.covariates, rows))
 
     def group_labels(self) -> np.ndarray | dict[Hashable, np.ndarray]:
         """Return an estimator's `group_labels_`."""
@@ -228,8 +235,14 @@ def encode_groups(
                 f"{subject} holds {holds}, so there is nothing to compare. Pass rows from at "
                 "least two groups; in cross-validation, stratify the folds by group."
             )
-    controls = None if control_features is None else _read_controls(control_features, n_rows)
-    return EncodedGroups(with_references(attributes, grouping), controls, grouping)
+    encoded = EncodedGroups(with_references(attributes, grouping), None, grouping)
+    if control_features is None:
+        return encoded
+    table = as_table(control_features, "control_features", n_rows)
+    if grouping.over_controls != "regression":
+        return encoded._replace(controls=_read_controls(table))
+    levels, covariates = _read_covariates(table)
+    return encoded._replace(controls=levels, covariates=covariates)
 
 
 def read_attributes(sensitive_features: Any, grouping: Grouping, n_rows: int) -> list[Attribute]:
@@ -318,8 +331,34 @@ def _estimated(
     return Attribute(name, labels, codes, None if is_certain else probabilities)
 
 
-def _read_controls(control_features: Any, n_rows: int) -> Labelled:
-    table = as_table(control_features, "control_features", n_rows)
+def _read_covariates(table: pd.DataFrame) -> tuple[Labelled, sparse.csr_array]:
+    """Return the column that has the most levels, and a matrix of the other controls."""
+    rows, table = np.arange(len(table)), table.reset_index(drop=True)
+    numbers = dict(numeric_columns(table.set_axis(range(table.shape[1]), axis=1)))
+    factors = [
+        _read_controls(table.iloc[:, [k]]) for k in range(table.shape[1]) if k not in numbers
+    ]
+    levels, *others = sorted(factors, key=lambda k: -len(k.labels)) or [
+        Labelled(0 * rows, [ALL_ROWS])
+    ]
+    parts = [sparse.csr_array((np.ones(len(rows)), (rows, each.codes))) for each in others]
+    for values in numbers.values():
+        reject_rows(
+            CONTROL.argument, ~np.isfinite(values), "missing or infinite values", "Drop those rows."
+        )
+        parts.append(sparse.csr_array(values[:, None] - np.median(values)))
+    covariates = sparse.hstack([sparse.csr_array((len(rows), 0)), *parts], "csr")
+    if covariates.shape[1] > MAX_COVARIATES:
+        raise ValueError(
+            f"Besides its largest column, control_features has {covariates.shape[1]:,} levels and "
+            f"slopes, and a regression can take {MAX_COVARIATES:,}. Merge rare levels."
+        )
+    merged = sum((each.merged for each in factors), ())
+    columns = tuple(dict.fromkeys(levels.columns + named_columns(table)))
+    return levels._replace(merged=merged, columns=columns), covariates
+
+
+def _read_controls(table: pd.DataFrame) -> Labelled:
     controls = factorize(table, CONTROL)
     check_not_continuous(controls, CONTROL)
     for name, column in numeric_columns(table):
@@ -327,6 +366,7 @@ def _read_controls(control_features: Any, n_rows: int) -> Labelled:
             raise ValueError(
                 f"The column {name!r} of control_features looks continuous: it holds {count} "
                 "distinct numbers, with fractions. Groups are compared within each level, so bin "
-                "it, e.g. with pandas.qcut(values, 4). If these are codes, convert them to text."
+                "it, or give it a slope with Grouping(over_controls='regression'). "
+                "If these are codes, convert them to text."
             )
     return controls

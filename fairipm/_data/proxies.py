@@ -7,10 +7,11 @@ unchanged.
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
+from scipy import linalg, sparse
 from scipy.sparse.csgraph import connected_components
 
 from fairipm._data.checks import has_fractions, numeric_columns, quoted, reject_rows
@@ -112,28 +113,59 @@ def _sums_to(total: float, sums: np.ndarray, n_columns: int) -> np.ndarray:
     return np.abs(sums / total - 1) <= min(0.005 * n_columns, 0.05) + 1e-6
 
 
+class Residuals:
+    """What least squares on the controls leaves. A *block* is one control level in one stratum.
+
+    The blocks' constants are taken out as means, so only the other controls need a dense system.
+    """
+
+    def __init__(
+        self, stratum: np.ndarray, level: np.ndarray, covariates: Any, weights: np.ndarray
+    ) -> None:
+        """A row of weight 0 is left out of the regression."""
+        stratum, rows = np.maximum(stratum, 0), np.arange(len(level))
+        self.block, self.weights = stratum * (level.max() + 1) + level, weights
+        masses = np.maximum(np.bincount(self.block, weights), 1e-300)
+        self.leverage = weights / masses[self.block]
+        self._averaging = sparse.csr_array((self.leverage, (self.block, rows)))
+        self._parts = []
+        for index in np.unique(stratum) if covariates is not None and covariates.shape[1] else []:
+            own = sparse.diags_array(1.0 * (stratum == index)) @ covariates
+            own = own @ sparse.diags_array((weights @ own.power(2) + 1e-300) ** -0.5)
+            means = self._averaging @ own
+            gram = own.T @ (own * weights[:, None]) - means.T @ (means * masses[:, None])
+            values, vectors = np.linalg.eigh(gram.toarray())
+            vectors = vectors[:, values > 1e-10] / np.sqrt(values[values > 1e-10])
+            self._parts.append((own, vectors))
+            # As if the columns were orthogonal, but adding up to their rank.
+            leverage = weights * own.power(2).sum(axis=1)
+            self.leverage = self.leverage + leverage * vectors.shape[1] / (leverage.sum() or 1)
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        """`values` has the shape (rows, columns)."""
+        left = values - (self._averaging @ values)[self.block]
+        for own, vectors in self._parts:
+            fitted = own @ (vectors @ (vectors.T @ (own.T @ (self.weights[:, None] * left))))
+            left = left - fitted + (self._averaging @ fitted)[self.block]
+        return left
+
+
 @dataclass(frozen=True, kw_only=True)
 class Adjustment:
-    """A *block* is one control level within one of the criterion's strata."""
-
     stratum: np.ndarray
-    block: np.ndarray
-    weights: np.ndarray  # 0 for a row that is left out of the regression
+    residuals: Residuals
     identified: np.ndarray  # (strata, groups): linked to the other groups through shared levels
-    solutions: np.ndarray  # (strata, groups, groups): from centred indicators to stand-ins
-
-    def centred(self, values: np.ndarray) -> np.ndarray:
-        """Subtract from each row of `values`, of shape (rows, columns), the mean of its block."""
-        return _centred(values, self.block, self.weights)
+    confounded: np.ndarray  # (strata, groups): some gap of its own is all in the controls
+    solutions: np.ndarray  # (strata, groups, groups): from the indicators' residuals to stand-ins
 
     def memberships(self, indicators: np.ndarray) -> np.ndarray:
         """Return the stand-ins for `indicators`, or for their expectations: (rows, groups).
 
         A mean under them is the stratum's mean, plus the group's coefficient less the average one.
         """
-        centred, result = self.centred(indicators), np.zeros(indicators.shape)
+        centred, result = self.residuals(indicators), np.zeros(indicators.shape)
         for stratum, solution in enumerate(self.solutions):
-            rows = (self.stratum == stratum) & (self.weights > 0)
+            rows = (self.stratum == stratum) & (self.residuals.weights > 0)
             result[rows] = (1 + centred[rows] @ solution) * self.identified[stratum]
         return result
 
@@ -142,6 +174,7 @@ def regress(
     indicators: np.ndarray,
     stratum: np.ndarray,
     level: np.ndarray,
+    covariates: Any,
     weights: np.ndarray,
     *,
     usable: np.ndarray,
@@ -150,8 +183,8 @@ def regress(
 ) -> Adjustment:
     """`as_shares` counts a row in each group by its probability, in place of regressing on that."""
     n_strata, n_groups = usable.shape
-    block = np.maximum(stratum, 0) * (level.max() + 1) + level
-    centred = _centred(indicators, block, weights)
+    residuals = Residuals(stratum, level, covariates, weights)
+    centred, confounded = residuals(indicators), np.zeros_like(usable)
     identified, solutions = np.zeros_like(usable), np.zeros((n_strata, n_groups, n_groups))
     for index in np.flatnonzero(usable.any(axis=1)):
         rows = (stratum == index) & (weights > 0)
@@ -163,15 +196,15 @@ def regress(
         is_anchored = reference is not None and usable[index, reference]
         main = component[reference] if is_anchored else np.bincount(component, mass).argmax()
         identified[index] = usable[index] & (component == main)
-        inverse = np.linalg.pinv(gram, rcond=1e-10, hermitian=True)
+        inverse = linalg.pinvh(gram, atol=1e-12 * mass.sum(), rtol=1e-10)
+        lost = np.eye(n_groups) - inverse @ gram  # of a gap to the largest group
+        confounded[index] = usable[index] & (np.abs(lost - lost[mass.argmax()]).max(axis=1) > 1e-4)
         share = mass * identified[index] / (mass[identified[index]].sum() or 1)
         solutions[index] = mass.sum() * (inverse - (inverse @ share)[:, None])
     return Adjustment(
-        stratum=stratum, block=block, weights=weights, identified=identified, solutions=solutions
+        stratum=stratum,
+        residuals=residuals,
+        identified=identified,
+        confounded=confounded,
+        solutions=solutions,
     )
-
-
-def _centred(values: np.ndarray, block: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    shares = weights / np.maximum(np.bincount(block, weights), 1e-300)[block]
-    averaging = sparse.csr_array((shares, (block, np.arange(len(block)))))
-    return values - (averaging @ values)[block]

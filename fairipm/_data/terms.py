@@ -51,7 +51,11 @@ class Terms:
     @property
     def block(self) -> np.ndarray:
         """Each row's control level within its stratum of the criterion, as one code from 0."""
-        return np.maximum(self.stratum, 0) if self.adjustment is None else self.adjustment.block
+        return (
+            np.maximum(self.stratum, 0)
+            if self.adjustment is None
+            else self.adjustment.residuals.block
+        )
 
     @cached_property
     def size(self) -> np.ndarray:
@@ -129,9 +133,11 @@ class Terms:
         """Count each cell's rows that are compared. Adjusted ones must share a level to be."""
         if self.adjustment is None:
             return self.size * self.compared
-        spread = np.abs(self.adjustment.centred(self.indicators())).max(axis=1) > 1e-9
-        block = self.adjustment.block
-        is_shared = np.bincount(block, spread & (self.adjustment.weights > 0))[block] > 0
+        spread = np.abs(self.adjustment.residuals(self.indicators())).max(axis=1) > 1e-9
+        is_shared = (
+            np.bincount(self.block, spread & (self.adjustment.residuals.weights > 0))[self.block]
+            > 0
+        )
         return self.totals(is_shared * 1.0, self.attribute.probabilities) * self.compared
 
     @cached_property
@@ -227,7 +233,7 @@ def make_terms(
     if counted is not None:
         stratum = np.where(counted, stratum, -1)
     level, level_mass = np.zeros(len(names), dtype=int), np.ones(1)
-    if controls is not None and encoded.over_controls != "adjusted":
+    if controls is not None and not encoded.is_adjusted:
         stratum = np.where(stratum < 0, -1, controls.codes * len(names) + stratum)
         level = np.repeat(np.arange(len(controls.labels)), len(names))
         level_mass = np.bincount(controls.codes, weights, len(controls.labels)).astype(float)
@@ -251,8 +257,8 @@ def make_terms(
             level_mass=level_mass,
             min_size=min_size,
         )
-        if controls is not None and encoded.over_controls == "adjusted":
-            terms = _adjusted(terms, controls.codes, encoded.grouping.proxy)
+        if controls is not None and encoded.is_adjusted:
+            terms = _adjusted(terms, controls.codes, encoded)
         check_cells(terms, encoded, strata)
         result.append(terms)
     return result
@@ -263,7 +269,7 @@ def _within(levels: list[Any], names: list[str]) -> list[str]:
     return [f"control = {label_text(level)}{ending}" for level in levels for ending in endings]
 
 
-def _adjusted(terms: Terms, level: np.ndarray, proxy: str) -> Terms:
+def _adjusted(terms: Terms, level: np.ndarray, encoded: EncodedGroups) -> Terms:
     usable, indicators = (terms.size > 0) & ~terms.set_aside, terms.indicators()
     is_estimated = terms.attribute.probabilities is not None
     if is_estimated:
@@ -274,11 +280,17 @@ def _adjusted(terms: Terms, level: np.ndarray, proxy: str) -> Terms:
         indicators,
         terms.stratum,
         level,
+        encoded.covariates,
         is_used * (1.0 if terms.weights is None else terms.weights),
         usable=usable,
         reference=terms.attribute.reference,
-        as_shares=is_estimated and proxy == "weighted",
+        as_shares=is_estimated and encoded.grouping.proxy == "weighted",
     )
+    if encoded.covariates is not None and adjustment.confounded.any():
+        raise NothingToCompare(
+            f"control_features predict who is in {named(terms, adjustment.confounded)} perfectly, "
+            "so no gap is left to measure. Drop the control that gives the group away."
+        )
     membership = adjustment.memberships(indicators)
     return replace(terms, membership=membership, adjustment=adjustment, unadjusted=terms)
 

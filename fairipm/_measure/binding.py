@@ -304,13 +304,15 @@ def respond(estimator: BaseEstimator, X: Any, rule: Rule, metadata: Metadata) ->
 def coverage_of(encoded: EncodedGroups, weights: np.ndarray | None) -> dict[str, Any]:
     """Describe whom a fit compared, in plain containers, for an audit to check itself against."""
     controls = encoded.controls
+    # A regression's gap is not tied to the levels that it saw.
+    levels = controls and ([] if encoded.over_controls == "regression" else list(controls.labels))
     return {
         "attributes": [
             {"name": each.name, "columns": list(each.columns), "groups": list(each.labels)}
             for each in encoded.attributes
         ],
         "control_columns": None if controls is None else list(controls.columns),
-        "control_levels": None if controls is None else list(controls.labels),
+        "control_levels": levels,
         "is_weighted": weights is not None,
     }
 

@@ -180,12 +180,24 @@ class Panel:
         )
         return rates / np.where(base > 0, base, np.nan)
 
-    def worst_cut(self, cuts: Cuts) -> Cuts:
-        """Narrow a range to the one cut with the lowest ratio."""
+    def worst_cut(self, cuts: Cuts, by_gap: bool = False) -> Cuts:
+        """Narrow a range to the one cut with the lowest ratio, or the largest gap."""
+
+        def equality(at: np.ndarray) -> np.ndarray:
+            if not by_gap:
+                return self.ratios(cuts, at).min(axis=0)
+            rates = self.rates(cuts, at)
+            return (
+                -np.ptp(rates, axis=0)
+                if self.reference is None
+                else -np.abs(rates - rates[self.reference]).max(axis=0)
+            )
+
         at = cuts.among(np.unique(self.values))
         pieces = np.array_split(at, 1 + len(at) * len(self.groups) // 2**22)
-        lowest = np.concatenate([self.ratios(cuts, each).min(axis=0) for each in pieces])
-        return cuts.only(at[np.nan_to_num(lowest, nan=2).argmin()])
+        return cuts.only(
+            at[np.nan_to_num(np.concatenate(list(map(equality, pieces))), nan=2).argmin()]
+        )
 
     def shares_of(self, groups: list[int]) -> np.ndarray:
         """Return every row's share of each of these groups, of whatever kind: (groups, rows)."""

@@ -19,7 +19,7 @@ from fairipm._measure.predictions import (
     row_losses,
     use_container_hints,
 )
-from fairipm._measure.rule import Needs, Rule
+from fairipm._measure.rule import ABOVE_MEDIAN, Needs, Rule
 
 # How far ties may push the share of selected rows past the requested one without a warning.
 TIE_TOLERANCE = 0.05
@@ -61,14 +61,23 @@ class Comparison:
                 "y_pred holds scores, so the ratio needs a cut-off. Pass threshold=, or "
                 "selection_rate= as the share of all rows that get the favourable outcome."
             )
-        parts_zero_from_one = self.predictions.classes == [0, 1] and 0 < (rule.threshold or 0) <= 1
+        threshold = rule.fixed_threshold
+        parts_zero_from_one = self.predictions.classes == [0, 1] and 0 < (threshold or 0) <= 1
         if hard and rule.has_cut_off and not parts_zero_from_one:
             raise ValueError(
                 "y_pred is read as class labels, which need no cut-off. Leave out threshold and "
                 "selection_rate or, if it holds scores, pass target_type='regression'."
             )
+        if rule.threshold == ABOVE_MEDIAN:
+            if rule.favorable == "low":
+                raise ValueError(
+                    "threshold='above_median' selects the high scores, but favorable is 'low'. "
+                    "Negate the scores and pass favorable='high', or use selection_rate=0.5."
+                )
+            cut = cut_at(values, self.value_weights, 0.5, "low")[0].item()
+            return Cuts(cut, cut, "high")
         if rule.selection_rate is None:
-            threshold = 0.5 if rule.threshold is None else rule.threshold
+            threshold = 0.5 if threshold is None else threshold
             if self.dtype in (np.float16, np.float32) and self.quantity == "Score":
                 threshold = self.dtype.type(threshold)  # a float32 0.7 lies below 0.7
             cut = np.nextafter(float(threshold), -np.inf)
@@ -184,7 +193,7 @@ def compare_rows(
             "unfairness of 0 then says nothing about the model; check its scores and its cut-off."
         )
     if quantity == "Score" and rule.response_method != "decision_function":
-        _check_threshold(rule.threshold, predictions)
+        _check_threshold(rule.fixed_threshold, predictions)
     rows = slice(None) if known is None else known
     target, own = (each if each is None else each[rows] for each in (predictions.target, weights))
     strata = strata_of(rule, target, own, predictions.classes)

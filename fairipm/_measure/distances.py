@@ -15,7 +15,7 @@ from scipy.spatial.distance import pdist
 
 from fairipm._data.checks import MOST_CLASSES, check_count, check_number, check_option
 from fairipm._data.strata import quantile_edges
-from fairipm._measure.cdfs import Gap, Panel
+from fairipm._measure.cdfs import Cuts, Gap, Panel
 from fairipm._train.kernels import KERNELS
 
 Pairs = tuple[np.ndarray, np.ndarray]
@@ -163,6 +163,18 @@ class Norm(Statistic):
 
 def lp_norm(p: float) -> Norm:
     return Norm(partial(lp_distance, p=p), partial(_heights, p=p), p)
+
+
+def rate_gap(cuts: Cuts) -> Norm:
+    """The Kolmogorov distance at some cuts only."""
+
+    def distance(gap: Gap) -> float:
+        at = np.searchsorted(gap.points, cuts.among(gap.points), side="right")
+        return float(np.abs(np.append(0, gap.height)[at]).max())
+
+    norm = Norm(distance, lambda cdfs, grid: grid.at(cdfs, cuts.among(grid.tops)), np.inf)
+    norm.cuts = np.array([cuts.low, cuts.high])
+    return norm
 
 
 def lp(p: float) -> OfPanel:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -40,6 +40,7 @@ SHARED = (
 )
 CUT_OFF = "threshold", "selection_rate"
 OF_DECISION = *CUT_OFF, "favorable"
+ABOVE_MEDIAN = "above_median"
 _OF_BINS = "criterion", "n_strata"
 LOSSES = ("auto", *REGRESSION_LOSSES, "absolute_error", "log_loss", "zero_one")
 
@@ -107,8 +108,10 @@ class Rule:
         probabilities, and the 0/1 loss for labels.
     power : float, default=1.5
         The power of the Tweedie loss, from 1 (Poisson) to 2 (Gamma).
-    threshold : float, default=None
+    threshold : float or "above_median", default=None
         A score at or above it is high, and a score below it is low. Hard labels need no cut-off.
+        "above_median" selects the rows strictly above the median of all scores, and is not for
+        scorers or training.
     selection_rate : float or (float, float), default=None
         The share of all rows that get the favourable outcome, or a range of shares, for the worst
         of every cut-off in it. Tied rows stay together, so a share stands for the strictest
@@ -135,9 +138,11 @@ class Rule:
     loss: str = "auto"
     power: float = 1.5
 
-    threshold: float | None = None
+    threshold: float | Literal["above_median"] | None = None
     selection_rate: SelectionRate = None
     favorable: Favorable = "high"
+    # A Kolmogorov gap heeds only a cut-off that came with it. Any other serves a page's tables.
+    is_gap_at_cut_offs: bool = False
 
     given: frozenset[str] = field(default=frozenset(), compare=False)
 
@@ -155,7 +160,15 @@ class Rule:
         if getattr(metric, "__module__", None) == "fairipm.metrics._unfairness":
             metric = metric.__name__.removesuffix("_unfairness")  # type: ignore[union-attr]
         shared = {name: params.pop(name) for name in (*SHARED, *OF_DECISION) if name in params}
-        return cls.of(metric=metric, metric_params=params or None, **shared)
+        return cls.of(metric=metric, metric_params=params or None, **shared).at_its_cut_offs()
+
+    def at_its_cut_offs(self) -> Rule:
+        """Narrow a Kolmogorov metric that is stated here to any cut-offs that are."""
+        is_narrowed = self.stated.get("metric") == "kolmogorov" and self.has_cut_off
+        return self.but(is_gap_at_cut_offs=True) if is_narrowed else self
+
+    def of_whole_distributions(self) -> Rule:
+        return self.but(metric="kolmogorov", is_gap_at_cut_offs=False)
 
     def __post_init__(self) -> None:
         if not callable(self.metric):
@@ -174,8 +187,11 @@ class Rule:
         check_option("favorable", self.favorable, ("high", "low"))
         if self.threshold is not None and self.selection_rate is not None:
             raise ValueError("Pass one of threshold and selection_rate, not both.")
-        if self.threshold is not None and not _is_number(self.threshold):
-            raise ValueError(f"threshold must be a finite number; got {self.threshold!r}.")
+        is_median = isinstance(self.threshold, str) and self.threshold == ABOVE_MEDIAN
+        if self.threshold is not None and not (is_median or _is_number(self.threshold)):
+            raise ValueError(
+                f"threshold must be a finite number or {ABOVE_MEDIAN!r}; got {self.threshold!r}."
+            )
         if self.selection_rate is not None:
             rates = np.ravel(np.asarray(self.selection_rate, dtype=object))
             is_pair = len(rates) in (1, 2) and all(map(_is_number, rates))
@@ -218,7 +234,7 @@ class Rule:
     @property
     def own_keywords(self) -> dict[str, Any]:
         """The arguments that only this metric takes, as far as they are set."""
-        names = OF_DECISION if self.metric == "ratio" else ()
+        names = OF_DECISION if self.needs.direction else ()
         own = self.metric_params | {name: getattr(self, name) for name in names}
         return {name: value for name, value in own.items() if value is not None}
 
@@ -227,12 +243,12 @@ class Rule:
         if callable(self.metric):
             return Needs(units=True)
         units = self.kind().has_units and self.metric_params.get("p") != np.inf
-        is_ratio = self.metric == "ratio"
-        return Needs(units, direction=is_ratio, labels=is_ratio and not self.has_cut_off)
+        of_rates = self.metric == "ratio" or self.is_gap_at_cut_offs
+        return Needs(units, direction=of_rates, labels=of_rates and not self.has_cut_off)
 
     @property
     def needs_positive_class(self) -> bool:
-        return self.metric == "ratio" or self.criterion == "equal_opportunity"
+        return self.needs.direction or self.criterion == "equal_opportunity"
 
     @property
     def is_relative(self) -> bool:
@@ -245,7 +261,14 @@ class Rule:
 
     @property
     def depends_on_scale(self) -> bool:
-        return self.needs.units or self.threshold is not None or self.criterion == "risk_parity"
+        return (
+            self.needs.units or self.fixed_threshold is not None or self.criterion == "risk_parity"
+        )
+
+    @property
+    def fixed_threshold(self) -> float | None:
+        """The threshold, unless it depends on the scores."""
+        return None if isinstance(self.threshold, str) else self.threshold
 
     @property
     def has_cut_off(self) -> bool:
@@ -308,7 +331,7 @@ def merged(*rules: Rule) -> Rule:
         lost = set(CUT_OFF) if result.given.intersection(CUT_OFF) else set()
         measured = Rule(**{k: offered[k] for k in ("metric", "metric_params") if k in offered})
         if "metric" in rule.given and measured.metric_text != rule.metric_text:
-            lost |= {"metric_params", "max_unfairness", "response_method"}
+            lost |= {"metric_params", "max_unfairness", "response_method", "is_gap_at_cut_offs"}
         method = (result if "response_method" in lost | result.given else rule).response_method
         if (method == "decision_function") != (rule.response_method == "decision_function"):
             lost.add("threshold")

@@ -19,6 +19,7 @@ from fairipm._measure.distances import (
     kernel,
     lp,
     pair_values,
+    rate_gap,
     snapped,
     total_variation,
 )
@@ -40,11 +41,11 @@ def unfairness(comparison: Comparison) -> np.ndarray:
 def statistics_of(comparison: Comparison, rule: Rule | None = None) -> list[Statistic]:
     """Return the statistic of each panel, under the comparison's own rule or another metric's."""
     rule = rule or comparison.rule
-    if rule.metric != "ratio":
+    if not rule.needs.direction:
         return list(map(of_panel(rule), comparison.panels))
     cuts = comparison.cuts()
     _check_selected(comparison, cuts)
-    return [Ratio(cuts, panel) for panel in comparison.panels]
+    return [Ratio(cuts, k) if rule.metric == "ratio" else rate_gap(cuts) for k in comparison.panels]
 
 
 def of_panel(rule: Rule) -> OfPanel:
@@ -72,8 +73,8 @@ def _check_selected(comparison: Comparison, cuts: Cuts) -> None:
         busy = {level[panel.stratum] for panel in panels if cuts.selects(panel.values).any()}
         if not busy:
             raise NobodySelected(
-                f"Nobody is selected among the rows compared by {name!r}, so there is no ratio of "
-                f"selection rates. Check the cut-off, pos_label and favorable={cuts.favorable!r}."
+                f"Nobody is selected among the rows compared by {name!r}, so their selection rates "
+                f"say nothing. Check the cut-off, pos_label and favorable={cuts.favorable!r}."
             )
         if cuts.selects(values).all() and cuts.low == cuts.high and np.ptp(values):
             warn("Everybody is selected, so the rates cannot differ. Check the cut-off.")
@@ -88,7 +89,7 @@ def _check_selected(comparison: Comparison, cuts: Cuts) -> None:
 def _warn_if_mostly_noise(comparison: Comparison, values: np.ndarray) -> None:
     n_levels, rule = len(comparison.terms[0].level_mass), comparison.rule
     is_averaged = comparison.encoded.over_controls == "mean" and n_levels >= _MANY_LEVELS
-    if not is_averaged or rule.metric not in ("kolmogorov", "mean"):
+    if not is_averaged or rule.metric not in ("kolmogorov", "mean") or rule.needs.direction:
         return
     chances = comparison.by_attribute(np.array([_by_chance(p, rule) for p in comparison.panels]))
     for name, value, chance in zip(comparison.encoded.names, values, chances, strict=True):
@@ -215,10 +216,10 @@ class GroupMeans:
             residuals = self._values - indicators @ self.means
             leverage = np.abs(panel.shares).max(axis=0)
         if adjustment is not None:
-            blocks, weights = adjustment.block[panel.rows], adjustment.weights[panel.rows]
-            share_of_block = weights / np.bincount(blocks, weights)[blocks]
-            residuals = residuals - np.bincount(blocks, share_of_block * residuals)[blocks]
-            leverage = leverage + share_of_block
+            whole = np.zeros((len(panel.terms.stratum), 1))
+            whole[panel.rows, 0] = residuals
+            residuals = adjustment.residuals(whole)[panel.rows, 0]
+            leverage = leverage + adjustment.residuals.leverage[panel.rows]
         return residuals / np.sqrt(1 - np.minimum(leverage, 0.9))
 
     @cached_property

@@ -234,7 +234,7 @@ class Candidates:
         unfairness = self.unfairness().max(axis=1)
         if np.isnan(unfairness).all():
             raise NobodySelected(
-                "No candidate selects anybody, so none has a ratio of selection rates. Give the "
+                "No candidate selects anybody, so none has selection rates to compare. Give the "
                 "metric a threshold or a selection_rate that the scores can reach."
             )
         return check_any_usable(np.array([each.scores.mean() for each in self.all]), unfairness)

@@ -111,7 +111,7 @@ class Comparisons:
         if self._reader.compares_means:
             means, residuals = cells.means(values), values - values.mean()
             if adjustment is not None:
-                residuals = adjustment.centred(values[:, None])[:, 0]
+                residuals = adjustment.residuals(values[:, None])[:, 0]
             variances = cells.means(residuals**2) - cells.means(residuals) ** 2
         else:
             if threshold is None:

@@ -42,10 +42,12 @@ class Reader:
         self._is_decision = self._labels is not None and self._method == "predict"
         self._check()
         self.compares_means = rule.metric == "mean" and not self._is_decision
-        self._threshold = rule.threshold if rule.metric == "ratio" else None
+        self._threshold = rule.fixed_threshold if rule.needs.direction else None
         self.has_threshold = self._is_decision or self._threshold is not None
         self._positive = 1
-        if self._labels is not None and (rule.is_relative or rule.pos_label is not None):
+        if self._labels is not None and (
+            rule.is_relative or rule.needs.direction or rule.pos_label is not None
+        ):
             self._positive = positive_class(self._labels, rule.pos_label)
         self.columns = list(range(1 if rule.criterion == "risk_parity" else loss.n_outputs))
         if len(self.columns) > 1 and rule.needs.direction:
@@ -100,7 +102,7 @@ class Reader:
         return budgets
 
     def read(self, raw: np.ndarray) -> Reading:
-        """Under the ratio metric, a high value is the favourable one."""
+        """Where rates are compared, a high value is the favourable one."""
         raw = self._center + self._scale * raw.astype(float)
         if self.rule.criterion == "risk_parity":
             values, back, threshold = self._of_losses(raw)
@@ -108,7 +110,7 @@ class Reader:
             values, back, threshold = self._of_numbers(raw)
         else:
             values, back, threshold = self._of_classes(raw)
-        sign = -1 if self.rule.metric == "ratio" and self.rule.favorable == "low" else 1
+        sign = -1 if self.rule.needs.direction and self.rule.favorable == "low" else 1
         threshold = None if threshold is None else sign * threshold
         return Reading(sign * values, lambda slopes: sign * self._scale * back(slopes), threshold)
 

@@ -49,19 +49,17 @@ class Baseline:
         """`own_rule` has the baseline's own cut-off, if that is not the model's."""
         self._model, self._known, self.has_own_cut_off = model, evidence.known, own_rule is not None
         with held_warnings():  # which the model's own tables give
-            self._after = model.selected()
+            self.after = model.selected()
         with held_warnings() as self.warnings:
             self._read(scores, decisions, evidence, own_rule or model.rule)
             self.outputs.threshold = threshold
-            self._before = self.outputs.selected()
+            self.before = self.outputs.selected()
         self.lacks_range = _has_range(model.rule) and not _has_range(self.outputs.rule)
         self._accuracies = self._shared_accuracies()
 
     def _read(self, scores: Any, decisions: Any, evidence: Evidence, rule: Rule) -> None:
-        own, shares_threshold = (
-            self._model.scores.predictions,
-            rule.threshold is not None and not self.has_own_cut_off,
-        )
+        own = self._model.scores.predictions
+        shares_threshold = rule.fixed_threshold is not None and not self.has_own_cut_off
         ranks = _ranks_of_bands(scores, evidence, rule)
         if ranks is not None and shares_threshold:
             raise ValueError(
@@ -114,19 +112,19 @@ class Baseline:
         shared = [k for k in new if k in old and (self.is_same_scale or k in _OF_ANY_SCALE)]
         pairs, own = {k: (old[k], new[k]) for k in shared}, self._model.scores.predictions
         has_outcomes = own.target is not None and own.classes is not None
-        if has_outcomes and self._before is not None and self._after is not None:
+        if has_outcomes and self.before is not None and self.after is not None:
             among = partial(_among_selected, own.truth_of(own.positive))
             pairs["positives_among_selected"] = (
-                partial(among, self._before),
-                partial(among, self._after),
+                partial(among, self.before),
+                partial(among, self.after),
             )
         return pairs
 
     def unequal_shares(self) -> list[float] | None:
         """Return the shares selected before and after, if ties or a threshold set them apart."""
-        if self._before is None or self._after is None:
+        if self.before is None or self.after is None:
             return None
-        shares = np.average([self._before, self._after], 1, self._model.scores.weights).tolist()
+        shares = np.average([self.before, self.after], 1, self._model.scores.weights).tolist()
         return shares if np.ptp(shares) > 0.005 else None
 
     def _by_attribute(self) -> dict[Hashable, tuple[Comparison, Comparison]]:
@@ -134,7 +132,7 @@ class Baseline:
         old, new = self.outputs.metric_input, self._model.metric_input
         if new.rule.needs.units or new.quantity == "Loss":
             is_shared = self.is_same_scale
-        elif new.rule.metric == "ratio":
+        elif new.rule.needs.direction:
             is_shared = not self.lacks_range
         else:
             is_shared = new.predictions.hard == (old.predictions.hard or self._is_decided)
@@ -182,7 +180,7 @@ class Baseline:
     def swaps(self, level: float) -> pd.DataFrame:
         """Return a row for each group, whatever the criterion's strata and the controls."""
         model, records = self._model, []
-        before, after = self._before, self._after
+        before, after = self.before, self.after
         old, new = self.outputs.scores.predictions, model.scores.predictions
         has_one_score = len(model.scores.column_names) == 1
         shift = new.scores_of(new.positive) - old.scores_of(new.positive)

@@ -110,14 +110,14 @@ class Outputs:
         return replace(comparison, rule=rule).cuts().selects(comparison.values[:, 0])
 
     def as_served(self) -> tuple[float, float] | None:
-        """Return the share that the model's own threshold selects, and the lowest ratio there."""
+        """Return the share that the model's own threshold selects, and the unfairness there."""
         if self.threshold is None or (selected := self.selected()) is None:
             return None
         rule = self.rule.but(selection_rate=None, threshold=self.threshold)
-        lowest = np.nan
+        value = np.nan
         with held_warnings(), suppress(NobodySelected):
-            lowest = 1 - unfairness(replace(self.scores, rule=rule)).max()
-        return float(np.average(selected, weights=self.scores.weights)), lowest
+            value = unfairness(replace(self.scores, rule=rule)).max()
+        return float(np.average(selected, weights=self.scores.weights)), value
 
 
 def read_periods(period: Any) -> tuple[np.ndarray, list[Any]]:

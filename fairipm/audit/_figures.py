@@ -271,7 +271,7 @@ def ratio_line(rule: Rule) -> float:
 
 
 def cdfs(lines: dict[Hashable, Line], groups: list[Hashable], rule: Rule, is_wide: bool) -> str:
-    grid, threshold = next(iter(lines.values())).x, rule.threshold
+    grid, threshold = next(iter(lines.values())).x, rule.fixed_threshold
     x = Axis.over("Error" if rule.criterion == "risk_parity" else "Score", grid)
     chart = Chart(x, Axis.over("Share at or below", [0, 1], percent=True), is_wide=is_wide)
     if threshold is not None and grid[0] <= threshold <= grid[-1]:

@@ -1,6 +1,8 @@
 """Reduce the rows to what the page says: its tables, and what it names first or may show at all."""
 
 from collections.abc import Collection, Hashable
+from contextlib import suppress
+from dataclasses import replace
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ import pandas as pd
 from fairipm._core.warnings import held_warnings, warn
 from fairipm._data.terms import SMALL_CELL, NothingToCompare, Terms
 from fairipm._measure.comparison import Comparison
-from fairipm._measure.statistics import Estimate
+from fairipm._measure.statistics import Estimate, GroupMeans
 from fairipm.audit._baseline import Baseline
 from fairipm.audit._evidence import Evidence, Outputs, period_text, read_periods
 from fairipm.metrics._contrasts import CellDescriber, overall_cells
@@ -24,7 +26,7 @@ _MOST_TABLE_ROWS = 100  # for each attribute; beyond this, only some strata are 
 _FEW_TABLE_ROWS = 24
 _MOST_WARNINGS = 3  # from the periods
 _OF_DECISIONS = [
-    *("selection_rate", "impact_ratio", "impact_ratio_low", "impact_ratio_high"),
+    *("n_selected", "selection_rate", "impact_ratio", "impact_ratio_low", "impact_ratio_high"),
     *("tpr", "fpr", "precision", "is_most_favoured"),
 ]
 
@@ -53,10 +55,13 @@ class Findings:
             self._judged(each.name, limits(model.metric_input.of_attribute(index), resampling))
             for index, each in enumerate(self.attributes)
         )
-        if budgets and self.rule.metric == "kolmogorov":  # one figure, so one interval
+        if (
+            budgets and self.rule.metric == "kolmogorov" and not self.rule.needs.direction
+        ):  # one figure, so one interval
             ends = ["ci_low", "ci_high"]
             self.distances.loc["kolmogorov", ends] = self.summary[ends].max()
         self.periods = None if evidence.columns["period"] is None else self._periods()
+        self.levels = _levels(scores, self.level) if scores.encoded.is_adjusted else None
         self.calibration = _calibration(model, baseline, self.level)
         self.comparison = baseline and baseline.comparison(resampling)
         self.swaps = baseline and baseline.swaps(self.level)
@@ -154,6 +159,10 @@ class AttributeFindings:
         self.cells = cells = cells.assign(n_reference=n_reference, is_shown=is_shown)
         ratios = -cells.get("impact_ratio", pd.Series(np.nan, cells.index))
         self.lowest_ratio = _worst(cells, ratios, "is_ratio_reference")
+        if "selection_rate" in cells:
+            rates = cells["selection_rate"].where(cells["is_ratio_reference"])
+            gaps = cells["selection_rate"] - rates.groupby(cells["stratum"]).transform("max")
+            self.widest_rates = _worst(cells, gaps.abs(), "is_ratio_reference")
         self.largest_gap = _worst(cells, cells["gap"].abs(), "is_reference")
         self.largest_mean_gap = _worst(cells, cells["mean_gap"].abs(), "is_reference")
         self.extremes = _extreme_rates(cells)  # whatever the reference
@@ -213,6 +222,46 @@ def _listed(cells: pd.DataFrame, named: list[str]) -> pd.DataFrame:
     sizes = cells["stratum"].value_counts()[clearest_strata(cells)]
     clearest = sizes.index[sizes.cumsum() - sizes < _FEW_TABLE_ROWS]
     return cells[cells["stratum"].isin([*named, *clearest])]
+
+
+def _levels(comparison: Comparison, level: float) -> pd.DataFrame | None:
+    """Return the gaps in means within the control levels, which an adjusted gap pools."""
+    encoded, records = comparison.encoded, []
+    if (
+        encoded.controls is None
+        or len(encoded.controls.labels) < 2
+        or len(comparison.column_names) > 1
+    ):
+        return None
+    grouping = replace(encoded.grouping, over_controls="worst", min_size=FEWEST_ROWS)
+    by_level = replace(comparison, encoded=encoded._replace(grouping=grouping))
+    for index, name in enumerate(encoded.names):
+        with held_warnings(), suppress(NothingToCompare):
+            for panel in (
+                by_level.of_attribute(index).of_rows(np.arange(len(comparison.values))).panels
+            ):
+                means, sizes = (
+                    GroupMeans(panel, panel.values),
+                    panel.terms.size[panel.stratum, panel.groups],
+                )
+                # The two that are furthest apart were picked from all pairs.
+                pairs = np.transpose(panel.pairs)
+                pair = pairs[np.abs(np.diff(means.means[pairs])).argmax()]
+                low, high = sorted(pair, key=lambda k: means.means[k])
+                gap = means.gap(high, low, (1 - level) / 2 / len(pairs))
+                records.append(
+                    {
+                        "attribute": name,
+                        "level": panel.terms.level[panel.stratum],
+                        "place": panel.terms.short_names[panel.stratum].removeprefix("control = "),
+                        "lower": panel.label(low),
+                        "higher": panel.label(high),
+                        "n": sizes[pair].sum(),
+                        "base": means.means[high],
+                        **gap.named("gap"),
+                    }
+                )
+    return pd.DataFrame(records).sort_values("gap_low", ascending=False) if records else None
 
 
 def _calibration(model: Outputs, baseline: Baseline | None, level: float) -> pd.DataFrame | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Hashable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -40,6 +41,7 @@ from fairipm.audit._drivers import (
 )
 from fairipm.audit._evidence import Evidence, Outputs
 from fairipm.audit._findings import Findings
+from fairipm.audit._movers import as_columns, mover_table, reversed_features
 from fairipm.audit._page import render
 from fairipm.audit._searches import (
     SearchRecord,
@@ -89,6 +91,10 @@ class AuditReport:
         With a baseline, a row for each `attribute` and `group`: the rows that `gained` and `lost`
         the favourable outcome, the `mean_change` of the score, and the columns of `comparison` for
         the group's own accuracy.
+    movers : DataFrame or None
+        With a baseline and `X`, a row for each `feature` and `level` or band of 5 rows or more:
+        `n`, the weighted mean score of the `baseline` and the `model`, their `change`, and the rows
+        that `gained` and `lost`. The largest moves come first, and levels of few rows last.
     drivers : DataFrame or None
         For each `attribute`, `group` and `feature`: its `contribution`, from `low` to `high`, to
         the gap in mean raw score to the `reference`; and the `baseline`'s, if it can be had.
@@ -123,7 +129,8 @@ class AuditReport:
         budget = found.summary.dropna(subset="budget").reset_index(drop=True)
         self.budget = budget if len(budget) else None
         self.comparison, self.swaps = found.comparison, found.swaps
-        self.drivers, self.periods = drivers, found.periods
+        self.drivers, self.periods, movers = drivers, found.periods, context["movers"]
+        self.movers = None if movers is None else movers.drop(columns="is_large")
         self.alternatives = context["search"] and context["search"].alternatives
         self.title, self.warnings = context["title"], context["warnings"]
         self.settings, self.versions = context["settings"], installed_versions()
@@ -154,7 +161,8 @@ class AuditReport:
         ----------
         metric : str or fairness scorer, default="kolmogorov"
             What the summary measures. A scorer also gives what you leave out of its cut-off,
-            criterion and grouping.
+            criterion and grouping. Left out, it is the largest gap at any cut-off, and a cut-off
+            serves only the tables.
         max_unfairness : float or dict, default=None
             The budget to check.
         baseline : array of shape (n_samples,) or (n_samples, n_classes), default=None
@@ -173,7 +181,7 @@ class AuditReport:
         report : AuditReport
         """
         metadata, resampling, settings = sorted_keywords(sensitive_features, params)
-        rule = merged(Rule.of(max_unfairness=max_unfairness, **settings), Rule.of_metric(metric))
+        rule = _stated(metric, max_unfairness, settings)
         _check_question(rule, resampling)
         if rule.control_columns is not None and metadata.control_features is None:
             raise ValueError(
@@ -205,6 +213,8 @@ class AuditReport:
             search=None,
             differences=[],
             offset=None,
+            movers=None,
+            reversals=[],
         )
 
     @classmethod
@@ -267,7 +277,7 @@ class AuditReport:
         [0.11]
         """
         given, resampling, settings = sorted_keywords(sensitive_features, params)
-        stated = merged(Rule.of(max_unfairness=max_unfairness, **settings), Rule.of_metric(metric))
+        stated = _stated(metric, max_unfairness, settings)
         rule, fitted_for = bind(estimator, stated), fitted_coverage(estimator) or {}
         _check_question(rule, resampling)
         if given.sensitive_features is not None:  # which then stand in for a scorer's columns
@@ -290,9 +300,15 @@ class AuditReport:
                 parts = read_contributions(
                     evidence.columns["contributions"], model.scores, margins, X
                 )
-            old = old_parts = None
+            old = old_parts = movers = None
+            reversals: list[Hashable] = []
             if baseline is not None:
                 old = _predict_baseline(baseline, model, evidence, stated)
+                if (table := as_columns(X)) is not None:
+                    movers = mover_table(table, model, old)
+                if table is not None and len(model.scores.column_names) == 1:
+                    scorers = (partial(_scores, k, model, metadata) for k in (estimator, baseline))
+                    reversals = reversed_features(X, table, *scorers, seed=seed)
                 if (
                     old.is_same_scale
                     and has_same_link(estimator, baseline)
@@ -324,6 +340,8 @@ class AuditReport:
             search=search and SearchRecord(search),
             differences=changed,
             offset=offset_name(estimator),
+            movers=movers,
+            reversals=reversals,
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -336,6 +354,11 @@ class AuditReport:
 
     def __repr__(self) -> str:
         return f"<AuditReport {self.title!r}, of {self._n_rows:,} rows>"
+
+
+def _stated(metric: MetricLike | None, budget: Budget | None, settings: dict[str, Any]) -> Rule:
+    arguments = Rule.of(max_unfairness=budget, **settings)
+    return merged(arguments, Rule.of_metric(metric)).at_its_cut_offs()
 
 
 def _check_question(rule: Rule, resampling: Resampling) -> None:
@@ -371,7 +394,7 @@ def _warned(messages: list[str], baseline: Baseline | None) -> list[str]:
 
 def _predictions(model: BaseEstimator, X: Any, metadata: Metadata, rule: Rule) -> tuple[Any, Any]:
     """Return a model's scores and, if no cut-off turns those into decisions, a classifier's own."""
-    scores = respond(model, X, rule.but(metric="kolmogorov"), metadata)
+    scores = respond(model, X, rule.of_whole_distributions(), metadata)
     if rule.has_cut_off or not is_classifier(model) or np.ndim(scores) == 1:
         return scores, None
     return scores, respond(model, X, rule.but(response_method="predict"), metadata)
@@ -398,12 +421,33 @@ def _predict_baseline(
         cut_off["selection_rate"] = tuple(round(1 - rate, 12) for rate in own.rate_range[::-1])
     has_own = own.given.intersection(CUT_OFF) and rule.but(**cut_off) != rule
     rule = rule.but(**cut_off) if has_own else rule
-    # It may give other kinds of score than its challenger.
-    methods = [rule.response_method, "predict_proba", "decision_function", "predict"]
-    asked = rule.but(response_method=next(name for name in methods if hasattr(baseline, name)))
+    asked = _as_offered(baseline, rule)
     X = _columns_for(baseline, evidence.columns["X"])
     predictions = _predictions(baseline, X, evidence.metadata, asked)
     return Baseline(model, *predictions, evidence, rule if has_own else None, threshold)
+
+
+def _as_offered(model: BaseEstimator, rule: Rule) -> Rule:
+    """A baseline may give other kinds of score than its challenger."""
+    methods = [rule.response_method, "predict_proba", "decision_function", "predict"]
+    return rule.but(response_method=next(name for name in methods if hasattr(model, name)))
+
+
+def _scores(
+    model: BaseEstimator, like: Outputs, metadata: Metadata, X: Any, rows: np.ndarray
+) -> np.ndarray:
+    """Return one number a row, which rises with the audited score."""
+    rule, own = _as_offered(model, like.rule).but(threshold=None), like.scores.predictions
+    with held_warnings():
+        metadata = metadata.as_tables(len(own.scores)).take(rows)
+        scores = np.asarray(respond(model, _columns_for(model, X), rule, metadata))
+    if scores.shape[1:] not in ((), (1,)):
+        return scores[:, own.positive]
+    return (
+        1.0 * (scores == own.classes[own.positive])
+        if is_classifier(model) and own.classes
+        else scores.ravel()
+    )
 
 
 def _columns_for(baseline: BaseEstimator, X: Any) -> Any:

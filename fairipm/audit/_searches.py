@@ -161,6 +161,7 @@ def _question(rule: Rule, model: BaseEstimator) -> dict[str, Any]:
         **{name: getattr(rule, name) for name in ("criterion", "n_strata", "loss", "power")},
         "grouping": check_grouping(rule.grouping),
         "response_method": method_of(rule, model),
+        "the cut-offs": rule.needs.direction,
         **rule.own_keywords,
         "pos_label": positive,
     }

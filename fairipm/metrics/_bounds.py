@@ -81,14 +81,15 @@ def upper_bounds(comparison: Comparison, level: float, n_calls: int = 1) -> np.n
     `n_calls` is the number of such bounds that the caller needs, since many are made more coarsely.
     """
     risk, cuts = 1 - level, None
-    if comparison.rule.metric == "ratio" and comparison.rule.selection_rate is not None:
+    if comparison.rule.needs.direction and comparison.rule.selection_rate is not None:
         cuts = _widened_cuts(comparison, risk * _RISK_FOR_CUTS)
         risk *= 1 - _RISK_FOR_CUTS
-    elif comparison.rule.metric == "ratio":
+    elif comparison.rule.needs.direction:
         cuts = comparison.cuts()
     n_pairs = sum(len(panel.pairs[0]) for panel in comparison.panels if panel.column == 0)
     is_fine = n_pairs <= _MOST_FINE_PAIRS and n_pairs * n_calls <= _MOST_FINE_PAIRS_IN_ALL
-    bounds = [_bound(panel, cuts, risk, is_fine) for panel in comparison.panels]
+    is_ratio = comparison.rule.metric == "ratio"
+    bounds = [_bound(panel, cuts, is_ratio, risk, is_fine) for panel in comparison.panels]
     return comparison.by_attribute(np.array(bounds))
 
 
@@ -107,7 +108,7 @@ def _widened_cuts(comparison: Comparison, risk: float) -> Cuts:
     )
 
 
-def _bound(panel: Panel, cuts: Cuts | None, risk: float, is_fine: bool) -> float:
+def _bound(panel: Panel, cuts: Cuts | None, is_ratio: bool, risk: float, is_fine: bool) -> float:
     bound = 0.0
     for pair in zip(*panel.pairs, strict=True):
         a, b = (panel.samples[k].values for k in pair)
@@ -118,14 +119,14 @@ def _bound(panel: Panel, cuts: Cuts | None, risk: float, is_fine: bool) -> float
             counts = [len(a) - counts[0], len(b) - counts[1]]
         limits = _pair_limits(len(a), len(b), risk, is_fine)
         # Against a reference, which comes second, only the ratio of the first to it counts.
-        for worse in (0,) if cuts is not None and panel.reference is not None else (0, 1):
+        for worse in (0,) if is_ratio and panel.reference is not None else (0, 1):
             own, other = limits[worse], limits[1 - worse]
             own_counts, other_counts = counts[worse], counts[1 - worse]
             # Neighbouring cut-offs mostly share their limits, and one of them stands for all.
             columns = own.column(own.size - own_counts), other.column(other_counts)
             is_new = np.diff(columns, prepend=-1).any(axis=0)
             low, high = own.lower(own_counts[is_new]), other.upper(other_counts[is_new])
-            gap = high - low if cuts is None else shortfall(low, high, to_reference=True)
+            gap = shortfall(low, high, to_reference=True) if is_ratio else high - low
             bound = max(bound, gap.max(initial=0))
     return bound
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize
-from scipy.special import ndtr
+from scipy.special import ndtr, ndtri
 
 from fairipm._core.warnings import held_warnings
 from fairipm._data.strata import NO_STRATA
@@ -92,8 +92,10 @@ class CellDescriber:
     def __call__(self, cell: Cell, cut: Cuts | None) -> dict[str, float]:
         record = {"mean_score": cell.shares @ self._scores[cell.rows]}
         if cut is not None:
-            rate = _rate(cell.shares, cut.selects(self._values[cell.rows]))
-            record["selection_rate"] = np.clip(rate, 0, 1)
+            is_selected = cut.selects(self._values[cell.rows])
+            record["selection_rate"] = rate = np.clip(_rate(cell.shares, is_selected), 0, 1)
+            is_estimated = len(cell.rows) > cell.size
+            record["n_selected"] = rate * cell.size if is_estimated else is_selected.sum()
         cell = cell.among(self._known)
         if self._truth is None or not len(cell.rows):
             return record
@@ -183,7 +185,9 @@ def contrasts(
     for position, group in enumerate(panel.groups):
         pair = [position, reference]
         gap, mean_gap, ratio = Estimate(0, 0, 0), Estimate(0, 0, 0), Estimate(1, 1, 1)
+        median_gap = Estimate(0, 0, 0)
         if position != reference:
+            median_gap = _median_gap(panel, pair, risk)
             if margins is None:
                 gap = _difference(*rate_limits(panel, pair, Cuts(0.5, 0.5, favorable), risk))
             else:
@@ -199,6 +203,7 @@ def contrasts(
             "is_most_favoured": position == favourite,
             **Estimate(*snapped(np.clip(gap, -1.0, 1.0))).named("gap"),
             **mean_gap.named("mean_gap"),
+            **median_gap.named("median_gap"),
             "relative_gap": mean_gap.value / (means.own[reference] or np.nan),
         }
         if cut is not None:
@@ -210,6 +215,22 @@ def contrasts(
                 figures["selection_rate"] = float(rates[0])
         result[int(group)] = figures
     return result
+
+
+def _median_gap(panel: Panel, pair: list[int], risk: float) -> Estimate:
+    """Each median lies where its CDF is within noise of a half, which is Woodruff's interval."""
+    shares, medians = panel.shares_of(pair), []
+    sizes = np.linalg.norm(shares, axis=1)
+    # The rows that estimated or adjusted groups share add noise.
+    inflation = max(np.linalg.norm(shares[0] - shares[1]) / np.hypot(*sizes), 1)
+    for group, size in zip(pair, sizes, strict=True):
+        sample, reach = panel.samples[group], (size**2 - ndtri(risk / 2) * size * inflation) / 2
+        levels = 0.5 + np.array([-1e-10, 1e-10, -reach, reach])
+        places = np.searchsorted(np.maximum.accumulate(sample.cdf), levels)
+        below, above, low, high = np.r_[-np.inf, sample.values, np.inf][places]
+        medians.append(Estimate((below + above) / 2, low, high))
+    gap = _difference(*medians)
+    return Estimate(gap.value, -np.inf, np.inf) if panel.doubtful[pair].any() else gap
 
 
 def _gap_margins(panel: Panel, reference: int, resampling: Resampling) -> np.ndarray:

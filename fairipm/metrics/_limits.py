@@ -21,7 +21,7 @@ from scipy.special import ndtri
 from fairipm._measure.cdfs import Cuts, NobodySelected, Panel
 from fairipm._measure.comparison import Comparison
 from fairipm._measure.distances import Norm, pair_values, snapped
-from fairipm._measure.rule import Rule
+from fairipm._measure.rule import ABOVE_MEDIAN, Rule
 from fairipm._measure.statistics import Estimate, MeanGap, statistics_of, unfairness
 from fairipm.metrics._bounds import upper_bounds, upper_limit
 from fairipm.metrics._contrasts import rate_limits, ratio_limits, risk_at_each_cut
@@ -72,6 +72,7 @@ def verdict(estimate: Estimate, budget: float) -> str:
 def _can_bound(comparison: Comparison) -> bool:
     return (
         comparison.rule.kind().can_certify
+        and comparison.rule.threshold != ABOVE_MEDIAN
         and comparison.weights is None
         and comparison.terms[0].membership is None
         and comparison.encoded.over_controls != "mean"

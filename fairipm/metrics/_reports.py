@@ -31,18 +31,19 @@ _FIRST = [
     *("attribute", "stratum", "group", "n", "set_aside", "mean_score"),
     *("gap", "gap_low", "gap_high"),
 ]
-_DECIDED = ["selection_rate", "impact_ratio", "impact_ratio_low", "impact_ratio_high"]
+_DECIDED = ["n_selected", "selection_rate", "impact_ratio", "impact_ratio_low", "impact_ratio_high"]
 _OF_ACCURACY = ["mean_target", "auc", "tpr", "fpr", "precision", "mae"]
 _OF_MEANS = [
     *("reference", "mean_gap", "mean_gap_low", "mean_gap_high"),
     *("relative_gap", "standardized_gap"),
+    *("median_gap", "median_gap_low", "median_gap_high"),
 ]
 _OF_CALIBRATION = ["calibration_gap", "calibration_gap_low", "calibration_gap_high"]
 # What the audit page needs to know of a row, beyond what `group_report` shows.
 FOR_PAGES = ["place", "is_reference", "is_most_favoured", "share_selected"]
 
 
-@takes(ROW_KEYWORDS, (Rule, SHARED), RESAMPLING_KEYWORDS, like=compare)
+@takes(ROW_KEYWORDS, (Rule, SHARED + OF_DECISION), RESAMPLING_KEYWORDS, like=compare)
 def unfairness_report(
     y_true: ArrayLike | None, y_pred: ArrayLike, *, sensitive_features: Columns, **params: Any
 ) -> pd.DataFrame:
@@ -50,7 +51,7 @@ def unfairness_report(
 
     Here `sample_weight` holds sampling weights: each row is one observation, whatever its weight.
     If weights depend on the outcome, a cell needs a few of its heavy rows, since no interval can
-    allow for weights that it never saw.
+    allow for weights that it never saw. A cut-off narrows the Kolmogorov gap alone.
 
     Returns
     -------
@@ -80,15 +81,18 @@ def unfairness_report(
     """
     metadata, resampling, settings = sorted_keywords(sensitive_features, params)
     rule = Rule.of(**settings)
-    comparison = compare(y_true, y_pred, metadata, rule, Needs(units=True))
-    report = distance_table(comparison, resampling).drop(columns="place")
+    comparison = compare(y_true, y_pred, metadata, rule, Needs(True, direction=rule.has_cut_off))
+    report = distance_table(comparison, resampling, rule.has_cut_off).drop(columns="place")
     is_plain = rule.grouping is None and metadata.control_features is None
     return report.loc[:, :"n_b"] if is_plain else report
 
 
-def distance_table(comparison: Comparison, resampling: Resampling) -> pd.DataFrame:
+def distance_table(
+    comparison: Comparison, resampling: Resampling, at_cut_offs: bool = False
+) -> pd.DataFrame:
     """The last column, `place`, is the stratum as a page should name it."""
     distances = {name: Rule(metric=name) for name, metric in METRICS.items() if metric.is_distance}
+    distances["kolmogorov"] = Rule(is_gap_at_cut_offs=at_cut_offs)
     summary = summarise(comparison, list(distances.values()), resampling)
     if comparison.encoded.over_controls == "mean":  # which warns if that mean is mostly noise
         unfairness(replace(comparison, rule=Rule()))
@@ -135,7 +139,8 @@ def group_report(
           are compared with nobody; and `mean_score`;
         - `gap`, `gap_low`, `gap_high`: the Kolmogorov gap to the reference, negative if the group
           is the less favoured, and its interval;
-        - given labels or a cut-off: `selection_rate`, the share with the favourable outcome, and
+        - given labels or a cut-off: `n_selected` and `selection_rate`, the number of rows and the
+          weighted share with the favourable outcome, and
           `impact_ratio`, `impact_ratio_low`, `impact_ratio_high`, its ratio to the reference's.
           For a range of selection rates these hold at the stratum's worst cut-off, and the
           interval is wider to allow for that choice;
@@ -144,11 +149,12 @@ def group_report(
         - `mean_gap`, `mean_gap_low`, `mean_gap_high`: the group's mean score less that of the
           group in `reference`, and its interval. `relative_gap` divides it by the reference's
           mean, and `standardized_gap` by the standard deviation of all scores;
+        - `median_gap`, `median_gap_low`, `median_gap_high`: the same for the medians;
         - given `y_true`, and probabilities or predictions: `calibration_gap`,
           `calibration_gap_low`, `calibration_gap_high`, the mean score less the mean target.
           Within a stratum of the outcome these, and `precision`, are NaN.
 
-        Under `over_controls="adjusted"` a group has one row for all levels. Its gaps, selection
+        Under `over_controls="adjusted"` or `"regression"` a group has one row. Its gaps, selection
         rate and ratio are adjusted, and the other columns describe its own rows.
 
     See Also
@@ -223,7 +229,7 @@ def _records(
     for stratum, rows in terms.split_by_stratum(terms.stratum):
         cut, compared, impossible = cuts, {}, []
         if (panel := panels.get(stratum)) is not None:
-            cut = cuts and panel.worst_cut(cuts)
+            cut = cuts and panel.worst_cut(cuts, comparison.rule.is_gap_at_cut_offs)
             compared = contrasts(panel, cut, cuts, comparison.rule.favorable, resampling)
             impossible = panel.groups[panel.impossible].tolist()
         shared = {

@@ -17,6 +17,7 @@ import numpy as np
 from fairipm._core import Seed
 from fairipm._data.checks import check_count, check_share, make_rng
 from fairipm._data.problem import Metadata
+from fairipm._data.proxies import Residuals
 from fairipm._measure.cdfs import Panel
 from fairipm._measure.comparison import Comparison
 from fairipm._measure.distances import Grid, Statistic
@@ -93,8 +94,7 @@ class Resampler:
         cuts = np.concatenate([statistic.cuts for statistic in statistics])
         n_bins = min(max(2**21 // n_pairs, 128), most_bins)
         self.grid, self._bins = _make_grid(panel.values, cuts, n_bins)
-        adjustment = panel.terms.adjustment
-        self._blocks = None if adjustment is None else adjustment.block[panel.rows]
+        self._adjustment = adjustment = panel.terms.adjustment
         self.cdfs = self._cdfs(self._bins[None])
         self._at_once = max(1, 2**19 // max(len(panel.values), self.cdfs.size * 4, n_pairs * 8))
         n_groups = len(panel.groups)
@@ -116,9 +116,10 @@ class Resampler:
         return np.stack(each, axis=-1)
 
     def permuted(self, n_resamples: int) -> Iterator[np.ndarray]:
-        """Yield the CDFs of a fair model, by shuffling the values within the stratum and level.
+        """Yield the CDFs of a fair model, by shuffling the values within the stratum.
 
-        A weight stays with its group, since a group's weights decide how noisy its CDF is.
+        A weight stays with its group, since a group's weights decide how noisy its CDF is. No
+        shuffle keeps what a regression's controls explain, so there the sampling errors serve.
         """
         rng, panel = np.random.default_rng([*self._seed, 0]), self._panel
         are_rows_alike = panel.weights is None and panel.terms.membership is None
@@ -126,14 +127,11 @@ class Resampler:
             totals = np.bincount(self._bins, minlength=len(self.grid.tops))
             yield from (self._dealt(rng, totals)[None] for _ in range(n_resamples))
             return
+        if self._adjustment is not None:
+            yield from (self.pooled + errors for errors in self.errors(n_resamples))
+            return
         for n_draws in self._batches(n_resamples):
-            if self._blocks is None:
-                yield self._cdfs(rng.permuted(np.tile(self._bins, (n_draws, 1)), axis=1))
-                continue
-            order = np.argsort(self._blocks + rng.random((n_draws, len(self._bins))), axis=1)
-            bins = np.empty(order.shape, self._bins.dtype)
-            bins[:, np.argsort(self._blocks, kind="stable")] = self._bins[order]
-            yield self._cdfs(bins)
+            yield self._cdfs(rng.permuted(np.tile(self._bins, (n_draws, 1)), axis=1))
 
     def _dealt(self, rng: np.random.Generator, totals: np.ndarray) -> np.ndarray:
         """Shuffle without the rows: each group in turn draws its counts from what is left."""
@@ -152,8 +150,10 @@ class Resampler:
             return
         for n_draws in self._batches(n_resamples):
             multipliers = rng.standard_normal((n_draws, len(self._bins)), dtype=np.float32)
-            if self._blocks is not None:
-                yield np.array([self._adjusted_errors(each) for each in multipliers])
+            if self._adjustment is not None:
+                yield np.array(
+                    [self._adjusted_errors(self._adjustment.residuals, k) for k in multipliers]
+                )
                 continue
             sums = self._sums(np.broadcast_to(self._bins, multipliers.shape), multipliers)
             yield (sums - self.cdfs * sums[..., -1:]) * widening
@@ -170,17 +170,14 @@ class Resampler:
         for some in np.array_split(multipliers, 1 + n_resamples // 32):
             yield np.tensordot(some, histograms, axes=1).cumsum(axis=-1)
 
-    def _adjusted_errors(self, multipliers: np.ndarray) -> np.ndarray:
-        """A row errs only by how far it lies from the others of its control level."""
-        panel, blocks, n_bins = self._panel, self._blocks, len(self.grid.tops)
-        assert blocks is not None
-        weights = np.ones(len(blocks)) if panel.weights is None else panel.weights
-        share_of_block = weights / np.bincount(blocks, weights)[blocks]
-        errors = []
-        for pulls in panel.shares * multipliers:
-            centred = pulls - share_of_block * np.bincount(blocks, pulls)[blocks]
-            errors.append(np.bincount(self._bins, centred, n_bins).cumsum())
-        return np.array(errors)
+    def _adjusted_errors(self, residuals: Residuals, multipliers: np.ndarray) -> np.ndarray:
+        """A row errs only by how far it lies from what its controls predict."""
+        rows, weights = self._panel.rows, residuals.weights[self._panel.rows]
+        pulls = np.zeros((len(residuals.weights), len(self._panel.groups)))
+        widening = (1 - np.minimum(residuals.leverage[rows], 0.9)) ** -0.5
+        pulls[rows] = (self._panel.shares * (multipliers * widening / weights)).T
+        left = residuals(pulls)[rows].T * weights
+        return np.array([np.bincount(self._bins, k, len(self.grid.tops)).cumsum() for k in left])
 
     def binomial_reach(self, level: float) -> np.ndarray:
         """Return how far each CDF's exact binomial limits lie from it, at all but the last bin.

@@ -23,7 +23,15 @@ from fairipm._measure.binding import (
     varied_settings,
 )
 from fairipm._measure.comparison import compare
-from fairipm._measure.rule import METRICS, OF_DECISION, SHARED, MetricLike, Rule, merged
+from fairipm._measure.rule import (
+    ABOVE_MEDIAN,
+    METRICS,
+    OF_DECISION,
+    SHARED,
+    MetricLike,
+    Rule,
+    merged,
+)
 from fairipm._measure.statistics import of_panel, unfairness
 from fairipm._migrations import scorer_state
 
@@ -172,13 +180,19 @@ def make_fairness_scorer(
     metric = Rule.of_metric(metric).metric
     for name in metric_params:
         if isinstance(metric, str):
-            allowed = [*SHARED, *METRICS[metric].keywords, *OF_DECISION * (metric == "ratio")]
+            allowed = [
+                *SHARED,
+                *METRICS[metric].keywords,
+                *OF_DECISION * (metric in ("ratio", "kolmogorov")),
+            ]
             check_option(f"A parameter of the {metric} metric", name, allowed)
         elif not accepts(metric, name):
             raise ValueError(f"The metric must take the keyword {name}; got {metric!r}.")
     scorer = FairnessScorer(
         metric, response_method, sensitive_columns, metric_params, control_columns
     )
+    if scorer.rule.threshold == ABOVE_MEDIAN:
+        raise ValueError("A scorer takes selection_rate=0.5 in place of threshold='above_median'.")
     if isinstance(metric, str) and metric != "ratio":
         of_panel(scorer.rule)
     return scorer

@@ -14,6 +14,7 @@ from fairipm._measure.statistics import unfairness
 from fairipm.metrics._resampling import ROW_KEYWORDS, sorted_keywords
 
 _metric = takes(ROW_KEYWORDS, (Rule, SHARED), like=compare)
+_metric_of_rates = takes(ROW_KEYWORDS, (Rule, SHARED + OF_DECISION), like=compare)
 
 
 def _worst(metric: str, y_true: Any, y_pred: Any, sensitive_features: Any, **params: Any) -> float:
@@ -22,7 +23,7 @@ def _worst(metric: str, y_true: Any, y_pred: Any, sensitive_features: Any, **par
     return float(unfairness(comparison).max())
 
 
-@_metric
+@_metric_of_rates
 def kolmogorov_unfairness(
     y_true: ArrayLike | None, y_pred: ArrayLike, *, sensitive_features: Columns, **params: Any
 ) -> float:
@@ -31,6 +32,9 @@ def kolmogorov_unfairness(
     It lies in [0, 1], and is 0 when the groups' distributions are equal. On hard labels it is the
     gap in selection rates. Like every metric here, it is the worst over pairs of groups, strata
     and classes, and a fair model's value on a finite sample is above 0: see `unfairness_report`.
+
+    With `threshold` or `selection_rate` it is the gap at those cut-offs alone. They are placed
+    among all rows, so under equal opportunity it is the gap in sensitivity at the share selected.
 
     Examples
     --------
@@ -150,7 +154,7 @@ def total_variation_unfairness(
     return _worst("total_variation", y_true, y_pred, sensitive_features, bins=bins, **params)
 
 
-@takes(ROW_KEYWORDS, (Rule, SHARED + OF_DECISION), like=compare)
+@_metric_of_rates
 def ratio_unfairness(
     y_true: ArrayLike | None, y_pred: ArrayLike, *, sensitive_features: Columns, **params: Any
 ) -> float:
@@ -185,8 +189,8 @@ def mean_unfairness(
     """Return the largest gap between two groups' mean scores, in the scores' units.
 
     With `control_features` and `Grouping(over_controls="adjusted")` it is the adjusted gap: the
-    group's coefficient in a regression that has a constant for each control level. Equal means do
-    not imply equal rates at a threshold.
+    group's coefficient in a regression that has a constant for each control level, or with
+    `"regression"` each control by itself. Equal means do not imply equal rates at a threshold.
 
     Parameters
     ----------

@@ -91,7 +91,9 @@ class GroupCDFDisplay:
     ) -> Self:
         """Plot a fitted estimator's scores on `X`, under its own rule for what you leave out."""
         given, _, settings = sorted_keywords(sensitive_features, params)
-        stated = Rule.of(metric="kolmogorov", **settings).but(threshold=None, selection_rate=None)
+        stated = (
+            Rule.of(**settings).of_whole_distributions().but(threshold=None, selection_rate=None)
+        )
         rule = bind(estimator, stated)
         metadata = metadata_for(estimator, X, given, rule, stated)
         metadata, (X, y) = drop_weightless(metadata, X=X, y_true=y)

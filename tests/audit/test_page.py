@@ -46,9 +46,10 @@ from tests.audit.pages import (
 def test_a_plain_classifier_in_order():
     page, chosen = audit_model(MODEL), MODEL.predict(X)
     assert list(page.sections) == [
-        *("Summary", "Results by group", "Can the scores be used as probabilities?"),
+        *("Summary", "What was measured", "Results by group"),
+        "Can the scores be used as probabilities?",
         *("What drives the gap?", "How each group’s scores are spread"),
-        *("The impact ratio at each cut-off", "What was measured"),
+        "The impact ratio at each cut-off",
         *("Other distances between groups", "Settings and versions"),
     ]
     gap, rates = ks_2samp(PROBA[F], PROBA[M]).statistic, [chosen[F].mean(), chosen[M].mean()]

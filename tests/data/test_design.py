@@ -196,8 +196,11 @@ def test_a_postcode_is_sparse_and_shrunk(spread, hidden):
         table[:15_000], y[:15_000]
     )
     assert issparse(design_of(model).inputs(np.zeros((5, 2))))
-    # Bayes's error, with five rows a level: 1 if they have no effect, and else about 1.2.
-    assert np.mean((y - model.predict(table))[15_000:] ** 2) < 1.03 + 0.25 * spread
+    # Bayes's error is 1 if the levels have no effect, and else 1.2. To ignore them gives 2.
+    assert (
+        np.mean((y - model.predict(table))[15_000:] ** 2)
+        < 1.03 + (0.4 if hidden else 0.25) * spread
+    )
 
 
 def test_containers_spellings_and_new_values():

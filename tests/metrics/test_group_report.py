@@ -19,7 +19,7 @@ SCORE = expit(PREDICTION).round(2)
 DECIDED = 1 * (SCORE >= 0.6)
 WEIGHT = np.random.default_rng(0).uniform(0.2, 3, 1200)
 PLAIN = "attribute stratum group n set_aside mean_score gap gap_low gap_high"
-RATIOS = "selection_rate impact_ratio impact_ratio_low impact_ratio_high"
+RATIOS = "n_selected selection_rate impact_ratio impact_ratio_low impact_ratio_high"
 weighted_or_not = pytest.mark.parametrize("weights", [None, WEIGHT], ids=["unweighted", "weighted"])
 
 
@@ -52,6 +52,7 @@ def by_group(metrics, y_true, y_pred, weights):
 )
 def test_the_columns_follow_what_is_given(y_true, y_pred, options, columns):
     means = "reference mean_gap mean_gap_low mean_gap_high relative_gap standardized_gap"
+    means += " median_gap median_gap_low median_gap_high"
     if y_true is not None and y_pred is not DECIDED:
         means += " calibration_gap calibration_gap_low calibration_gap_high"
     assert list(report(y_true, y_pred, **options)) == f"{PLAIN} {columns} {means}".split()
