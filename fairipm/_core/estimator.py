@@ -127,7 +127,7 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
     def _learn_target(self, y: np.ndarray) -> None:
         """Record what a fresh model must know of `y` before it can encode it."""
 
-    def _learn_cut_off(self, rule: Rule, problem: Problem) -> None:
+    def _learn_cut_off(self, rule: Rule, problem: Problem, raw: np.ndarray | None) -> None:
         """Record how a trained model turns its scores into decisions."""
 
     def _loss_weights(self, target: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
@@ -322,7 +322,7 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
 
     def _adopt(self, fitted: Fitted, problem: Problem, subset: SearchSubset | None) -> None:
         self.__dict__.update(fitted.attributes)
-        self._learn_cut_off(bind(self) if subset is None else subset.rule, problem)
+        self._learn_cut_off(bind(self) if subset is None else subset.rule, problem, fitted.raw)
         if subset is None:  # a search checks the user's budget, and not its own
             warn(*fitted.misses)
         self._warn_if_collapsed(Features(problem.X, problem.offset), problem.target)

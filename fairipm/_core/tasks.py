@@ -119,7 +119,7 @@ class Classifying(ClassifierMixin, FairEstimator):
         if self.pos_label is not None:
             positive_class(self.classes_.tolist(), self.pos_label)
 
-    def _learn_cut_off(self, rule: Rule, problem: Problem) -> None:
+    def _learn_cut_off(self, rule: Rule, problem: Problem, raw: np.ndarray | None) -> None:
         if not (rule.needs.direction and rule.has_cut_off) or rule.criterion == "risk_parity":
             return
         of_logits = rule.response_method == "decision_function"
@@ -129,7 +129,7 @@ class Classifying(ClassifierMixin, FairEstimator):
         if (threshold := rule.fixed_threshold) is not None:
             self.threshold_ = float(special.expit(threshold) if of_logits else threshold)
             return
-        raw = self._output(Features(problem.X, problem.offset))
+        raw = self._output(Features(problem.X, problem.offset)) if raw is None else raw
         scores = self._loss().predict(raw)[:, self._cut_class]
         rate = sum(rule.rate_range) / 2
         cut, reached = cut_at(scores, problem.weights, rate, rule.favorable)

@@ -47,8 +47,12 @@ def cut_at(
     Tied rows stay together.
     """
     sign = 1 if favorable == "low" else -1
-    distinct, index = np.unique(sign * values, return_inverse=True)
-    selected = np.cumsum(np.bincount(index, weights))
+    if weights is None or not np.ptp(weights):  # which needs only a sort, and is far faster
+        distinct, masses = np.unique(sign * values, return_counts=True)
+    else:
+        distinct, index = np.unique(sign * values, return_inverse=True)
+        masses = np.bincount(index, weights)
+    selected = np.cumsum(masses)
     selected = selected / selected[-1]
     last = np.searchsorted(selected, np.multiply(rates, 1 - 1e-12))
     return distinct[last] if sign == 1 else np.nextafter(-distinct[last], -np.inf), selected[last]

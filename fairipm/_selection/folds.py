@@ -1,7 +1,7 @@
 """Split a search's rows, train candidates on each fold, and score them."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -37,7 +37,7 @@ from fairipm._data.checks import (
     with_class_weights,
 )
 from fairipm._data.groups import EncodedGroups
-from fairipm._data.labels import absent_from, positions_among
+from fairipm._data.labels import positions_among
 from fairipm._data.problem import Metadata, drop_weightless
 from fairipm._measure.binding import regression_loss_of, respond
 from fairipm._measure.predictions import log_losses, read_regression, row_losses
@@ -202,18 +202,17 @@ def scores_for_all_classes(model: BaseEstimator, X: Any, metadata: Metadata, rul
     return filled
 
 
-def mean_loss(model: BaseEstimator, X: Any, y: np.ndarray, sample_weight: Any) -> float:
-    if is_classifier(model):
-        losses = log_losses((model.predict_proba(X) * (model.classes_ == y[:, None])).sum(axis=1))
-        classes, codes = np.unique(y, return_inverse=True)
-        by_class = innermost(model).class_weight
-        if isinstance(by_class, Mapping):  # of which a fold may lack some
-            by_class = {k: by_class[k] for k in by_class if not absent_from([k], classes.tolist())}
-        sample_weight = with_class_weights(by_class, classes.tolist(), codes, sample_weight)
-    else:
+def mean_loss(model: BaseEstimator, X: Any, y: np.ndarray, weights: Any) -> float:
+    if not is_classifier(model):
         predictions = read_regression(y.astype(float), model.predict(X))
-        losses = row_losses(predictions, *regression_loss_of(model))
-    return float(np.average(losses, weights=sample_weight))
+        return float(
+            np.average(row_losses(predictions, *regression_loss_of(model)), weights=weights)
+        )
+    is_true = model.classes_ == y[:, None]
+    losses = log_losses((model.predict_proba(X) * is_true).sum(axis=1))
+    by_class, classes = innermost(model).class_weight, model.classes_.tolist()
+    weights = with_class_weights(by_class, classes, is_true.argmax(axis=1), weights)
+    return float(np.average(losses, weights=weights))
 
 
 class Result(NamedTuple):

@@ -17,6 +17,8 @@ Tick = Callable[[float], None]
 class Fitted(NamedTuple):
     attributes: dict[str, Any]  # by their names on the estimator, which are their saved keys
     misses: Sequence[str] = ()  # a sentence for each budget that was not met
+    raw: np.ndarray | None = None  # the output on the training rows, if it is at hand
+    is_over: bool = False  # some budget is missed on those rows
 
 
 class Run(Protocol):

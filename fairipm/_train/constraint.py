@@ -12,7 +12,7 @@ from scipy import sparse, special
 
 from fairipm._train.margins import Comparisons
 from fairipm._train.penalty import Cells
-from fairipm._train.reading import Back, Reader
+from fairipm._train.reading import Reader, Reading
 
 # Standardised values are squeezed into this grid, so that a long tail cannot leave it.
 _EDGE, _N_POINTS = 4.0, 129
@@ -24,6 +24,33 @@ _HIGHEST_PRICE = 10.0  # of closing a gap of 1, in units of twice the loss that 
 
 # Says by how much one step of training would lower a function that has these slopes.
 Response = Callable[[np.ndarray], float]
+
+
+class Spread:
+    """One column's values on the grid. It moves with their spread, or to stretch would pay."""
+
+    def __init__(self, values: np.ndarray, pool: np.ndarray, center: float) -> None:
+        deviations = values - dot(pool, values)
+        self._pool, self._signs = pool, np.copysign(1.25 * pool, deviations)
+        self.width = max(dot(self._signs, deviations), 1e-12)  # a deviation that outliers move less
+        self._standard = (values - center) / self.width
+        self._squeeze = 1 / (1 + np.abs(self._standard) / _EDGE)
+        position = (self._standard * self._squeeze + _EDGE) / _STEP
+        self.codes = np.minimum(position.astype(np.intp), _N_POINTS - 2)
+        self.beyond = position - self.codes
+        self._pooled = self._histogram(pool)
+
+    def pooled(self, pool: np.ndarray) -> np.ndarray:
+        return self._pooled if pool is self._pool else self._histogram(pool)
+
+    def _histogram(self, pool: np.ndarray) -> np.ndarray:
+        whole, moved = (np.bincount(self.codes, k, _N_POINTS) for k in (pool, pool * self.beyond))
+        return whole - np.diff(moved, prepend=0)
+
+    def back(self, slopes: np.ndarray) -> np.ndarray:
+        """Turn slopes along the grid into slopes in the values."""
+        slopes = slopes * self._squeeze**2 / (_STEP * self.width)
+        return slopes - dot(slopes, self._standard) * (self._signs - self._pool * self._signs.sum())
 
 
 class Limit:
@@ -45,10 +72,6 @@ class Limit:
         self.gaps = gaps = own.measure(values, threshold)
         self.room = own.budget * gaps.base
         self.excess = (gaps.gap - gaps.allowed) / self.room
-        self._center = threshold
-        if threshold is None and not self._reader.compares_means:
-            self._center = np.quantile(values[:: len(values) // 4096 + 1], 1 - own.levels.mean())
-        self._shift = self.excess * self.room - self._pairs @ self._smoothed(values)[0]
         # Each pair's budget over two standard errors, up to 1.
         self.resolution = (self.room / np.maximum(2 * gaps.error, self.room)).min(1, keepdims=True)
         self.highest = _HIGHEST_PRICE * worth * self._shares_of_price()
@@ -66,24 +89,39 @@ class Limit:
         counts = np.where(is_clear, n_clear, n_others**1.2)
         return clarity**4 / np.maximum(counts, 1)
 
-    def violation(self, values: np.ndarray) -> tuple[np.ndarray, Back]:
-        table, back = self._smoothed(values)
-        shift = self._shift + self.caution * self.room
-        return self._pairs @ table + shift, lambda pulls: back(self._totals @ pulls)
+    def align(self) -> None:
+        """Shift the smoothed comparisons to agree with the exact ones."""
+        self._shift = self.excess * self.room - self._pairs @ self._table
+
+    def violation(self) -> np.ndarray:
+        return self._pairs @ self._table + self._shift + self.caution * self.room
+
+    def add_slopes(self, pulls: np.ndarray, slopes: np.ndarray) -> None:
+        """Add those of the violations times the pulls. For rates they run along the grid."""
+        if not pulls.any():
+            return
+        table, spread = self._totals @ pulls, self._spread
+        if spread is None:
+            self.carriers.add_slopes(table, np.zeros(len(slopes), np.int32), slopes)
+            return
+        self.carriers.add_slopes(table @ self._steps, spread.codes, slopes)
+        if not self._reader.has_threshold:  # the cut-offs move too
+            held = (table * self._by_cut_off).sum(axis=0)
+            slopes -= self.comparisons.pool * (held @ self._steps)[spread.codes]
 
     def pulls(self, violation: np.ndarray, share: float) -> np.ndarray:
         """Return the multipliers after a share of a step."""
         return np.clip(self.multipliers + share * self.stiffness * violation, 0, self.highest)
 
-    def tune(self, values: np.ndarray, response: Response, memory: float) -> None:
-        """Size the multipliers' step so that it would about remove a violation."""
+    def tune(self, response: Response, memory: float) -> None:
+        """Size the multipliers' step to about remove a violation. `response` takes pulls."""
         error = self.gaps.error
         error = np.maximum(error, 0.3 * error.max(axis=1, keepdims=True))
         error = np.maximum(error, 1e-3 * self.room.max())
         is_active = (self.excess >= min(self.excess.max(), 0)) | (self.multipliers > 0)
         # A pair that is pulled both ways would seem to have no effect.
         is_active &= self.gaps.gap >= min(self.gaps.gap[is_active].max(), 0)
-        now = response(self.violation(values)[1](is_active / error)) / is_active.sum()
+        now = response(is_active / error) / is_active.sum()
         self._response = max(now, memory * self._response, 1e-30)
         self.stiffness = 1 / (self._response * error**2)
 
@@ -99,55 +137,26 @@ class Limit:
         cell = own.behind[self.multipliers.sum(axis=1).argmax()]
         return own.cells.terms.chance_of(own.cells.group[cell])
 
-    def _smoothed(self, values: np.ndarray) -> tuple[np.ndarray, Back]:
-        if not self._reader.compares_means:
-            return self._rates(values)
-
-        def back(table: np.ndarray) -> np.ndarray:
-            slopes = np.zeros(len(values))
-            self.carriers.add_slopes(table, np.zeros(len(values), np.int32), slopes)
-            return slopes
-
-        return self.carriers.means(values), back
-
-    def _rates(self, values: np.ndarray) -> tuple[np.ndarray, Back]:
-        """The cut-offs and their width move with the values, or stretching those would pay."""
-        own, is_fixed = self.comparisons, self._reader.has_threshold
-        deviations = values - dot(own.pool, values)
-        signs = np.copysign(1.25 * own.pool, deviations)
-        spread = max(dot(signs, deviations), 1e-12)  # a standard deviation, less moved by outliers
-        standard = (values - self._center) / spread
-        squeeze = 1 / (1 + np.abs(standard) / _EDGE)
-        position = (standard * squeeze + _EDGE) / _STEP
-        codes = np.minimum(position.astype(np.int32), _N_POINTS - 2)
-        beyond = position - codes
-        shares = own.cells.histograms(codes, _N_POINTS)
-        shares -= np.diff(own.cells.histograms(codes, _N_POINTS, beyond), prepend=0)
+    def smooth(self, values: np.ndarray, spread: Spread | None) -> None:
+        """Measure each cell's mean, or its smoothed rates, from which the violations follow."""
+        own, self._spread = self.comparisons, spread
+        if spread is None:
+            self._table = self.carriers.means(values)
+            return
+        shares = own.cells.histograms(spread.codes, _N_POINTS)
+        shares -= np.diff(own.cells.histograms(spread.codes, _N_POINTS, spread.beyond), prepend=0)
         # The outer segments are pulled at their outer ends, so that no rows gather just inside.
         levels = np.linspace(own.levels.min(), own.levels.max(), len(own.levels))
-        places = (_EDGE - levels) / _STEP
-        if not is_fixed:
-            pooled = np.bincount(codes, own.pool, _N_POINTS)
-            pooled -= np.diff(np.bincount(codes, own.pool * beyond, _N_POINTS), prepend=0)
+        places, pooled = (_EDGE - levels) / _STEP, spread.pooled(own.pool)
+        if not self._reader.has_threshold:
             if len(levels) == 1 or not own.levels.min():
                 levels = own.levels.mean(axis=1)
             places = np.interp(-levels, -(pooled @ _ABOVE), np.arange(_N_POINTS))
         below = np.minimum(places.astype(int), _N_POINTS - 2)
         moving = _ABOVE[:, below + 1] - _ABOVE[:, below]
         above = _ABOVE[:, below] + (places - below) * moving
-
-        def back(table: np.ndarray) -> np.ndarray:
-            slopes, steps = np.zeros(len(values)), np.diff(above.T) / (_STEP * spread)
-            if not table.any():
-                return slopes
-            self.carriers.add_slopes(table @ steps, codes, slopes)
-            if not is_fixed:
-                held = (table * (shares @ moving)).sum(axis=0) / (pooled @ moving)
-                slopes -= own.pool * (held @ steps)[codes]
-            slopes *= squeeze**2
-            return slopes - dot(slopes, standard) * (signs - own.pool * signs.sum())
-
-        return shares @ above, back
+        self._table, self._steps = shares @ above, np.diff(above.T)
+        self._by_cut_off = shares @ moving / (pooled @ moving)
 
 
 class Constraint:
@@ -157,6 +166,7 @@ class Constraint:
         self, reader: Reader, budgets: np.ndarray, margin: float, is_wide: bool = False
     ) -> None:
         self.reader, self.budgets, self.worth = reader, budgets, 0.0
+        self._centers: dict[int, float] = {}
         self.limits = [
             Limit(
                 reader, index, column, Comparisons(reader, terms, budgets[index], margin, is_wide)
@@ -168,23 +178,30 @@ class Constraint:
 
     def observe(self, raw: np.ndarray) -> float:
         """Measure every comparison exactly, and return the worst excess, in budgets."""
-        reader, (values, _, threshold) = self.reader, self.reader.read(raw)
+        reader, reading = self.reader, self.reader.read(raw)
         second = reader.loss.derivatives(raw, reader.fit.target)[1] / reader.loss.multiple
         worth = (second * (raw - raw.mean(axis=1, keepdims=True)) ** 2).sum(axis=0)
         self.worth = max(self.worth, dot(reader.fit.shares, worth))
         for limit in self.limits:
-            limit.observe(values[limit.column], threshold, self.worth)
+            values, levels = reading.values[limit.column], limit.comparisons.levels
+            limit.observe(values, reading.threshold, self.worth)
+            center = reading.threshold
+            if center is None:
+                center = np.quantile(values[:: len(values) // 4096 + 1], 1 - levels.mean())
+            self._centers[limit.column] = center
+        self._smooth(raw, reading)
+        for limit in self.limits:
+            limit.align()
         return max((limit.excess.max() for limit in self.limits), default=-1.0)
 
-    def tune(self, raw: np.ndarray, response: Response, memory: float = 0.0) -> None:
-        """`memory` is the share of the last response that still counts."""
-        values, back, _ = self.reader.read(raw)
+    def tune(self, response: Response, memory: float = 0.0) -> None:
+        """Follows `observe`. `memory` is the share of the last response that still counts."""
 
-        def of_column(column: int, slopes: np.ndarray) -> float:
-            return response(back((np.arange(len(values)) == column)[:, None] * slopes))
+        def of_pulls(limit: Limit, pulls: np.ndarray) -> float:
+            return response(self._slopes({limit: pulls}))
 
         for limit in self.limits:
-            limit.tune(values[limit.column], partial(of_column, limit.column), memory)
+            limit.tune(partial(of_pulls, limit), memory)
 
     def follow(
         self,
@@ -207,7 +224,7 @@ class Constraint:
         for limit in self.limits:  # smoothing takes time, so it waits until it is needed
             if limit.carriers is limit.comparisons.cells and limit.excess.max() > -0.1:
                 limit.carriers = Cells(limit.carriers.terms, expected(limit.attribute))
-        self.tune(raw, response, memory=0.8)
+        self.tune(response, memory=0.8)
 
     def inherit(self, wide: "Constraint", raw: np.ndarray) -> None:
         """Start from the multipliers with which training reached this output."""
@@ -219,17 +236,35 @@ class Constraint:
         self, raw: np.ndarray, pull: float = 1.0, keep: float = 0.0
     ) -> tuple[float, np.ndarray]:
         """Add `keep` of a step to the multipliers. Return the value and slopes `pull` beyond."""
-        values, back, _ = self.reader.read(raw)
-        value, slopes = 0.0, np.zeros(values.shape)
+        if raw is not self._raw:
+            self._smooth(raw, self.reader.read(raw))
+        value, all_pulls = 0.0, {}
         for limit in self.limits:
-            violation, back_to_values = limit.violation(values[limit.column])
+            violation = limit.violation()
             if keep:
                 limit.multipliers = limit.pulls(violation, keep)
-            pulls = limit.pulls(violation, pull)
+            all_pulls[limit] = pulls = limit.pulls(violation, pull)
             moved = (pulls - limit.multipliers) ** 2 / (2 * pull * limit.stiffness)
             value += float((pulls * violation - moved).sum())
-            slopes[limit.column] += back_to_values(pulls)
-        return value, back(slopes)
+        return value, self._slopes(all_pulls)
+
+    def _smooth(self, raw: np.ndarray, reading: Reading) -> None:
+        self._raw, self._reading, self._spreads = raw, reading, dict[int, Spread]()
+        for limit in self.limits:
+            column, values = limit.column, reading.values[limit.column]
+            if column not in self._spreads and not self.reader.compares_means:
+                self._spreads[column] = Spread(
+                    values, limit.comparisons.pool, self._centers[column]
+                )
+            limit.smooth(values, self._spreads.get(column))
+
+    def _slopes(self, all_pulls: dict[Limit, np.ndarray]) -> np.ndarray:
+        slopes = np.zeros(self._reading.values.shape)
+        for limit, pulls in all_pulls.items():
+            limit.add_slopes(pulls, slopes[limit.column])
+        for column in self._spreads.keys() & {limit.column for limit in all_pulls}:
+            slopes[column] = self._spreads[column].back(slopes[column])
+        return self._reading.back(slopes)
 
 
 def dot(first: np.ndarray, second: np.ndarray) -> float:

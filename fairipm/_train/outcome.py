@@ -13,12 +13,14 @@ from fairipm._train.margins import MOST_MARGIN
 _BINDING = "attribute", "stratum", "group", "direction", "rate_low", "rate_high", "margin"
 
 
-def outcome(constraint: Constraint, unfairness: np.ndarray) -> Fitted:
-    """The constraint has observed the finished model."""
-    budgets = constraint.budgets
+def outcome(constraint: Constraint, attributes: dict[str, Any], raw: np.ndarray) -> Fitted:
+    """Judge a finished model, given its attributes and its output in the user's units."""
+    reader, budgets = constraint.reader, constraint.budgets
+    constraint.observe(rescaled := (raw - reader.center) / reader.scale)
+    unfairness = reader.unfairness(rescaled)
     rows = [row for limit in constraint.limits for row in _binding(limit)]
     limited = unfairness[np.isfinite(budgets) | np.isinf(budgets).all()]
-    attributes = {
+    attributes = attributes | {
         "training_unfairness_": float(limited.max()),
         "_binding": {name: [row[k] for row in rows] for k, name in enumerate(_BINDING)},
     }
@@ -26,7 +28,7 @@ def outcome(constraint: Constraint, unfairness: np.ndarray) -> Fitted:
     for index in np.flatnonzero(np.isfinite(budgets)):
         limits = [limit for limit in constraint.limits if limit.attribute == index]
         misses += _misses(constraint, limits, unfairness[index])
-    return Fitted(attributes, misses)
+    return Fitted(attributes, misses, raw, bool((unfairness > budgets).any()))
 
 
 def worst_resolved(constraint: Constraint) -> Limit | None:

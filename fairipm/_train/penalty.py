@@ -134,7 +134,7 @@ class Cells:
             rows = slice(first, first + step)
             for cell, shares in memberships:
                 start = (cell if isinstance(cell, int) else cell[rows]) * n_bins
-                keys = (start + codes[rows]).astype(np.intp)
+                keys = np.add(start, codes[rows], dtype=np.intp)
                 yield rows, keys, None if shares is None else shares[rows]
 
     def _cell_of(self, group: int) -> np.ndarray | int:

@@ -33,7 +33,7 @@ class Reader:
         self, problem: Problem, loss: Loss, rule: Rule, center: float, scale: float
     ) -> None:
         self.problem, self.loss, self.rule = problem, loss, rule
-        self._center, self._scale, self._labels = center, scale, rule.classes
+        self.center, self.scale, self._labels = center, scale, rule.classes
         self.fit = LossOfRows.of(loss, problem, center, scale)
         self.shares = as_shares(problem.weights, len(problem.target))
         self._method = rule.response_method
@@ -103,7 +103,7 @@ class Reader:
 
     def read(self, raw: np.ndarray) -> Reading:
         """Where rates are compared, a high value is the favourable one."""
-        raw = self._center + self._scale * raw.astype(float)
+        raw = self.center + self.scale * raw.astype(float)
         if self.rule.criterion == "risk_parity":
             values, back, threshold = self._of_losses(raw)
         elif self._labels is None:
@@ -112,7 +112,7 @@ class Reader:
             values, back, threshold = self._of_classes(raw)
         sign = -1 if self.rule.needs.direction and self.rule.favorable == "low" else 1
         threshold = None if threshold is None else sign * threshold
-        return Reading(sign * values, lambda slopes: sign * self._scale * back(slopes), threshold)
+        return Reading(sign * values, lambda slopes: sign * self.scale * back(slopes), threshold)
 
     def _of_numbers(self, raw: np.ndarray) -> Reading:
         if self.compares_means:
@@ -148,7 +148,7 @@ class Reader:
 
     def unfairness(self, raw: np.ndarray) -> np.ndarray:
         """Return each attribute's exact value, or NaN if nobody is selected."""
-        problem, raw = self.problem, self._center + self._scale * raw.astype(float)
+        problem, raw = self.problem, self.center + self.scale * raw.astype(float)
         raw += self.loss.final_shift(lambda: raw, problem.target, problem.weights)
         assert problem.encoded is not None
         y_true, y_pred = problem.target, self.loss.predict(raw)
@@ -170,7 +170,7 @@ class Reader:
         """Return that of the best model which adds only a constant to its offset."""
         if self.problem.offset is None:
             return np.zeros(len(self.problem.terms))
-        offset = self.problem.offset / self._scale
+        offset = self.problem.offset / self.scale
         return self.unfairness((self.loss.best_intercept(*self.fit[1:], offset) + offset)[None])
 
 

@@ -29,7 +29,7 @@ class Solver:
             constraint.observe(raw)
             for done in range(_MOST_ROUNDS):
                 self._stiffness = _STIFFNESS * _STIFFENING**done
-                constraint.tune(raw, self._response)
+                constraint.tune(self._response)
                 point = model.minimise(point, self._addition, **_OF_A_ROUND).x
                 point = model.shifted(point, self._fit.levelling(model.at(point).raw))
                 raw = (solution := model.at(point)).raw

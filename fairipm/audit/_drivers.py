@@ -31,9 +31,9 @@ from fairipm._train.trees import backend
 from fairipm.audit._findings import Findings
 
 _MOST_VALUES = 10**8
-# SHAP takes about this many steps in ten seconds. A row takes its trees' leaves times their depth².
-_SHAP_STEPS = 6 * 10**8
-_FEWEST_EXPLAINED = 2000
+# SHAP takes about this many steps in a third of a second. A row takes its leaves times depth².
+_SHAP_STEPS = 4 * 10**7
+_FEWEST_EXPLAINED = 1000
 _KEYS = ["attribute", "group", "reference", "feature"]
 
 

@@ -25,7 +25,7 @@ from fairipm._measure.statistics import statistics_of
 from fairipm.metrics._bounds import lower_limit, upper_limit
 
 # Histograms pay from this many rows for each group. With more groups, they take too much memory.
-_MANY_ROWS, _FEW_GROUPS = 10_000, 16
+_MANY_ROWS, _FEW_GROUPS = 4000, 16
 _N_BUCKETS = 512
 _MOST_BINS = 2048
 

@@ -43,7 +43,7 @@ def test_the_slopes_are_those_of_the_value(y, rule):
         rng.uniform(0.2, 0.6, (n_outputs, 5)) @ ROWS["X"].T * np.linspace(1, -1, n_outputs)[:, None]
     )
     constraint.observe(raw)
-    constraint.tune(raw, lambda slopes: 1500 * (slopes**2).sum())
+    constraint.tune(lambda slopes: 1500 * (slopes**2).sum())
     slopes, step = constraint(raw)[1], 1e-6 * rng.normal(size=(n_outputs, 5)) @ ROWS["X"].T
     change = constraint(raw + step)[0] - constraint(raw - step)[0]
     assert abs(change) > 1e-12

@@ -55,10 +55,12 @@ class PulledRun(NetworkRun):
 
     def __init__(self, trainer: NetworkBudgetTrainer, budgets: np.ndarray) -> None:
         self._ordinary, self._smoother = trainer.ordinary, trainer.smoother
-        start = Network(self._ordinary["coefs_"], self._ordinary["intercepts_"])
         super().__init__(trainer.plain, [0.0])
         self._constraint = partial(Constraint, trainer.reader, budgets, trainer.margin)
-        self._wide, self._start = self._constraint(is_wide=True), trainer.plain.raw(start)
+        self._wide, self._start = (
+            self._constraint(is_wide=True),
+            trainer.plain.raw(_network(self._ordinary)),
+        )
         is_over = (trainer.reader.unfairness(self._start) > budgets).any()
         self._is_fair = not is_over and self._constraint().observe(self._start) <= 0
         self.n_rounds = 1 if self._is_fair else self.n_rounds
@@ -89,15 +91,14 @@ class PulledRun(NetworkRun):
 
     def fitted(self, model: int) -> Fitted:
         trainer, constraint = self._trainer, self._constraint()
-        attributes, raw = deepcopy(self._ordinary), self._start
+        attributes = deepcopy(self._ordinary)
         if len(self._curves):
             last_layer = trainer.last_layer(network := self.network(0), _INERTIA)
             constraint.inherit(self._wide, last_layer.start)
             network = trainer.moved(network, *Solver(constraint, last_layer).solve()[:2])
-            attributes, raw = (
-                trainer.attributes(network, self._curves[:, :, 0]),
-                trainer.raw(network),
-            )
-        constraint.observe(raw)
-        found = outcome(constraint, constraint.reader.unfairness(raw))
-        return Fitted(attributes | found.attributes, found.misses)
+            attributes = trainer.attributes(network, self._curves[:, :, 0])
+        return outcome(constraint, attributes, trainer.output(_network(attributes)))
+
+
+def _network(attributes: dict[str, Any]) -> Network:
+    return Network(attributes["coefs_"], attributes["intercepts_"])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -103,11 +104,13 @@ class NetworkTrainer:
                 max(prior / self.alpha, 1) ** 0.5
             )
 
+    def output(self, network: Network) -> np.ndarray:
+        raw, offset = raw_output(*network, self.problem.X), self.problem.offset
+        return raw if offset is None else raw + offset
+
     def raw(self, network: Network) -> np.ndarray:
-        """Return the output on the training rows, in the units of training."""
-        raw, scaling = raw_output(*network, self.problem.X), self.units.scaling
-        offset = 0 if self.problem.offset is None else self.problem.offset
-        return (raw + offset - scaling.y_center) / scaling.y_scale
+        """Return the output on the training rows in the units of training."""
+        return (self.output(network) - self.units.scaling.y_center) / self.units.scaling.y_scale
 
     def last_layer(self, network: Network, inertia: float = 0.0) -> Linear:
         scaling, is_linear = self.units.scaling, len(network.coefs) == 1
@@ -126,9 +129,7 @@ class NetworkTrainer:
             coef[self.signs[:, None] * coef < 0] = 0
         network = Network([*coefs, coef], [*intercepts, intercept])
         intercept += self.fit.loss.final_shift(
-            lambda: scaling.y_center + scaling.y_scale * self.raw(network),
-            self.problem.target,
-            self.problem.weights,
+            partial(self.output, network), self.problem.target, self.problem.weights
         )
         return network
 

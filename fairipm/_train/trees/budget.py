@@ -30,7 +30,6 @@ _MOST_HIDDEN = 3  # columns
 class Attempt(NamedTuple):
     fitted: Fitted
     loss: float
-    is_over: bool
     is_missed: bool  # and not for want of rows
     strained: Limit | None  # one that was missed, or that growing left far from its best
 
@@ -79,7 +78,7 @@ class BudgetRun:
         ):
             return None
         attempt = self._finished(Forest(self._context, sees_groups=False), stage, constraint)
-        return None if attempt.is_over else attempt
+        return None if attempt.fitted.is_over else attempt
 
     def advance(self, n_rounds: int, tick: Tick) -> None:
         for _ in range(n_rounds):
@@ -116,7 +115,7 @@ class BudgetRun:
         run = BudgetRun(trainer, self._budgets)
         run.advance(run.n_rounds, lambda share: None)
         other = run._best()
-        is_as_fair = not other.is_over and len(other.fitted.misses) <= len(own.fitted.misses)
+        is_as_fair = not other.fitted.is_over and len(other.fitted.misses) <= len(own.fitted.misses)
         if other.is_missed or not (own.is_missed or (is_as_fair and other.loss < own.loss)):
             return own
         if not other.fitted.attributes["_binding"]["group"]:  # it was held back by losing a column
@@ -132,7 +131,7 @@ class BudgetRun:
         attempt = self._solve(stage := self._forest.stage())
         # Training saw each row's small level through other rows, which is how new rows will fare.
         # But the rows themselves must meet the budget too.
-        if self._context.smoother.small_levels and attempt.is_over:
+        if self._context.smoother.small_levels and attempt.fitted.is_over:
             return self._solve(self._forest.as_served(stage))
         return attempt
 
@@ -148,20 +147,12 @@ class BudgetRun:
         solution = Solver(constraint, Linear(fit, stage.raw, list(matrices), weights)).solve()
         attempt = self._finished(self._forest, stage.reweighted(*solution), constraint)
         change = abs(attempt.loss - fit(stage.raw)[0])
-        if attempt.is_over or change <= _LARGE_CHANGE * constraint.worth:
+        if attempt.fitted.is_over or change <= _LARGE_CHANGE * constraint.worth:
             return attempt
         return attempt._replace(strained=max(constraint.limits, key=lambda k: k.multipliers.sum()))
 
     def _finished(self, forest: Forest, stage: Stage, constraint: Constraint) -> Attempt:
-        context, reader, attributes = self._context, constraint.reader, forest.fitted(stage)
-        raw = (context.output_of(attributes["booster_"]) - context.center) / context.scale
-        unfairness = reader.unfairness(raw)
-        constraint.observe(raw)
-        found, missed = outcome(constraint, unfairness), worst_resolved(constraint)
-        return Attempt(
-            Fitted(attributes | found.attributes, found.misses),
-            loss=reader.fit(stage.raw)[0],
-            is_over=bool((unfairness > self._budgets).any()),
-            is_missed=missed is not None,
-            strained=missed,
-        )
+        attributes = forest.fitted(stage)
+        fitted = outcome(constraint, attributes, self._context.output_of(attributes["booster_"]))
+        missed = worst_resolved(constraint)
+        return Attempt(fitted, constraint.reader.fit(stage.raw)[0], missed is not None, missed)
