@@ -30,12 +30,14 @@ nav:
       - lending.md
       - insurance.md
       - pay.md
+      - filings.md
   - Measuring:
       - auditing.md
       - criteria.md
       - groups.md
   - Training:
       - search.md
+      - tables.md
       - boosting.md
       - training.md
       - losses.md

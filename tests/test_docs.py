@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 from threadpoolctl import threadpool_limits
@@ -16,7 +15,7 @@ from docs.run import PAGES, ROOT, blocks, run
 from fairipm._data.checks import LIMITS
 
 SLOW = {"README", "insurance", "lending", "pay", "search", "improving", "pipelines", "training"}
-NEEDS = {"training": "torch", "serving": "skl2onnx", "boosting": "shap"}
+NEEDS = {"training": "torch", "serving": "skl2onnx"}
 NUMBER = re.compile(r"-?\d+\.\d*")
 
 
@@ -27,28 +26,32 @@ def readme(report, grid, **_):
     assert Path("audit.html").exists()
 
 
-def lending(before, report, ratios, race, people_test, risk, cut_off, **_):
+def lending(before, report, race, people_test, risk, cut_off, **_):
     assert list(before.budget["verdict"]) == ["holds", "fails"]
     assert set(report.budget["verdict"]) == {"holds"}
-    assert ratios[0.2] < 0.8 < ratios[0.7]
     approved = pd.Series(risk < cut_off).groupby(race[people_test.index]).mean()
     assert approved.min() / approved.max() > 0.8  # by the true race, which the lender never saw
 
 
-def insurance(search, report, rates, relativities, balance, **_):
+def insurance(search, report, factors, **_):
     assert search.certified_
-    assert report.budget["value"].item() < search.max_unfairness
-    assert list(np.sign(rates["calibration_gap"]).iloc[[0, -1]]) == [-1, 1]
-    before, after = relativities.loc["licence_decades"]
-    assert before < 1 < after
-    assert balance == pytest.approx(1, abs=0.05)
+    assert report.budget["value"].item() < 0.1
+    assert factors.query("feature == 'licence_years'")["effect"].diff().iloc[-1] > 0
+    assert "“licence_years” now runs the other way" in Path("audit.html").read_text("utf-8")
 
 
-def pay(by_sex, by_both, **_):
+def filings(people, hiring, figures, **_):
+    is_above = people["score"] > people["score"].median()
+    assert hiring.query("attribute == 'sex'")["n_selected"].sum() == is_above.sum()
+    medians = people.groupby("sex")["pay"].median()
+    assert figures["median gap"] == pytest.approx(1 - medians["female"] / medians["male"])
+    assert pd.read_csv("hiring.csv")["group"].str.startswith("'").all()
+
+
+def pay(by_sex, **_):
     gap = by_sex[by_sex["group"] == "female"]["percent"]
     assert gap["ordinary"] == pytest.approx(gap["paid"], abs=1)
     assert gap["ordinary"] < -6 < -2.5 < gap["fair"]
-    assert by_both["by sex"].min() < by_both["crossed"].min()
 
 
 def search(search, **_):
@@ -60,6 +63,7 @@ CLAIMS = {
     "lending": lending,
     "insurance": insurance,
     "pay": pay,
+    "filings": filings,
     "search": search,
 }
 

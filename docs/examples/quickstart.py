@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from sklearn.model_selection import train_test_split
 
-from fairipm import FairBoostingClassifier
+from fairipm import FairClassifier
 from fairipm.audit import AuditReport
 from fairipm.metrics import make_fairness_scorer
 
@@ -20,10 +20,10 @@ X, X_test, y, y_test, sex, sex_test = parts
 
 # The four-fifths rule, when 50% to 70% are approved, is a budget of 0.2.
 rule = make_fairness_scorer("ratio", selection_rate=(0.5, 0.7))
-fair = FairBoostingClassifier(max_unfairness=0.2, metric=rule, random_state=0)
+fair = FairClassifier(max_unfairness=0.2, metric=rule, random_state=0)
 fair.fit(X, y, sensitive_features=sex)
 
-in_use = FairBoostingClassifier(fairness_weight=0).fit(X, y)
+in_use = FairClassifier(fairness_weight=0, random_state=0).fit(X, y)
 report = AuditReport.from_estimator(
     fair, X_test, y_test, sensitive_features=sex_test, baseline=in_use, random_state=0
 )

@@ -169,7 +169,7 @@ def _fit_transformers(pipeline: Pipeline, X: Any, y: Any, offered: dict[str, Any
             raise ValueError(
                 f"The step {name!r} resamples the rows, after which sensitive_features would no "
                 "longer match them, and the groups' distributions would no longer be the real "
-                "ones. Remove it, and pass sample_weight to weigh a rare class."
+                "ones. Remove it, and pass class_weight to weigh a rare class."
             )
     # scikit-learn routes to a last step by other rules, so the head keeps one.
     head = with_fair_step(pipeline, "passthrough", depth=1)
