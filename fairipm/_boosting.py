@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
@@ -27,10 +27,10 @@ from fairipm._train.trees.budget import BudgetTrainer
 from fairipm._train.trees.context import TreeContext
 from fairipm._train.trees.forest import PenaltyTrainer
 from fairipm._train.trees.settings import (
-    Constraints,
+    TreeColumns,
     TreeSettings,
-    check_tree_settings,
     read_interactions,
+    tree_settings,
 )
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class BoostingEstimator(TreeSettings, FairEstimator):
 
     def _check_params(self) -> None:
         super()._check_params()
-        check_tree_settings(self)
+        tree_settings(self.__dict__)
 
     def _learn_X(self, X: Any) -> Features:
         features, table = super()._learn_X(X), to_pandas(X)
@@ -94,17 +94,10 @@ class BoostingEstimator(TreeSettings, FairEstimator):
         return features
 
     def _make_trainer(self, problem: Problem, subset: SearchSubset | None) -> Trainer:
-        interactions = read_interactions(
-            self.interaction_cst, self._column_names(), self._offset_column
-        )
-        context = TreeContext(
-            problem,
-            self._objective(),
-            TreeSettings(**{each.name: getattr(self, each.name) for each in fields(TreeSettings)}),
-            Schema.from_state(self._schema),
-            Constraints(self._monotonic(), interactions),
-            [name if isinstance(name, str) else f"Column_{name}" for name in self._feature_names()],
-        )
+        sets = read_interactions(self.interaction_cst, self._column_names(), self._offset_column)
+        schema = Schema.from_state(self._schema)
+        columns = TreeColumns(self._feature_names(), schema, self._monotonic(), sets)
+        context = TreeContext(problem, self._objective(), tree_settings(self.__dict__), columns)
         if self.max_unfairness is None:
             return PenaltyTrainer(context)
         return BudgetTrainer(context, *self._aim(problem, subset, context.center, context.scale))

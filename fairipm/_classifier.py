@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike
 
 from fairipm._core import Columns, MatrixLike
 from fairipm._core.docs import documented
-from fairipm._core.estimator import FairEstimator
-from fairipm._core.network import NetworkEstimator, read_chunk
+from fairipm._core.network import NetworkEstimator
 from fairipm._core.state import unchanged_on_failure
 from fairipm._core.tasks import Classifying
 from fairipm._data.checks import check_values
@@ -44,7 +43,7 @@ class FairClassifier(Classifying, NetworkEstimator):
     array([False,  True])
     """
 
-    @documented(FairEstimator.fit, read_chunk)
+    @documented(NetworkEstimator.partial_fit)
     def partial_fit(
         self,
         X: MatrixLike,
@@ -55,11 +54,12 @@ class FairClassifier(Classifying, NetworkEstimator):
         group_labels: ArrayLike | None = None,
         classes: ArrayLike | None = None,
     ) -> Self:
-        """Continue training on the next rows of a stream. A rejected chunk changes nothing.
+        """Continue training on the next rows of a stream, as `FairRegressor.partial_fit` does.
 
-        A batch closes once it holds `batch_size` rows and two of every cell; leftover rows wait
-        for the next call. The first call, or an earlier `fit`, fixes the groups, categories,
-        classes and scaling.
+        Parameters
+        ----------
+        classes : list, default=None
+            Every class that the stream will hold. Needed if the first call lacks some.
 
         Returns
         -------
@@ -74,8 +74,7 @@ class FairClassifier(Classifying, NetworkEstimator):
                     f"classes differs from the classes that are already fixed, {self.classes_}. "
                     "Leave it out, or start again with a clone."
                 )
-            metadata = Metadata(sensitive_features, control_features)
-            self._learn_chunk(X, y, metadata, group_labels)
+            self._learn_chunk(X, y, Metadata(sensitive_features, control_features), group_labels)
         return self
 
     @property

@@ -13,7 +13,7 @@ from fairipm._core.sklearn import fit_mark, innermost
 
 FORMAT_VERSION = 4
 State = dict[str, Any]
-_SHARED_WITH_METRIC = "criterion", "grouping", "n_strata", "pos_label"
+_SHARED = {"criterion", "grouping", "n_strata", "pos_label"}  # by an estimator and its metric
 
 
 def migrated(estimator: object, state: State, version: int) -> State:
@@ -51,16 +51,14 @@ def _fitted_model(state: State, version: int) -> State:
         state["_schema"] = {"complete": _reading_nan_as_zero(text), "empty": [], **state["_schema"]}
     # Where an estimator and its metric disagreed, it trained by the metric.
     stated = getattr(getattr(state["_parameters"].get("metric"), "rule", None), "stated", {})
-    state["_parameters"] |= {
-        k: stated[k] for k in _SHARED_WITH_METRIC if k in stated and k in state
-    }
+    state["_parameters"] |= {k: stated[k] for k in _SHARED & stated.keys() & state.keys()}
     if "_schema" in state:
-        schema = state["_schema"]
+        schema = state["_schema"] = state["_schema"] | {"spellings": []}
         schema["complete"] = [*schema["complete"], *schema.pop("reads_nan_as_zero", [])]
     elif "coefs_" in state:  # a network took only complete columns of numbers
         width, means = len(state["coefs_"][0]), state["_scaling"]["center"]
         columns = {"categories": [None] * width, "complete": list(range(width))}
-        state["_schema"] = columns | {"unordered": [], "empty": []}
+        state["_schema"] = columns | {"unordered": [], "empty": [], "spellings": []}
         state["_design"] = {"columns": [], "edges": [], "totals": np.append(means, np.zeros(width))}
     if state.get("_stream"):
         state["_stream"].setdefault("offset", None)

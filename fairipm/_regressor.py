@@ -1,20 +1,12 @@
 """The fair network regressor."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from fairipm._core import Columns, MatrixLike
 from fairipm._core.docs import documented
-from fairipm._core.estimator import FairEstimator
-from fairipm._core.network import NetworkEstimator, read_chunk
-from fairipm._core.state import unchanged_on_failure
+from fairipm._core.network import NetworkEstimator
 from fairipm._core.tasks import Regressing
-from fairipm._data.problem import Metadata
 
 
 @documented()
@@ -42,31 +34,6 @@ class FairRegressor(Regressing, NetworkEstimator):
     >>> model.predict([[0.9, 0], [0.9, 1]]).round(1)
     array([0.7, 0.7])
     """
-
-    @documented(FairEstimator.fit, read_chunk)
-    def partial_fit(
-        self,
-        X: MatrixLike,
-        y: ArrayLike,
-        *,
-        sensitive_features: Columns | None = None,
-        control_features: None = None,
-        group_labels: ArrayLike | None = None,
-    ) -> Self:
-        """Continue training on the next rows of a stream. A rejected chunk changes nothing.
-
-        A batch closes once it holds `batch_size` rows and two of every cell; leftover rows wait
-        for the next call. The first call, or an earlier `fit`, fixes the groups, categories,
-        scaling and strata.
-
-        Returns
-        -------
-        self
-        """
-        with unchanged_on_failure(self):
-            metadata = Metadata(sensitive_features, control_features)
-            self._learn_chunk(X, y, metadata, group_labels)
-        return self
 
     @property
     def coef_(self) -> np.ndarray:

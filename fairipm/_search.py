@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from fairipm._core import Auto, Budget, Columns, MatrixLike, Seed
 from fairipm._core.docs import documented
 from fairipm._core.estimator import FairEstimator, swept_parameter
-from fairipm._core.sklearn import declined, fit_mark, innermost, last_step, transformed
+from fairipm._core.sklearn import fit_mark, innermost, last_step, transformed
 from fairipm._core.state import (
     VersionedEstimator,
     fitted_parameters,
@@ -25,19 +25,15 @@ from fairipm._core.state import (
     unchanged_on_failure,
 )
 from fairipm._core.warnings import held_warnings, warn
-from fairipm._data.checks import as_classes, check_number, check_share, make_rng
-from fairipm._data.problem import Metadata, drop_weightless
+from fairipm._data.checks import as_classes, check_number, check_share
+from fairipm._data.problem import Data, Metadata, drop_weightless
 from fairipm._measure.binding import bind, rule_of_estimator
 from fairipm._measure.rule import MetricLike, Rule
-from fairipm._selection.candidates import Evaluator, OwnEvaluator
-from fairipm._selection.certificate import Certifier
-from fairipm._selection.folds import Data, Scoring, for_counted_rows, runs_forward, score
-from fairipm._selection.path import fair_step, parameter_name, resolve_fairness_weights
+from fairipm._selection.folds import Scoring, for_counted_rows, score
+from fairipm._selection.path import fair_step, given_weights, parameter_name
 from fairipm._selection.results import record
 from fairipm._selection.search import Search
 from fairipm._train import progress_bar
-from fairipm._train.margins import standard_errors
-from fairipm.metrics._scorers import FairnessScorer
 
 
 def _estimator_has(name: str) -> Callable[[Any], bool]:
@@ -205,7 +201,8 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
             with held_warnings() as messages:
                 data = Data.checked(X, y, metadata, groups)
                 cv = for_counted_rows(self.cv, X, data, metadata.counted_rows())
-                search = self._set_up(data, cv)
+                classes = np.unique(data.y) if is_classifier(self.estimator) else None
+                search = Search(self, self._bound_rule(classes), data, cv)
                 with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
                     chosen = search.run(tick)
                 name = parameter_name(self.estimator, search.parameter)
@@ -221,6 +218,9 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         return not was_refitted(self) and vars(self)["_certified"]
 
     def _bound_rule(self, classes: np.ndarray | None) -> Rule:
+        if isinstance(self.scoring, list | tuple | set | dict):
+            raise ValueError(f"scoring must be a single name or scorer; got {self.scoring!r}.")
+        check_share("certify_size", self.certify_size)
         estimator = clone(self.estimator)  # which may have been fitted with other parameters
         budget, fair = Rule.of(max_unfairness=self.max_unfairness), fair_step(estimator)
         if self.max_score_loss is not None:
@@ -241,7 +241,7 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
                     "give the budget and the metric to the search alone."
                 )
             trained = bind(estimator, budget, classes=classes)
-            if rule != trained or not _is_auto(self.fairness_weights):
+            if rule != trained or given_weights(self.fairness_weights) is not None:
                 raise ValueError(
                     "The estimator has a budget, so the search takes its metric and varies that "
                     "budget. Leave out the search's metric and fairness_weights, or the "
@@ -253,55 +253,6 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
                 "pass max_score_loss."
             )
         return rule.but(metric=rule.metric)  # the budget belongs to it, even if it is the default
-
-    def _set_up(self, data: Data, cv: Any) -> Search:
-        if isinstance(self.scoring, list | tuple | set | dict):
-            raise ValueError(f"scoring must be a single name or scorer; got {self.scoring!r}.")
-        is_auto = _is_auto(self.fairness_weights)
-        fixed = None if is_auto else resolve_fairness_weights(self.fairness_weights)
-        check_share("certify_size", self.certify_size)
-        seed = 0 if self.random_state is None else int(make_rng(self.random_state).integers(2**31))
-
-        rule = self._bound_rule(np.unique(data.y) if is_classifier(self.estimator) else None)
-        unwanted = (
-            declined(self.metric, "score") if isinstance(self.metric, FairnessScorer) else set()
-        )
-        kind = Evaluator if isinstance(rule.metric, str) else OwnEvaluator
-        evaluator, certifier = kind(rule, data, unwanted), None
-        if self.max_score_loss is None and np.isinf(evaluator.budgets).all():
-            raise ValueError("FairSearchCV needs a finite max_unfairness, for some attribute.")
-        if evaluator.encoded.controls is not None and data.metadata.control_features is None:
-            # The model must train within the control_columns that the metric reads.
-            controls = evaluator.metadata.control_features
-            data = replace(data, metadata=replace(data.metadata, control_features=controls))
-        if self.confidence_level is not None:
-            check_share("confidence_level", self.confidence_level)
-            certifier = Certifier(
-                evaluator,
-                data,
-                share=self.certify_size,
-                level=self.confidence_level,
-                seed=seed,
-                holds_last_rows=runs_forward(cv, data),
-            )
-        estimator = clone(self.estimator)
-        fair = fair_step(estimator)
-        if self.margin != "auto" and swept_parameter(fair) == "max_unfairness":
-            fair.set_params(margin=self.margin)
-        margin: Any = getattr(fair, "margin", "auto") if self.margin == "auto" else self.margin
-        return Search(
-            estimator,
-            data,
-            evaluator,
-            certifier,
-            fairness_weights=fixed,
-            scoring=self.scoring,
-            cv=cv,
-            n_jobs=self.n_jobs,
-            seed=seed,
-            margin=standard_errors(margin),
-            max_score_loss=self.max_score_loss,
-        )
 
     def predict(self, X: MatrixLike) -> np.ndarray:
         """Return the chosen model's predictions."""
@@ -367,7 +318,3 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
 def was_refitted(search: FairSearchCV) -> bool:
     """Tell whether `best_estimator_` is no longer the model that the search measured."""
     return fit_mark(search._best()) != vars(search)["_fit_mark"]
-
-
-def _is_auto(fairness_weights: object) -> bool:
-    return isinstance(fairness_weights, str) and fairness_weights == "auto"

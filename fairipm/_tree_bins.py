@@ -22,6 +22,7 @@ from fairipm._data.checks import (
     check_weights,
     few_whole_numbers,
     quoted,
+    take_rows,
     to_pandas,
 )
 from fairipm._data.features import describe_columns
@@ -87,9 +88,7 @@ class TreeBinEncoder(TransformerMixin, VersionedEstimator):
             weights = check_weights(metadata.sample_weight, len(target))
             has_classes = target.dtype.kind not in "iuf" or bool(few_whole_numbers(target))
             tree, target = make_tree(target, has_classes)
-            fitted = [
-                _fit_column(tree, column, target, weights, self.max_bins) for column in data.T
-            ]
+            fitted = [_fit_column(tree, x, target, weights, self.max_bins) for x in data.T]
             means, scales, thresholds = zip(*fitted, strict=True)
             self.mean_, self.scale_ = np.array(means), np.array(scales)
             self.thresholds_ = list(thresholds)
@@ -103,10 +102,9 @@ class TreeBinEncoder(TransformerMixin, VersionedEstimator):
         if (unexpected := missing.any(axis=0) & ~self.has_missing_).any():
             names = getattr(self, "feature_names_in_", np.arange(self.n_features_in_))
             raise ValueError(
-                "X has missing values (NaN) in the column(s) "
-                f"{quoted(names[unexpected].tolist())}, which had none "
-                "in fit. Fill them in, e.g. with a SimpleImputer ahead of TreeBinEncoder in a "
-                "pipeline, or fit on rows that include missing values there."
+                f"X has missing values (NaN) in the column(s) {quoted(names[unexpected].tolist())},"
+                " which had none in fit. Fill them in, e.g. with a SimpleImputer ahead of "
+                "TreeBinEncoder in a pipeline, or fit on rows that include missing values there."
             )
         parts = []
         for index, thresholds in enumerate(self.thresholds_):
@@ -121,14 +119,12 @@ class TreeBinEncoder(TransformerMixin, VersionedEstimator):
         """Return the output names, such as `age`, `age>27.5` and `age is missing`."""
         names = OneToOneFeatureMixin.get_feature_names_out(self, input_features)
         out = []
-        for name, thresholds, missing in zip(
-            names, self.thresholds_, self.has_missing_, strict=True
-        ):
+        for index, (name, thresholds) in enumerate(zip(names, self.thresholds_, strict=True)):
             texts = [f"{threshold:.12g}" for threshold in thresholds]
             if len(set(texts)) < len(texts):
                 texts = list(map(repr, thresholds.tolist()))
             out += [name, *(f"{name}>{text}" for text in texts)]
-            if missing:
+            if self.has_missing_[index]:
                 out.append(f"{name} is missing")
         return np.array(out, dtype=object)
 
@@ -171,8 +167,6 @@ def _fit_column(
     known = ~np.isnan(column)
     if not known.any():
         return 0.0, 1.0, np.empty(0)
-    summary = describe_columns(
-        "X", column[known, None], None if weights is None else weights[known]
-    )
+    summary = describe_columns("X", column[known, None], take_rows(weights, known))
     values, below = find_splits(tree, column, target, weights, max_bins)
     return summary.mean[0], summary.std[0], (values[below] + values[below + 1]) / 2

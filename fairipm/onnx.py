@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,13 +25,14 @@ from fairipm._train.losses import has_log_link
 from fairipm._tree_bins import TreeBinEncoder
 
 if TYPE_CHECKING:
-    from skl2onnx.common._container import ModelComponentContainer
+    from skl2onnx.common._container import ModelComponentContainer as Container
     from skl2onnx.common._topology import Operator, Scope, Variable
 
 __all__ = ["register"]
 
 _MOST_ONNX_LEVELS = 300  # in a column of the trees
 _INT64, _DOUBLE = 7, 11  # ONNX's codes for these types
+_LABEL_ENCODER = {"default_float": np.nan, "op_domain": "ai.onnx.ml", "op_version": 2}
 _THEIR_PARSERS: dict[type, Any] = {}  # as they were before the first `register`
 
 
@@ -58,7 +59,7 @@ def register() -> None:
     of its input. So the runtime must support float64, even for float32 input. ONNX's maps hold
     float32 only, so pass `options={"zipmap": False}` to get probabilities in float64.
 
-    A graph matches a category only as `fit` spelled it, and reads any other text as missing. It
+    A graph matches a category only in the spellings that `fit` saw, and reads others as missing. It
     cannot raise an error, so where `TreeBinEncoder` refuses a NaN, it gives NaN.
 
     Examples
@@ -94,7 +95,7 @@ def register() -> None:
         update_registered_converter(kind, f"Fairipm{kind.__name__}", shapes, converter, **extras)
 
     add(FairClassifier, _classifier_shapes, _convert_classifier, options=options)
-    add(FairRegressor, _regressor_shapes, _convert_regressor)
+    add(FairRegressor, lambda operator: _set_width(operator, 1), _convert_regressor)
     add(TreeBinEncoder, _encoder_shapes, _convert_encoder)
     # The parser replaces the search, so these never run. But only a converter may take options.
     unused = lambda operator: None, lambda scope, operator, container: None
@@ -110,17 +111,14 @@ def _guard_parser(kind: type) -> None:
     from skl2onnx import update_registered_parser
     from skl2onnx._parse import _parse_sklearn_simple_model, sklearn_parsers_map
 
-    theirs = _THEIR_PARSERS.setdefault(
-        kind, sklearn_parsers_map.get(kind, _parse_sklearn_simple_model)
-    )
+    current = sklearn_parsers_map.get(kind, _parse_sklearn_simple_model)
+    theirs = _THEIR_PARSERS.setdefault(kind, current)
 
-    def parse(
-        scope: Scope, model: Any, inputs: list[Variable], custom_parsers: Any = None
-    ) -> list[Variable]:
+    def parse(scope: Scope, model: Any, inputs: list[Variable], **options: Any) -> list[Variable]:
         if any(type(step).__module__.startswith("fairipm.") for step in nested(model)):
             _check_wrapper(model, inputs)
             inputs = _in_fitted_order(model, inputs)
-        return theirs(scope, model, inputs, custom_parsers=custom_parsers)
+        return theirs(scope, model, inputs, **options)
 
     update_registered_parser(kind, parse)
 
@@ -156,7 +154,7 @@ def _in_fitted_order(model: Any, inputs: list[Variable]) -> list[Variable]:
 class _Graph:
     """Adds one operator's nodes to the model. A tensor is known by its name."""
 
-    def __init__(self, scope: Scope, container: ModelComponentContainer) -> None:
+    def __init__(self, scope: Scope, container: Container) -> None:
         self.scope, self.container = scope, container
 
     def node(self, kind: str, *inputs: str | ArrayLike, **attributes: Any) -> str:
@@ -166,10 +164,10 @@ class _Graph:
         self.container.add_node(kind, names, [output], **attributes)
         return output
 
-    def read(self, operator: Operator, texts: dict[int, list[Any]] | None = None) -> str:
+    def read(self, operator: Operator, texts: dict[int, dict[str, float]] | None = None) -> str:
         """Join the inputs, of which a data frame has one a column, in a float64 matrix.
 
-        `texts` gives the categories of each column of text, which is read as their codes.
+        `texts` gives, for each column of text, the code of each spelling that `fit` saw.
         """
         # In float32, a threshold can round onto the value beside it, and a column's offset swamps
         # the sum that the intercept is meant to cancel.
@@ -182,17 +180,9 @@ class _Graph:
                 f"The model reads text in the columns {sorted(texts)}, and numbers in the others. "
                 "Pass a sample that is such a data frame, or initial_types with one input a column."
             )
-        for column, labels in texts.items():
-            keys, codes = list(map(str, labels)), list(map(float, range(len(labels))))
-            names[column] = self.node(
-                "LabelEncoder",
-                names[column],
-                keys_strings=keys,
-                values_floats=codes,
-                default_float=np.nan,
-                op_domain="ai.onnx.ml",
-                op_version=2,
-            )
+        for column, codes in texts.items():
+            table = {"keys_strings": [*codes], "values_floats": [*codes.values()]}
+            names[column] = self.node("LabelEncoder", names[column], **table, **_LABEL_ENCODER)
         parts = [self.node("Cast", name, to=_DOUBLE) for name in names]
         return self.node("Concat", *parts, axis=1)
 
@@ -217,10 +207,8 @@ def _raw_output(graph: _Graph, operator: Operator) -> str:
     position = offset_column(model)
     own = columns if position is None else np.delete(columns, position)
     categories = {k: labels for k, labels in enumerate(design.schema.categories) if labels}
-    texts = {
-        k: labels for k, labels in categories.items() if any(isinstance(x, str) for x in labels)
-    }
-    X = graph.read(operator, {int(own[k]): labels for k, labels in texts.items()})
+    texts = [k for k, labels in categories.items() if any(isinstance(x, str) for x in labels)]
+    X = graph.read(operator, {int(own[k]): design.schema.codes_by_spelling(k) for k in texts})
     numbered = {k: labels for k, labels in categories.items() if k not in texts}
     out, steps = graph.node("Gather", X, own, axis=1), graph.scope.operators.values()
     if design.is_plain and any(isinstance(step.raw_operator, TreeBinEncoder) for step in steps):
@@ -256,19 +244,15 @@ def _first_layer(
             flags = graph.node("Equal", x, np.array(numbered[column], float))
             counts = np.arange(len(edges) + 1) + 1.0
         else:
-            flags, counts = (
-                graph.node("Greater", x, np.append(-np.inf, edges)),
-                np.ones(len(edges) + 1),
-            )
+            flags = graph.node("Greater", x, np.append(-np.inf, edges))
+            counts = np.ones(len(edges) + 1)
         level = graph.node("MatMul", graph.node("Where", flags, 1.0, 0.0), counts)  # 0 if missing
         table = weights[np.r_[width + column, design.levels[column]]]
         terms.append(graph.node("Gather", table, graph.node("Cast", level, to=_INT64)))
     return graph.node("Sum", *terms)
 
 
-def _convert_classifier(
-    scope: Scope, operator: Operator, container: ModelComponentContainer
-) -> None:
+def _convert_classifier(scope: Scope, operator: Operator, container: Container) -> None:
     graph, classes = _Graph(scope, container), operator.raw_operator.classes_
     logits = _raw_output(graph, operator)
     margins = logits
@@ -301,16 +285,14 @@ def _is_calibrated(scope: Scope, model: FairClassifier) -> bool:
     )
 
 
-def _convert_regressor(
-    scope: Scope, operator: Operator, container: ModelComponentContainer
-) -> None:
+def _convert_regressor(scope: Scope, operator: Operator, container: Container) -> None:
     graph = _Graph(scope, container)
     out = _raw_output(graph, operator)
     inverse = "Exp" if has_log_link(regression_loss_of(operator.raw_operator)[0]) else "Identity"
     graph.write(graph.node(inverse, out), operator.outputs[0])
 
 
-def _convert_encoder(scope: Scope, operator: Operator, container: ModelComponentContainer) -> None:
+def _convert_encoder(scope: Scope, operator: Operator, container: Container) -> None:
     graph, encoder = _Graph(scope, container), operator.raw_operator
     X = graph.read(operator)
     missing = graph.node("IsNaN", X)
@@ -340,10 +322,6 @@ def _classifier_shapes(operator: Operator) -> None:
         operator.outputs[1].type = FloatTensorType([n_rows, len(classes)])  # ZipMap has no float64
 
 
-def _regressor_shapes(operator: Operator) -> None:
-    _set_width(operator, 1)
-
-
 def _encoder_shapes(operator: Operator) -> None:
     _set_width(operator, len(operator.raw_operator.get_feature_names_out()))
 
@@ -353,24 +331,19 @@ def _set_width(operator: Operator, width: int) -> None:
     from skl2onnx.common.data_types import guess_tensor_type
 
     first = operator.inputs[0]
-    operator.outputs[-1].type = type(guess_tensor_type(first.type))(
-        [first.get_first_dimension(), width]
-    )
+    kind = type(guess_tensor_type(first.type))
+    operator.outputs[-1].type = kind([first.get_first_dimension(), width])
 
 
-def _parse_search(
-    scope: Scope, search: FairSearchCV, inputs: list[Variable], custom_parsers: Any = None
-) -> list[Variable]:
+def _parse_search(scope: Scope, search: Any, inputs: list[Variable], **more: Any) -> list[Variable]:
     from skl2onnx._parse import _parse_sklearn
 
     if options := scope.get_options(search):
         scope.add_options(id(search.best_estimator_), options)
-    return _parse_sklearn(scope, search.best_estimator_, inputs, custom_parsers=custom_parsers)
+    return _parse_sklearn(scope, search.best_estimator_, inputs, **more)
 
 
-def _refuse_trees(
-    scope: Scope, model: Any, inputs: list[Variable], custom_parsers: Any = None
-) -> list[Variable]:
+def _refuse_trees(scope: Scope, model: Any, inputs: list[Variable], **options: Any) -> NoReturn:
     way = (
         "onnxmltools converts its booster: onnxmltools.convert_lightgbm(model.booster_, "
         "initial_types=...). Feed that graph model.booster_input(X)"
@@ -381,9 +354,7 @@ def _refuse_trees(
             "file that model.booster_.save_model(...) writes"
         )
     if cut_class(model) is not None:
-        way += (
-            ", and decide by comparing its probabilities with model.threshold_, not by its labels"
-        )
+        way += ", and compare its probabilities with model.threshold_, in place of its labels"
     raise ValueError(
         f"skl2onnx cannot convert a {type(model).__name__}; {way}. The manual's page on saving and "
         "serving has an example."

@@ -87,7 +87,7 @@ def test_no_imports_run_in_a_circle():
 @every_file
 def test_no_class_uses_anothers_underscore_members(name):
     own = {n.name for n in ast.walk(FILES[name]) if isinstance(n, ast.FunctionDef)}
-    own |= {"_replace", "_asdict", "_fields", "_getframe"}  # public despite their names
+    own |= {"_replace", "_asdict", "_make", "_fields", "_getframe"}  # public despite their names
     for node in ast.walk(FILES[name]):
         if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in own:
             assert name == "_core/sklearn.py" or ast.unparse(node.value) in (

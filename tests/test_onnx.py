@@ -304,3 +304,10 @@ def test_a_raw_table(hidden, max_bins):
     assert_close(run(model, rows, zipmap=False)[1], expected, np.float32)
     with pytest.raises(ValueError, match="reads text in the columns .3, 4."):
         to_onnx(model, np.zeros((1, 7)))
+
+
+def test_every_spelling_that_fit_merged_is_served():
+    jobs = pd.DataFrame({"job": np.array(["art", "art", "Art ", "trade"] * 25, dtype=object)})
+    model = FairRegressor(0, hidden_layer_sizes=()).fit(jobs, [1.0, 1, 1, 5] * 25)
+    (served,) = run(model, jobs)
+    np.testing.assert_allclose(served[:, 0], model.predict(jobs), atol=1e-5)

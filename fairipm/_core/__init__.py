@@ -1,7 +1,7 @@
 """What the estimators share, and the small parts that all modules use. Here are the types."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, TypeAlias, Union, get_args
+from typing import TYPE_CHECKING, Literal, TypeAlias, Union
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,5 +25,3 @@ TargetType: TypeAlias = Literal["auto", "classification", "regression"]
 ResponseMethod: TypeAlias = Literal["auto", "predict_proba", "decision_function", "predict"]
 Favorable: TypeAlias = Literal["high", "low"]
 SelectionRate: TypeAlias = float | tuple[float, float] | None
-
-RESPONSE_METHODS = get_args(ResponseMethod)

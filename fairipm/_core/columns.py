@@ -62,9 +62,8 @@ class TableEstimator(VersionedEstimator):
             )
         table = validate_data(self, as_features(X), reset=False, skip_check_array=True)
         table, offset = split_offset(table, self._offset_column, key)
-        return Features(
-            encode(table, Schema.from_state(self._schema), self._feature_names()), offset
-        )
+        schema = Schema.from_state(self._schema)
+        return Features(encode(table, schema, self._feature_names()), offset)
 
     def _learn_X(self, X: Any) -> Features:
         """Record the columns, and return what `_read_X` would."""

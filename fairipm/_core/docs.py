@@ -32,9 +32,8 @@ def takes(*groups: tuple[Any, Iterable[str]], like: Any = None) -> Callable[[Pub
         @wraps(function)
         def checked(*args: Any, **params: Any) -> Any:
             if unknown := params.keys() - whole.parameters.keys():
-                raise TypeError(
-                    f"{function.__name__}() got an unexpected keyword {min(unknown)!r}."
-                )
+                name = function.__name__
+                raise TypeError(f"{name}() got an unexpected keyword {min(unknown)!r}.")
             return function(*args, **params)
 
         sources = [record for record, _ in groups] + [like] * (like is not None)

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from sklearn import get_config
 from sklearn.base import clone
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted, column_or_1d
+from sklearn.utils.validation import check_is_fitted
 
 from fairipm._core import Auto, Budget, Columns, Criterion, MatrixLike
 from fairipm._core.columns import TableEstimator
@@ -24,18 +23,12 @@ from fairipm._core.sklearn import (
     callback_context,
     callbacks_take_weights,
     has_callbacks,
+    is_routing_on,
     with_callbacks,
 )
 from fairipm._core.state import remember_parameters, unchanged_on_failure
 from fairipm._core.warnings import warn
-from fairipm._data.checks import (
-    as_array,
-    check_length,
-    check_number,
-    check_option,
-    check_values,
-    check_weights,
-)
+from fairipm._data.checks import check_number, check_option, check_target, check_weights
 from fairipm._data.features import Features
 from fairipm._data.problem import Metadata, Problem, drop_weightless
 from fairipm._data.strata import CRITERIA, Strata
@@ -232,7 +225,7 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         self._begin()
         metadata, (X, y) = drop_weightless(metadata, X=X, y=y)
         X, offset = self._learn_X(X)
-        y = self._check_y(y, X.shape[0])
+        y = check_target(y, X.shape[0], type(self).__name__)
         weights = check_weights(metadata.sample_weight, len(y))
         self._learn_target(y)
         target = self._encode_target(y)
@@ -244,23 +237,14 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         if metadata.sensitive_features is not None:
             grouping = for_subset(bind(self).grouping, subset and subset.n_all_rows)
             encoded = metadata.encoded(grouping, len(y))
-            self.group_labels_, self._coverage = (
-                encoded.group_labels(),
-                coverage_of(encoded, weights),
-            )
+            self.group_labels_ = encoded.group_labels()
+            self._coverage = coverage_of(encoded, weights)
             terms = make_terms(encoded, strata, target, weights)
         elif metadata.control_features is not None:
             raise ValueError("control_features needs sensitive_features: the groups to compare.")
         self._check_has_groups("fit")
-        return Problem(
-            X=X,
-            offset=offset,
-            target=target,
-            weights=weights,
-            loss_weights=self._loss_weights(target, weights),
-            encoded=encoded,
-            terms=terms,
-        )
+        loss_weights = self._loss_weights(target, weights)
+        return Problem(X, offset, target, weights, loss_weights, encoded, terms)
 
     def _begin(self) -> None:
         self._check_params()
@@ -335,16 +319,12 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         check_number("bandwidth", self.bandwidth, strict=True)
         Rule.of_metric(self.metric)
         standard_errors(self.margin)
-        if self.max_unfairness is None and self.margin != "auto":
-            raise ValueError(
-                "margin says how far inside max_unfairness to aim, but that is None. Pass it too, "
-                "or give the margin to FairSearchCV."
-            )
-        if self.max_unfairness is None and self.metric != "kolmogorov":
-            raise ValueError(
-                "metric says what max_unfairness limits, but that is None, so the metric would be "
-                "ignored. Pass max_unfairness too, or give the metric to FairSearchCV."
-            )
+        for name in "metric", "margin":
+            if self.max_unfairness is None and getattr(self, name) != getattr(type(self), name):
+                raise ValueError(
+                    f"{name} goes with max_unfairness, but that is None, so the {name} would be "
+                    f"ignored. Pass max_unfairness too, or give the {name} to FairSearchCV."
+                )
         for name in "fairness_weight", "kernel", "bandwidth":
             if self.max_unfairness is not None and getattr(self, name) != getattr(type(self), name):
                 raise ValueError(
@@ -393,22 +373,12 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
                 f"and {fault}."
             )
 
-    def _check_y(self, y: Any, n_rows: int) -> np.ndarray:
-        if y is None:
-            raise ValueError(
-                f"{type(self).__name__} requires y to be passed, but the target y is None."
-            )
-        y = check_values("y", column_or_1d(as_array(y), warn=True))
-        check_length("y", len(y), n_rows)
-        return y
-
     def _check_has_groups(self, method: str) -> None:
-        if self.group_labels_ is not None or self.fairness_weight == 0:
-            return
-        if swept_parameter(self) == "max_unfairness":  # A budget without groups is refused.
+        has_penalty = self.fairness_weight and self.max_unfairness is None  # a budget has its check
+        if self.group_labels_ is not None or not has_penalty:
             return
         how = f"Call {method}(X, y, sensitive_features=...)"
-        if get_config()["enable_metadata_routing"]:
+        if is_routing_on():
             how += ", with that same name on a pipeline or a search"
         else:
             how += (

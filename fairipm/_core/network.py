@@ -1,16 +1,24 @@
 """What `FairClassifier` and `FairRegressor` share. JAX is imported only to train."""
 
-from typing import Any
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.base import is_regressor
 from sklearn.utils.validation import check_is_fitted
 
+from fairipm._core import Columns, MatrixLike
+from fairipm._core.docs import documented
 from fairipm._core.estimator import FairEstimator, SearchSubset
-from fairipm._core.state import fitted_parameters
-from fairipm._data.checks import check_alignment, quoted
+from fairipm._core.state import fitted_parameters, unchanged_on_failure
+from fairipm._data.bands import check_no_codes
+from fairipm._data.checks import check_alignment, check_target, quoted
 from fairipm._data.design import Design, learn_design
+from fairipm._data.features import Features
 from fairipm._data.groups import (
     SENSITIVE,
     Attribute,
@@ -27,19 +35,14 @@ from fairipm._data.table import Schema
 from fairipm._data.terms import cell_codes, cell_name
 from fairipm._grouping import Grouping, check_grouping
 from fairipm._train import Trainer, progress_bar
+from fairipm._train.losses import LossOfRows
 from fairipm._train.network.layers import raw_output
 from fairipm._train.network.settings import NetworkSettings, network_settings, optimiser_of
 
 # partial_fit cannot continue a model after a change to one of these.
 _STRUCTURAL = (
-    "criterion",
-    "standardize",
-    "n_strata",
-    "pos_label",
-    "loss",
-    "power",
-    "offset",
-    "max_bins",
+    *("criterion", "standardize", "n_strata", "pos_label"),
+    *("loss", "power", "offset", "max_bins"),
 )
 _FEWEST_ROWS_TO_MEASURE = 10
 
@@ -70,6 +73,38 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
     intercepts_: list[np.ndarray]
     _seen: dict[str, int]  # the steps and rows trained on
 
+    @documented(FairEstimator.fit)
+    def partial_fit(
+        self,
+        X: MatrixLike,
+        y: ArrayLike,
+        *,
+        sensitive_features: Columns | None = None,
+        control_features: None = None,
+        group_labels: ArrayLike | None = None,
+    ) -> Self:
+        """Continue training on the next rows of a stream. A rejected chunk changes nothing.
+
+        A batch closes once it holds `batch_size` rows and two of every cell; leftover rows wait
+        for the next call. The first call, or an earlier `fit`, fixes the groups, categories,
+        scaling and strata.
+
+        Parameters
+        ----------
+        control_features : None
+            Refused, as are several attributes, membership probabilities and `min_size`: a stream
+            cannot train on them without bias.
+        group_labels : list, default=None
+            Every group that the stream will hold. Needed if the first call lacks some.
+
+        Returns
+        -------
+        self
+        """
+        with unchanged_on_failure(self):
+            self._learn_chunk(X, y, Metadata(sensitive_features, control_features), group_labels)
+        return self
+
     def _check_params(self) -> None:
         super()._check_params()
         if network_settings(self.__dict__).hidden_layer_sizes and self.monotonic_cst is not None:
@@ -82,7 +117,7 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
     def effects_(self) -> pd.DataFrame:
         """A linear model as a table, whose rows add up to the raw output."""
         self._check_linear("effects_")
-        design, names = self._fitted_design(), self._feature_names()
+        design, names = design_of(self), self._feature_names()
         outputs = zip(self.coefs_[0].T, self.intercepts_[0], strict=True)
         tables = [design.table(weights, intercept, names) for weights, intercept in outputs]
         if len(tables) > 1:
@@ -97,13 +132,15 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
 
     def _learn_design(self, problem: Problem) -> Design:
         schema, names = Schema.from_state(self._schema), self._feature_names()
-        has_classes = self._loss().bounded
-        design = learn_design(problem, schema, self._monotonic(), names, self.max_bins, has_classes)
+        if self.max_bins and problem.offset is not None and np.ptp(problem.target):
+            # Bands must follow what the offset leaves.
+            left, masses = LossOfRows.of(self._loss(), problem, 0, 1).signals(problem.offset)[0]
+            problem = replace(problem, target=left / masses.clip(1e-300), loss_weights=masses)
+        design = learn_design(problem, schema, self._monotonic(), self.max_bins)
+        if self.standardize:  # whose scale a code would set
+            check_no_codes(problem.X, design.slopes, names)
         self._design: dict[str, Any] = design.state()
         return design
-
-    def _fitted_design(self) -> Design:
-        return Design.from_state(Schema.from_state(self._schema), self._design)
 
     def _make_trainer(self, problem: Problem, subset: SearchSubset | None) -> Trainer:
         from fairipm._train.network.budget import NetworkBudgetTrainer
@@ -121,11 +158,11 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
         return NetworkBudgetTrainer(trainer, design.schema, *aim)
 
     def _forward(self, X: Any) -> np.ndarray:
-        return raw_output(self.coefs_, self.intercepts_, self._fitted_design().inputs(X))
+        return raw_output(self.coefs_, self.intercepts_, design_of(self).inputs(X))
 
     def _contributions(self, X: Any) -> np.ndarray:
         self._check_linear("contributions")
-        design = self._fitted_design()
+        design = design_of(self)
         return np.stack([design.contributions(X, weights) for weights in self.coefs_[0].T], axis=1)
 
     def _has_left_the_start(self) -> bool:
@@ -141,7 +178,7 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
 
     def _linear_layer(self) -> tuple[np.ndarray, np.ndarray]:
         self._check_linear("coef_, with intercept_,")
-        if not self._fitted_design().is_plain:
+        if not design_of(self).is_plain:
             raise AttributeError(
                 "With categories, bands or missing values, a column has more than one coefficient, "
                 "so there is no coef_ or intercept_. Use effects_."
@@ -158,23 +195,18 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
         if not fresh:
             self._check_unchanged(group_labels)
         for name in "max_unfairness", "monotonic_cst", "class_weight":
-            if (
-                getattr(self, name, None) is not None
-                or fitted_parameters(self).get(name) is not None
-            ):
+            values = getattr(self, name, None), fitted_parameters(self).get(name)
+            if any(value is not None for value in values):
                 raise ValueError(
                     f"partial_fit cannot keep {name}, which needs all the rows at once. Use fit, "
                     "or stream a model that has none, with a fairness_weight."
                 )
         self._begin()
         features = self._learn_X(X) if fresh else self._read_X(X)
-        target = self._encode_target(self._check_y(y, features.X.shape[0]))
+        target = self._encode_target(check_target(y, features.X.shape[0], type(self).__name__))
         chunk = read_chunk(metadata, grouping, len(target))
         if fresh:
-            self._check_offset(features.offset, target, None)
-            self._coverage = None
-            self._learn_design(Problem(X=features.X, offset=features.offset, target=target))
-            self._start_stream(target, first_labels(chunk, group_labels))
+            self._start_stream(features, target, first_labels(chunk, group_labels))
         self._check_has_groups("partial_fit")
 
         labels, strata = self._labels(), Strata.from_state(self._strata)
@@ -188,16 +220,18 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
         names = [cell_name(stratum, label) for stratum in strata.names for label in labels]
         cells = StreamCells((len(strata.names), len(labels)), names, chunk.reference)
         stream = Stream(self._objective(), network_settings(self.__dict__), cells)
-        inputs = features._replace(X=self._fitted_design().inputs(features.X))
-        progress = stream.start(inputs, target) if fresh else Progress.from_state(self.__dict__)
+        rows = Problem(design_of(self).inputs(features.X), features.offset, target)
+        progress = stream.start(rows) if fresh else Progress.from_state(self.__dict__)
         codes = cell_codes(strata.of_rows(target, len(target)), chunk)
         with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
-            progress = stream.learn(progress, inputs, target, codes, self.fairness_weight, tick)
+            progress = stream.learn(progress, rows, codes, self.fairness_weight, tick)
         self.__dict__.update(progress.state())
         if len(target) >= _FEWEST_ROWS_TO_MEASURE:
             self._warn_if_collapsed(features, target)
 
-    def _start_stream(self, target: np.ndarray, labels: list[Any] | None) -> None:
+    def _start_stream(self, rows: Features, target: np.ndarray, labels: list[Any] | None) -> None:
+        self._check_offset(rows.offset, target, None)
+        self._learn_design(Problem(*rows, target))
         needs = {
             "the scaling; or pass standardize=False and scale the data yourself": self.standardize,
             "the quantile bins of y": self.criterion == "equalized_odds" and is_regressor(self),
@@ -208,7 +242,7 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
                     f"The first call to partial_fit has {len(target)} sample(s). Pass at least "
                     f"{_FEWEST_ROWS_TO_MEASURE}, ideally hundreds, since it fixes {what}."
                 )
-        self.group_labels_ = None if labels is None else label_array(labels)
+        self.group_labels_, self._coverage = None if labels is None else label_array(labels), None
         self._learn_strata(target, None)
 
     def _check_unchanged(self, group_labels: Any) -> None:
@@ -235,7 +269,8 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
 
 
 def design_of(model: NetworkEstimator) -> Design:
-    return model._fitted_design()
+    state = vars(model)
+    return Design.from_state(Schema.from_state(state["_schema"]), state["_design"])
 
 
 def _structure(parameters: dict[str, Any]) -> dict[str, Any]:
@@ -245,18 +280,7 @@ def _structure(parameters: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_chunk(metadata: Metadata, grouping: Grouping, n_rows: int) -> Attribute | None:
-    """Encode a chunk's groups, and refuse the comparisons that a stream cannot make unbiased.
-
-    Parameters
-    ----------
-    control_features : None
-        Refused, as are several attributes, membership probabilities and `min_size`: a stream
-        cannot train on them without bias.
-    group_labels : list, default=None
-        Every group that the stream will hold. Needed if the first call lacks some.
-    classes : list, default=None
-        Every class that the stream will hold. Needed if the first call lacks some.
-    """
+    """Encode a chunk's groups, and refuse the comparisons that a stream cannot make unbiased."""
     sources = grouping.attributes.values() if isinstance(grouping.attributes, dict) else []
     attributes = []
     if metadata.sensitive_features is not None:

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from sklearn import get_config
+from sklearn.calibration import CalibratedClassifierCV
 
 # ScoringMonitor takes a bare scorer only if it derives from this. Any other must return a dict.
 from sklearn.metrics._scorer import _BaseScorer
@@ -88,11 +89,17 @@ def nested(estimator: Any) -> Iterator[Any]:
             estimator = estimator.steps[-1][1]
         else:
             own = getattr(estimator, "__dict__", {})
+            if "calibrated_classifiers_" in own:  # a calibrator's `estimator` is never fitted
+                own = vars(own["calibrated_classifiers_"][0])
             estimator = next((own[name] for name in _INNER if name in own), None)
 
 
 def innermost(estimator: Any) -> Any:
     return list(nested(estimator))[-1]
+
+
+def is_calibrated(estimator: Any) -> bool:
+    return any(isinstance(step, CalibratedClassifierCV) for step in nested(estimator))
 
 
 def fit_mark(model: Any) -> list[float]:

@@ -81,9 +81,8 @@ class Classifying(ClassifierMixin, FairEstimator):
         """Return the labels: the positive one from `threshold_` up, or the most probable."""
         if cut_class(self) is not None:
             proba = self.predict_proba(X)
-            proba[:, self._cut_class] = np.where(
-                proba[:, self._cut_class] >= self.threshold_, 2, -1
-            )
+            is_high = proba[:, self._cut_class] >= self.threshold_
+            proba[:, self._cut_class] = np.where(is_high, 2, -1)
             return self.classes_[proba.argmax(axis=1)]
         logits = self.decision_function(X)
         return self.classes_[(logits > 0).astype(int) if logits.ndim == 1 else logits.argmax(1)]
@@ -206,9 +205,7 @@ class Regressing(RegressorMixin, FairEstimator):
                 raise TypeError("it holds dates or times")
             numbers = y.astype(float, copy=False)
         except (TypeError, ValueError) as error:
-            raise ValueError(
-                f"y must be numeric ({error}). For labels, use a classifier."
-            ) from None
+            raise ValueError(f"y must be numeric ({error}). Labels need a classifier.") from error
         target = check_values("y", numbers)
         self._loss().check_target(target)
         return target

@@ -10,7 +10,9 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 import pandas as pd
+from pandas.api.types import infer_dtype
 from scipy import sparse, stats
+from sklearn.utils.validation import column_or_1d
 
 from fairipm._core.sklearn import indexed
 from fairipm._data.labels import absent_from, positions_among, respelled, spelled_as
@@ -170,10 +172,11 @@ def as_array(values: Any) -> np.ndarray:
         array = np.asarray(to_pandas(values))
     if array.dtype.kind == "T":  # NumPy's variable-width text, which pandas does not know
         array = array.astype(object)
-    if array.dtype.kind in "OU" and array.shape[1:] in ((), (1,)) and _holds_text(array):
+    is_column = array.ndim > 0 and array.shape[1:] in ((), (1,))
+    if array.dtype.kind in "OU" and is_column and any(isinstance(k, str) for k in array.flat):
         array = respelled(array.ravel()).reshape(array.shape)
     if array.dtype == object and not pd.isna(array).any():
-        kind = pd.api.types.infer_dtype(array.ravel())
+        kind = infer_dtype(array.ravel())
         if kind in ("integer", "boolean"):
             return np.array(array.tolist())
         is_fraction = array.size and isinstance(array.flat[0], Fraction)
@@ -182,20 +185,23 @@ def as_array(values: Any) -> np.ndarray:
     return array
 
 
-def _holds_text(array: np.ndarray) -> bool:
-    return array.ndim > 0 and any(isinstance(value, str) for value in array.flat)
-
-
 def check_values(name: str, values: Any) -> np.ndarray:
     """Return labels, targets, scores or weights as an array with nothing missing or infinite."""
     array = as_array(values)
     if array.ndim == 0 or len(array) == 0:
         raise ValueError(f"{name} must be an array with at least one row; got {values!r}.")
     bad = ~np.isfinite(array) if array.dtype.kind == "f" else pd.isna(array)
-    reject_rows(
-        name, bad, "NaN, infinity, blanks or missing values", "Drop those rows or fill them in."
-    )
+    cause = "NaN, infinity, blanks or missing values"
+    reject_rows(name, bad, cause, "Drop those rows or fill them in.")
     return array[:, 0] if array.shape[1:] == (1,) else array
+
+
+def check_target(y: Any, n_rows: int, owner: str) -> np.ndarray:
+    if y is None:
+        raise ValueError(f"{owner} requires y to be passed, but the target y is None.")
+    y = check_values("y", column_or_1d(as_array(y), warn=True))
+    check_length("y", len(y), n_rows)
+    return y
 
 
 def as_classes(y: Any, classes: list[Any]) -> np.ndarray:
@@ -258,18 +264,12 @@ def with_class_weights(
 def check_no_times(X: Any) -> None:
     """Refuse dates and durations, which would convert to counts of an arbitrary unit."""
     if isinstance(X, pd.DataFrame):
-        names = [name for name, column in X.items() if holds_times(column)]
+        names = [k for k, c in X.items() if c.dtype.kind in "mM" or infer_dtype(c) in _TIMES]
         what = f"the non-numeric column(s) {quoted(names)}, of dates or times" if names else ""
     else:
         what = "dates or times" if isinstance(X, np.ndarray) and X.dtype.kind in "mM" else ""
     if what:
-        raise ValueError(
-            f"X has {what}. Drop them, or encode them as numbers, such as age in days."
-        )
-
-
-def holds_times(column: pd.Series) -> bool:
-    return column.dtype.kind in "mM" or pd.api.types.infer_dtype(column) in _TIMES
+        raise ValueError(f"X has {what}. Drop them, or encode them as numbers, like age in days.")
 
 
 def effective_size(weights: np.ndarray | None, n_rows: int) -> float:
@@ -354,7 +354,7 @@ def numeric_columns(table: pd.DataFrame) -> list[tuple[Hashable, np.ndarray]]:
     return [
         (name, column.to_numpy(float, na_value=np.nan))
         for name, column in table.items()
-        if pd.api.types.infer_dtype(column) in kinds
+        if infer_dtype(column) in kinds
     ]
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from fairipm._data.bands import check_no_codes, find_splits, make_tree, readable_edges
+from fairipm._data.bands import find_splits, make_tree, readable_edges
 from fairipm._data.checks import as_shares
 from fairipm._data.features import dense, is_wide_sparse, row_slices
 from fairipm._data.problem import Problem
@@ -41,30 +41,31 @@ class Design:
         edges = dict(zip(state["columns"], state["edges"], strict=True))
         return cls(schema, edges, state["totals"])
 
+    @property
+    def width(self) -> int:
+        return len(self.schema.categories)
+
     @cached_property
     def sources(self) -> np.ndarray:
         """Each level's column."""
-        columns = np.arange(len(self.schema.categories))
-        return np.concatenate(
-            [columns, columns, *([k] * (len(e) + 1) for k, e in self.edges.items())]
-        )
+        columns = np.arange(self.width)
+        banded = ([column] * (len(edges) + 1) for column, edges in self.edges.items())
+        return np.concatenate([columns, columns, *banded])
 
     @cached_property
     def levels(self) -> dict[int, slice]:
         """The bands or categories of each column that has no slope."""
-        ends = np.cumsum(
-            [2 * len(self.schema.categories), *(len(e) + 1 for e in self.edges.values())]
-        )
+        ends = np.cumsum([2 * self.width, *(len(edges) + 1 for edges in self.edges.values())])
         return dict(zip(self.edges, map(slice, ends, ends[1:]), strict=True))
 
     @property
     def slopes(self) -> np.ndarray:
-        return np.delete(np.arange(len(self.schema.categories)), list(self.edges))
+        return np.delete(np.arange(self.width), list(self.edges))
 
     @property
     def is_plain(self) -> bool:
         """Whether the inputs are just the columns."""
-        return not self.edges and len(self.schema.complete) == len(self.schema.categories)
+        return not self.edges and len(self.schema.complete) == self.width
 
     def counts(self, X: Any) -> sparse.csr_array:
         """Return how often each row counts in each level."""
@@ -79,9 +80,8 @@ class Design:
             bands = self.levels[column].start + np.searchsorted(edges, values[:, column])
             levels[:, column], values[:, column] = np.where(is_missing[:, column], column, bands), 1
         values[is_missing], levels = 1, levels + width * is_missing
-        return sparse.csr_array(
-            (values.ravel(), levels.ravel(), starts), (n_rows, len(self.sources))
-        )
+        shape = n_rows, len(self.sources)
+        return sparse.csr_array((values.ravel(), levels.ravel(), starts), shape)
 
     @cached_property
     def coding(self) -> sparse.csr_array:
@@ -90,7 +90,7 @@ class Design:
         A missing value starts from the mean or the commonest band, and has an input of its own if
         training saw one.
         """
-        width = len(self.schema.categories)
+        width = self.width
         identity = sparse.eye_array(width, format="csc")
         means = self.totals[:width] / np.maximum(1 - self.totals[width : 2 * width], 1e-300)
         of_slopes = sparse.vstack([identity, identity * means]).tocsc()[:, self.slopes]
@@ -107,7 +107,7 @@ class Design:
 
     @property
     def _gappy(self) -> np.ndarray:
-        return np.delete(np.arange(len(self.schema.categories)), self.schema.complete)
+        return np.delete(np.arange(self.width), self.schema.complete)
 
     @property
     def input_sources(self) -> np.ndarray:
@@ -129,9 +129,8 @@ class Design:
 
     def contributions(self, X: Any, weights: np.ndarray) -> np.ndarray:
         (effects, means), levels = self.effects(weights), np.arange(len(self.sources))
-        return (
-            self.counts(X) @ sparse.csr_array((effects, (levels, self.sources)))
-        ).toarray() - means
+        by_column = sparse.csr_array((effects, (levels, self.sources)))
+        return (self.counts(X) @ by_column).toarray() - means
 
     def table(self, weights: np.ndarray, intercept: float, names: list[Hashable]) -> pd.DataFrame:
         """Bands and categories are centred, so that each one's effect is its contribution."""
@@ -150,28 +149,24 @@ class Design:
 
 
 def learn_design(
-    problem: Problem,
-    schema: Schema,
-    monotonic: np.ndarray,
-    names: list[Hashable],
-    max_bins: int | None,
-    has_classes: bool,
+    problem: Problem, schema: Schema, signs: np.ndarray, max_bins: int | None
 ) -> Design:
+    """`signs` has each column's monotone direction."""
     X, n_rows, edges = problem.X, len(problem.target), {}
     if max_bins is not None and is_wide_sparse(X):
         raise ValueError("max_bins would make this wide, sparse X dense. Bin its numbers before.")
-    tree, target = make_tree(problem.target, has_classes)
-    tree.set_params(min_samples_leaf=min(_FEWEST_IN_BAND, n_rows // 20 + 1))
+    tree, target = make_tree(problem.target, has_classes=problem.target.dtype.kind == "i")
+    fewest = max(_FEWEST_IN_BAND, n_rows // (max_bins or 1) ** 2)  # few bands leave no slivers
+    tree.set_params(min_samples_leaf=min(fewest, n_rows // 20 + 1))
     for column, labels in enumerate(schema.categories):
         if labels is not None:
             edges[column] = np.arange(len(labels) - 1) + 0.5
         elif max_bins is not None:
             values = dense(X[:, [column]]).ravel()
-            tree.set_params(monotonic_cst=[monotonic[column]] if monotonic[column] else None)
+            tree.set_params(monotonic_cst=[signs[column]] if signs[column] else None)
             splits = find_splits(tree, values, target, problem.loss_weights, max_bins)
             edges[column] = readable_edges(values, *splits)
     design, shares = Design(schema, edges, np.zeros(0)), as_shares(problem.weights, n_rows)
-    check_no_codes(X, design.slopes, names)
     if design.is_plain:  # which then needs no copy of X
         means = sum(shares[rows] @ X[rows] for rows in row_slices(n_rows, 16))
         return replace(design, totals=np.append(means, np.zeros(X.shape[1])))

@@ -33,6 +33,7 @@ from fairipm._grouping import MAX_ATTRIBUTES, Grouping
 
 MAX_GROUPS = 256
 MAX_LEVELS, MAX_COVARIATES = 10_000, 3000
+_OWN_LEVEL = "Drop those rows, or give them a level of their own, such as 'unknown'."
 # Any of these could stand for a missing value, or be a real group.
 _PLACEHOLDERS = {"-", "na", "nan", "none"}
 
@@ -50,12 +51,7 @@ class Role(NamedTuple):
 
 
 SENSITIVE = Role("sensitive_features")
-CONTROL = Role(
-    "control_features",
-    "levels",
-    MAX_LEVELS,
-    "Drop those rows, or give them a level of their own, such as 'unknown'.",
-)
+CONTROL = Role("control_features", "levels", MAX_LEVELS, _OWN_LEVEL)
 
 
 def as_table(values: Any, name: str, n_rows: int | None = None) -> pd.DataFrame:
@@ -168,6 +164,8 @@ def _too_many(role: Role, n_labels: int, n_rows: int) -> ValueError:
         f"{role.argument} makes {n_labels} {role.noun} out of {n_rows} rows; at most {role.most} "
         f"{role.noun}, of several rows each, can be compared. If it is continuous, such as age, "
         "bin it, e.g. with pandas.qcut(values, 4) or pandas.cut(values, edges)."
+        + " Or give it a slope, with Grouping(over_controls='regression')."
+        * (role is CONTROL)
     )
 
 
@@ -225,15 +223,11 @@ def encode_groups(
     for attribute in attributes:
         check_not_continuous(Labelled(attribute.codes, attribute.labels), SENSITIVE)
         if len(attribute.labels) < 2:
-            subject = "sensitive_features"
-            if len(attributes) > 1:
-                subject += f" ({attribute.name!r})"
-            holds = (
-                f"only one group, {quoted(attribute.labels)}" if attribute.labels else "no group"
-            )
+            of = f" ({attribute.name!r})" if len(attributes) > 1 else ""
+            has = f"only one group, {quoted(attribute.labels)}" if attribute.labels else "no group"
             raise ValueError(
-                f"{subject} holds {holds}, so there is nothing to compare. Pass rows from at "
-                "least two groups; in cross-validation, stratify the folds by group."
+                f"sensitive_features{of} holds {has}, so there is nothing to compare. Pass rows "
+                "from at least two groups; in cross-validation, stratify the folds by group."
             )
     encoded = EncodedGroups(with_references(attributes, grouping), None, grouping)
     if control_features is None:
@@ -249,13 +243,10 @@ def read_attributes(sensitive_features: Any, grouping: Grouping, n_rows: int) ->
     """Encode any rows, however few, such as a chunk of a stream."""
     table = as_table(sensitive_features, "sensitive_features", n_rows)
     allow_missing = grouping.missing == "ignore"
-    if not isinstance(grouping.attributes, dict):
-        check_not_probabilities(table)
     attributes = []
     for name, columns, estimated in _sources(table, grouping):
         if estimated is None:
-            if isinstance(grouping.attributes, dict):
-                check_not_probabilities(columns)
+            check_not_probabilities(columns if isinstance(grouping.attributes, dict) else table)
             found = factorize(columns, SENSITIVE, allow_missing)
             attribute = Attribute(name, found.labels, found.codes, merged=found.merged)
         else:
@@ -270,9 +261,7 @@ def with_references(attributes: list[Attribute], grouping: Grouping) -> list[Att
     if not isinstance(wanted, dict):
         wanted = dict.fromkeys(names, wanted)
     if unknown := [name for name in wanted if name not in names]:
-        raise ValueError(
-            f"reference names {quoted(unknown)}, but the attributes are {quoted(names)}."
-        )
+        raise ValueError(f"reference names {quoted(unknown)}; the attributes are {quoted(names)}.")
     result = []
     for attribute in attributes:
         if (group := wanted.get(attribute.name)) is not None:
@@ -333,19 +322,15 @@ def _estimated(
 
 def _read_covariates(table: pd.DataFrame) -> tuple[Labelled, sparse.csr_array]:
     """Return the column that has the most levels, and a matrix of the other controls."""
-    rows, table = np.arange(len(table)), table.reset_index(drop=True)
-    numbers = dict(numeric_columns(table.set_axis(range(table.shape[1]), axis=1)))
-    factors = [
-        _read_controls(table.iloc[:, [k]]) for k in range(table.shape[1]) if k not in numbers
-    ]
-    levels, *others = sorted(factors, key=lambda k: -len(k.labels)) or [
-        Labelled(0 * rows, [ALL_ROWS])
-    ]
+    rows, positions = np.arange(len(table)), range(table.shape[1])
+    numbers = dict(numeric_columns(table.set_axis(positions, axis=1)))
+    factors = [_read_controls(table.iloc[:, [k]]) for k in positions if k not in numbers]
+    by_size = sorted(factors, key=lambda each: -len(each.labels))
+    levels, *others = by_size or [Labelled(0 * rows, [ALL_ROWS])]
     parts = [sparse.csr_array((np.ones(len(rows)), (rows, each.codes))) for each in others]
     for values in numbers.values():
-        reject_rows(
-            CONTROL.argument, ~np.isfinite(values), "missing or infinite values", "Drop those rows."
-        )
+        is_bad = ~np.isfinite(values)
+        reject_rows(CONTROL.argument, is_bad, "missing or infinite values", "Drop those rows.")
         parts.append(sparse.csr_array(values[:, None] - np.median(values)))
     covariates = sparse.hstack([sparse.csr_array((len(rows), 0)), *parts], "csr")
     if covariates.shape[1] > MAX_COVARIATES:

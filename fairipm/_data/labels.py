@@ -61,9 +61,7 @@ def read_labels(column: Any) -> Labelled:
             variants.setdefault(spelling(label), []).append(code)
     new_codes, labels, merged = np.full(len(found) + 1, -1), list[Any](), []
     for own in variants.values():
-        kept, *rarer = sorted(
-            own, key=lambda code: (-counts[code], len(str(found[code])), str(found[code]))
-        )
+        kept, *rarer = sorted(own, key=lambda k: (-counts[k], len(str(found[k])), str(found[k])))
         new_codes[own] = len(labels)
         labels.append(found[kept])
         merged += [(found[code], found[kept]) for code in rarer]

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
+from sklearn.utils import indexable
 
 from fairipm._core import Columns
 from fairipm._data.checks import (
     check_alignment,
     check_length,
+    check_target,
     check_values,
     check_weights,
     count_rows,
@@ -99,7 +102,7 @@ def drop_weightless(metadata: Metadata, **arrays: Any) -> tuple[Metadata, list[A
     return metadata.as_tables(n_rows).take(rows), taken
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Problem:
     """Validated rows, each of positive weight."""
 
@@ -110,3 +113,36 @@ class Problem:
     loss_weights: np.ndarray | None = None  # the same, times any weights of the classes
     encoded: EncodedGroups | None = None
     terms: Sequence[Terms] = ()  # for each attribute; empty if there are no groups
+
+
+class Data(NamedTuple):
+    """The arguments of a search's `fit`, in containers that can be split by position."""
+
+    X: Any
+    y: np.ndarray
+    metadata: Metadata
+    clusters: np.ndarray | None = None  # the splitter's `groups`, which are not the protected ones
+
+    @classmethod
+    def checked(
+        cls, X: Any, y: ArrayLike | None, metadata: Metadata, clusters: ArrayLike | None = None
+    ) -> Data:
+        """Validate the rows of positive weight at once, since a fold hides a wrong length."""
+        metadata, (X, y, clusters) = drop_weightless(metadata, X=X, y=y, groups=clusters)
+        metadata.require_groups()
+        (X,) = indexable(X)
+        target = check_target(y, count_rows(X), "The search")
+        if len(target) == 1:
+            raise ValueError("A search needs rows for its folds, but got 1 sample.")
+        metadata = metadata.as_tables(len(target))
+        if isinstance(X, pd.DataFrame | pd.Series):
+            tables = metadata.without(["sample_weight"]).given()
+            metadata = replace(metadata, **{k: v.set_axis(X.index) for k, v in tables.items()})
+        codes = None if clusters is None else check_values("groups", clusters)
+        if codes is not None:
+            check_length("groups", len(codes), len(target))
+        return cls(X, target, metadata, codes)
+
+    def take(self, rows: np.ndarray) -> Data:
+        X, clusters = take_rows(self.X, rows), take_rows(self.clusters, rows)
+        return Data(X, self.y[rows], self.metadata.take(rows), clusters)

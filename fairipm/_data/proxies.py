@@ -6,8 +6,7 @@ unchanged.
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -43,9 +42,8 @@ def read_probabilities(table: pd.DataFrame, name: Hashable, allow_missing: bool)
     remedy = "Give every group a column, with one such as 'Other' for the rest."
     if not missing.all() and _sums_to(100, totals[~missing], values.shape[1]).mean() > 0.5:
         remedy = "They look like percentages: divide them by 100."
-    reject_rows(
-        subject, ~_sums_to(1, totals, values.shape[1]), "probabilities that do not sum to 1", remedy
-    )
+    is_off = ~_sums_to(1, totals, values.shape[1])
+    reject_rows(subject, is_off, "probabilities that do not sum to 1", remedy)
     return values / totals[:, None]
 
 
@@ -124,7 +122,8 @@ class Residuals:
     ) -> None:
         """A row of weight 0 is left out of the regression."""
         stratum, rows = np.maximum(stratum, 0), np.arange(len(level))
-        self.block, self.weights = stratum * (level.max() + 1) + level, weights
+        self.stratum, self.weights = stratum, weights
+        self.block = stratum * (level.max() + 1) + level
         masses = np.maximum(np.bincount(self.block, weights), 1e-300)
         self.leverage = weights / masses[self.block]
         self._averaging = sparse.csr_array((self.leverage, (self.block, rows)))
@@ -150,9 +149,7 @@ class Residuals:
         return left
 
 
-@dataclass(frozen=True, kw_only=True)
-class Adjustment:
-    stratum: np.ndarray
+class Adjustment(NamedTuple):
     residuals: Residuals
     identified: np.ndarray  # (strata, groups): linked to the other groups through shared levels
     confounded: np.ndarray  # (strata, groups): some gap of its own is all in the controls
@@ -165,25 +162,20 @@ class Adjustment:
         """
         centred, result = self.residuals(indicators), np.zeros(indicators.shape)
         for stratum, solution in enumerate(self.solutions):
-            rows = (self.stratum == stratum) & (self.residuals.weights > 0)
+            rows = (self.residuals.stratum == stratum) & (self.residuals.weights > 0)
             result[rows] = (1 + centred[rows] @ solution) * self.identified[stratum]
         return result
 
 
 def regress(
     indicators: np.ndarray,
-    stratum: np.ndarray,
-    level: np.ndarray,
-    covariates: Any,
-    weights: np.ndarray,
-    *,
+    residuals: Residuals,
     usable: np.ndarray,
     reference: int | None,
     as_shares: bool,
 ) -> Adjustment:
     """`as_shares` counts a row in each group by its probability, in place of regressing on that."""
-    n_strata, n_groups = usable.shape
-    residuals = Residuals(stratum, level, covariates, weights)
+    (n_strata, n_groups), stratum, weights = usable.shape, residuals.stratum, residuals.weights
     centred, confounded = residuals(indicators), np.zeros_like(usable)
     identified, solutions = np.zeros_like(usable), np.zeros((n_strata, n_groups, n_groups))
     for index in np.flatnonzero(usable.any(axis=1)):
@@ -201,10 +193,4 @@ def regress(
         confounded[index] = usable[index] & (np.abs(lost - lost[mass.argmax()]).max(axis=1) > 1e-4)
         share = mass * identified[index] / (mass[identified[index]].sum() or 1)
         solutions[index] = mass.sum() * (inverse - (inverse @ share)[:, None])
-    return Adjustment(
-        stratum=stratum,
-        residuals=residuals,
-        identified=identified,
-        confounded=confounded,
-        solutions=solutions,
-    )
+    return Adjustment(residuals, identified, confounded, solutions)

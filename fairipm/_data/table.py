@@ -19,24 +19,30 @@ from fairipm._data.labels import is_missing, plain, positions_among, read_labels
 
 # What pandas calls the contents of a column of objects.
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
+_SCHEMA_KEYS = "categories", "unordered", "complete", "empty", "spellings"
 _NUMBER_AS_TEXT = re.compile(r"\s*[-+(]?[$€£]?\s*[-+]?\.?\d[\d,. ]*([eE][-+]?\d+)?\s*[%)$€£]?\s*")
 
 
 class Schema(NamedTuple):
-    """What `fit` learns of the columns. All fields but the first list positions."""
+    """What `fit` learns of the columns. The middle three fields list positions."""
 
     categories: list[list[Any] | None]  # a column's labels in the order of their codes, or None
     unordered: list[int]  # split as sets, and not as numbers
     complete: list[int]  # no value was missing
     empty: list[int]  # every value was, so the type is unknown
+    spellings: list[list[Any]]  # each category's rarer spellings, as [column, spelling, label]
+
+    def codes_by_spelling(self, column: int) -> dict[str, float]:
+        codes = {str(k): float(code) for code, k in enumerate(self.categories[column] or [])}
+        return codes | {rare: codes[label] for k, rare, label in self.spellings if k == column}
 
     def state(self) -> dict[str, Any]:
         """Return the saved form, in plain containers, which skops trusts."""
-        return dict(zip(("categories", "unordered", "complete", "empty"), self, strict=True))
+        return dict(zip(_SCHEMA_KEYS, self, strict=True))
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Schema":
-        return cls(state["categories"], state["unordered"], state["complete"], state["empty"])
+        return cls(*(state[key] for key in _SCHEMA_KEYS))
 
 
 def as_features(X: Any) -> Any:
@@ -64,38 +70,36 @@ def as_features(X: Any) -> Any:
 def learn_schema(table: Any, monotonic: np.ndarray, names: list[Hashable]) -> tuple[Any, Schema]:
     """Return the table as numbers, and what is needed to read other tables in the same way."""
     categories: list[list[Any] | None] = [None] * table.shape[1]
-    if isinstance(table, pd.DataFrame):
-        columns = zip(table.items(), monotonic, strict=True)
-        categories = [_categories(name, column, sign != 0) for (name, column), sign in columns]
-    unordered = [
-        k for k, labels in enumerate(categories) if labels is not None and not monotonic[k]
-    ]
-    schema = Schema(categories, unordered, [], [])
+    spellings = []
+    for k, (name, column) in enumerate(table.items() if isinstance(table, pd.DataFrame) else []):
+        categories[k], merged = _categories(name, column, is_constrained=monotonic[k] != 0)
+        spellings += [[k, str(plain(rare)), str(plain(label))] for rare, label in merged]
+    unordered = [k for k, own in enumerate(categories) if own is not None and not monotonic[k]]
+    schema = Schema(categories, unordered, [], [], spellings)
     X = encode(table, schema, names)
     n_missing = _count_missing(X)
     complete, empty = np.flatnonzero(n_missing == 0), np.flatnonzero(n_missing == X.shape[0])
     return X, schema._replace(complete=complete.tolist(), empty=empty.tolist())
 
 
-def _categories(name: Hashable, column: pd.Series, is_constrained: bool) -> list[Any] | None:
-    """Unordered ones are sorted, so that every container gives the same model."""
+def _categories(name: Hashable, column: pd.Series, is_constrained: bool) -> tuple[Any, Any]:
+    """Also return the merged spellings. Sorting makes every container give the same model."""
     is_declared = isinstance(column.dtype, pd.CategoricalDtype)
     if not is_declared and _holds_numbers(name, column):
-        return None
+        return None, ()
     if is_constrained and not (is_declared and column.cat.ordered):
         raise ValueError(
             f"monotonic_cst constrains the column {name!r}, whose categories have no order. Make "
             "it an ordered categorical, or numbers, or drop the constraint."
         )
     if is_constrained:
-        labels = column.cat.categories.tolist()
-    else:
-        _factorize(name, column)  # which refuses lists
-        codes, labels, *_ = read_labels(column)
-        if not is_declared:
-            _check_not_mostly_numbers(name, codes, labels)
+        return list(dict.fromkeys(map(plain, column.cat.categories.tolist()))), ()
+    _factorize(name, column)  # which refuses lists
+    codes, labels, merged, _ = read_labels(column)
+    if not is_declared:
+        _check_not_mostly_numbers(name, codes, labels)
     labels = list(dict.fromkeys(map(plain, labels)))
-    return labels if is_constrained else [labels[index] for index in sorted_order(labels)]
+    return [labels[index] for index in sorted_order(labels)], merged
 
 
 def encode(table: Any, schema: Schema, names: list[Hashable]) -> Any:
@@ -109,14 +113,10 @@ def encode(table: Any, schema: Schema, names: list[Hashable]) -> Any:
         X = table.to_numpy()
     else:
         X = np.full(table.shape, np.nan, order="F")
-        for position, (name, (_, column)) in enumerate(zip(names, table.items(), strict=True)):
-            labels = schema.categories[position]
-            if position in schema.empty:
-                continue
-            if labels is None:
-                X[:, position] = _numbers(name, column)
-            else:
-                X[:, position] = _codes(name, column, labels)
+        for k, (name, own) in enumerate(zip(names, schema.categories, strict=True)):
+            column = table.iloc[:, k]
+            if k not in schema.empty:
+                X[:, k] = _numbers(name, column) if own is None else _codes(name, column, own)
     _check_no_infinity(X, names)
     _warn_of_new_gaps(table, X, schema, names)
     return X
@@ -231,9 +231,7 @@ def _check_no_infinity(X: Any, names: list[Hashable]) -> None:
 
 def read_monotonic(constraint: Any, names: Sequence[Hashable]) -> np.ndarray:
     signs: list[Any] = [0] * len(names)
-    is_unlabelled = isinstance(constraint, pd.Series) and isinstance(
-        constraint.index, pd.RangeIndex
-    )
+    is_unlabelled = isinstance(getattr(constraint, "index", None), pd.RangeIndex)
     constraint = list(constraint) if is_unlabelled else as_mapping(constraint)
     if isinstance(constraint, Mapping):
         for key, sign in constraint.items():

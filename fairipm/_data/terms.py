@@ -10,6 +10,7 @@ become 32,640 arrays.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from fairipm._core.warnings import warn
 from fairipm._data.checks import listed
 from fairipm._data.groups import Attribute, EncodedGroups
 from fairipm._data.labels import Labelled, label_text
-from fairipm._data.proxies import WEAK, Adjustment, memberships, regress, weak_groups
+from fairipm._data.proxies import WEAK, Adjustment, Residuals, memberships, regress, weak_groups
 from fairipm._data.strata import ALL_ROWS, Strata
 
 SMALL_CELL = 10
@@ -51,11 +52,7 @@ class Terms:
     @property
     def block(self) -> np.ndarray:
         """Each row's control level within its stratum of the criterion, as one code from 0."""
-        return (
-            np.maximum(self.stratum, 0)
-            if self.adjustment is None
-            else self.adjustment.residuals.block
-        )
+        return self.adjustment.residuals.block if self.adjustment else np.maximum(self.stratum, 0)
 
     @cached_property
     def size(self) -> np.ndarray:
@@ -133,11 +130,9 @@ class Terms:
         """Count each cell's rows that are compared. Adjusted ones must share a level to be."""
         if self.adjustment is None:
             return self.size * self.compared
-        spread = np.abs(self.adjustment.residuals(self.indicators())).max(axis=1) > 1e-9
-        is_shared = (
-            np.bincount(self.block, spread & (self.adjustment.residuals.weights > 0))[self.block]
-            > 0
-        )
+        residuals = self.adjustment.residuals
+        spread = np.abs(residuals(self.indicators())).max(axis=1) > 1e-9
+        is_shared = np.bincount(self.block, spread & (residuals.weights > 0))[self.block] > 0
         return self.totals(is_shared * 1.0, self.attribute.probabilities) * self.compared
 
     @cached_property
@@ -175,9 +170,7 @@ class Terms:
         """Yield each value of `stratum` but -1, and the positions that hold it."""
         counts = np.bincount(stratum + 1)
         keys = stratum.astype(np.min_scalar_type(-len(counts)))  # which NumPy sorts in linear time
-        order = (
-            np.argsort(keys, kind="stable") if counts.max() < len(keys) else np.arange(len(keys))
-        )
+        order = np.argsort(keys, kind="stable")
         pieces = np.split(order, np.cumsum(counts))[1:]
         return ((int(index), pieces[index]) for index in np.flatnonzero(counts[1:]))
 
@@ -188,9 +181,7 @@ class Terms:
             sums = np.bincount(self.cells + 1, values, shape[0] * shape[1] + 1)
             return sums[1:].reshape(shape).astype(float)
         columns = (membership if values is None else membership * values[:, None]).T
-        return np.column_stack(
-            [np.bincount(self.stratum + 1, c, shape[0] + 1)[1:] for c in columns]
-        )
+        return np.transpose([np.bincount(self.stratum + 1, c, shape[0] + 1)[1:] for c in columns])
 
     def cell_name(self, stratum: int | np.integer, group: int | np.integer) -> str:
         return cell_name(self.short_names[stratum], self.attribute.labels[group])
@@ -276,16 +267,10 @@ def _adjusted(terms: Terms, level: np.ndarray, encoded: EncodedGroups) -> Terms:
         is_used = (terms.stratum >= 0) & (terms.attribute.codes >= 0)
     else:
         is_used = np.append(usable, False)[terms.cells]
-    adjustment = regress(
-        indicators,
-        terms.stratum,
-        level,
-        encoded.covariates,
-        is_used * (1.0 if terms.weights is None else terms.weights),
-        usable=usable,
-        reference=terms.attribute.reference,
-        as_shares=is_estimated and encoded.grouping.proxy == "weighted",
-    )
+    weights = is_used * (1.0 if terms.weights is None else terms.weights)
+    residuals = Residuals(terms.stratum, level, encoded.covariates, weights)
+    as_shares = is_estimated and encoded.grouping.proxy == "weighted"
+    adjustment = regress(indicators, residuals, usable, terms.attribute.reference, as_shares)
     if encoded.covariates is not None and adjustment.confounded.any():
         raise NothingToCompare(
             f"control_features predict who is in {named(terms, adjustment.confounded)} perfectly, "
@@ -347,17 +332,16 @@ def named(terms: Terms, cells: np.ndarray) -> str:
 
 
 def _nothing_to_compare(terms: Terms, encoded: EncodedGroups, of: str) -> NothingToCompare:
-    remedies = ["choose another criterion"]
-    if (terms.set_aside & (terms.size > 0)).any():
-        remedies.append("lower min_size")
-    if terms.attribute.reference is not None:
-        remedies.append("choose another reference")
-    if encoded.controls is not None:
-        remedies.append("use coarser control_features")
+    remedies = {
+        "choose another criterion": True,
+        "lower min_size": (terms.set_aside & (terms.size > 0)).any(),
+        "choose another reference": terms.attribute.reference is not None,
+        "use coarser control_features": encoded.controls is not None,
+    }
     return NothingToCompare(
         f"sensitive_features has only one group{of}, or none, with rows of positive weight among "
         f"{listed(terms.short_names)}, so there is nothing to compare. Pass rows from at least "
-        f"two groups there, or {', or '.join(remedies)}."
+        f"two groups there, or {', or '.join(compress(remedies, remedies.values()))}."
     )
 
 
@@ -381,17 +365,12 @@ def _lone_levels(terms: Terms, controls: Labelled, occurs: np.ndarray, of: str) 
 def _warn_of_gaps(terms: Terms, occurs: np.ndarray, of: str) -> None:
     empty = (terms.size == 0) & ~terms.set_aside & occurs[:, None]
     if empty.any():
-        warn(
-            f"No rows for {named(terms, empty)}{of}. Such an empty cell is left out of the "
-            "comparison."
-        )
+        warn(f"No rows for {named(terms, empty)}{of}. Such an empty cell is not compared.")
     if (reference := terms.attribute.reference) is not None:
         orphaned = ~terms.usable[:, reference] & terms.usable.any(axis=1) & occurs
         if names := [terms.short_names[k] for k in np.flatnonzero(orphaned)]:
-            warn(
-                f"The reference{of} is absent or set aside where {listed(names)}, so none is "
-                "compared there."
-            )
+            where = f"where {listed(names)}"
+            warn(f"The reference{of} is absent or set aside {where}, so none is compared there.")
 
 
 def _warn_of_small_cells(terms: Terms, occurs: np.ndarray, of: str) -> None:

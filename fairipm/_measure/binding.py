@@ -1,7 +1,6 @@
 """Bind the rule to a fitted model, and get that model's scores and rows as the rule reads them."""
 
 from collections.abc import Hashable, Iterator, Mapping, Set
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from fairipm._core.sklearn import (
     THRESHOLD_WRAPPERS,
     accepts,
     innermost,
+    is_calibrated,
     is_routing_on,
     last_step,
     nested,
@@ -26,7 +26,7 @@ from fairipm._core.state import cut_class, fitted_parameters, is_fair
 from fairipm._core.warnings import warn
 from fairipm._data.checks import as_classes, column_names, quoted, to_pandas
 from fairipm._data.groups import EncodedGroups, column_position
-from fairipm._data.labels import absent_from
+from fairipm._data.labels import absent_from, spelling
 from fairipm._data.problem import Metadata
 from fairipm._data.strata import positive_class
 from fairipm._grouping import Grouping
@@ -50,7 +50,11 @@ def bind(
     model that is not fitted yet, and `withheld` names settings that the model may not state.
     """
     outputs = _rule_of_outputs(model, classes)
-    rules = [*stated, *_rules_of(model, withheld)]
+    own, asked = list(_rules_of(model, withheld)), merged(*stated).pos_label
+    if asked is not None and len(outputs.classes or []) == 2:
+        is_other = spelling(asked) != spelling(merged(*own, outputs).positive_label)
+        own = [rule.for_other_class() if is_other else rule for rule in own]
+    rules = [*stated, *own]
     if is_classifier(model):  # whose decisions have their own cut-off
         rules = [merged(r, _OWN_DECISIONS) if r.response_method == "predict" else r for r in rules]
     return merged(*rules, outputs)
@@ -81,11 +85,7 @@ def _rules_of(model: BaseEstimator, withheld: Set[str]) -> Iterator[Rule]:
 def rule_of_estimator(estimator: BaseEstimator) -> Rule:
     """Return what one of the four estimators was fitted for or, before any fit, will be."""
     parameters = fitted_parameters(estimator)
-    own = {
-        k: parameters[k]
-        for k, unstated in _UNSTATED.items()
-        if parameters.get(k, unstated) != unstated
-    }
+    own = {k: parameters[k] for k, none in _UNSTATED.items() if parameters.get(k, none) != none}
     if parameters.get("max_unfairness") is None:
         return Rule.of(**own)
     of_metric = Rule.of_metric(parameters["metric"])
@@ -145,10 +145,9 @@ def _parameters(step: Any) -> dict[str, Any]:
 def regression_loss_of(model: BaseEstimator) -> tuple[str, float]:
     """Return the loss and power of the fair regressor inside, or else the squared error."""
     # Behind a transformed target, the inner model's loss is not in the units of y.
-    *_, last = takewhile(
-        lambda step: not isinstance(step, TransformedTargetRegressor), [None, *nested(model)]
-    )
-    parameters = fitted_parameters(last) if is_fair(last) else {}
+    is_transformed = any(isinstance(step, TransformedTargetRegressor) for step in nested(model))
+    last = innermost(model)
+    parameters = fitted_parameters(last) if is_fair(last) and not is_transformed else {}
     return parameters.get("loss", "squared_error"), parameters.get("power", 1.5)
 
 
@@ -162,14 +161,16 @@ def method_of(rule: Rule, estimator: BaseEstimator) -> str:
 
 def served_threshold(model: BaseEstimator, rule: Rule) -> float | None:
     """Return the threshold by which a model's `predict` stands for this rule's selection rate."""
-    own, fair = bind(model), innermost(model)
-    is_same = all(np.all(getattr(own, k) == getattr(rule, k)) for k in (*OF_DECISION, "pos_label"))
-    if not is_same or rule.selection_rate is None or cut_class(fair) is None:
+    own, fair = bind(model, Rule.of(pos_label=rule.positive_label)), innermost(model)
+    is_same = all(np.all(getattr(own, name) == getattr(rule, name)) for name in OF_DECISION)
+    if not is_same or rule.selection_rate is None or (position := cut_class(fair)) is None:
         return None
-    if any(isinstance(step, CalibratedClassifierCV) for step in nested(model)):
+    is_other = spelling(fair.classes_.tolist()[position]) != spelling(own.pos_label)
+    if len(fair.classes_) > 2 and (is_other or is_calibrated(model)):
         return None
-    is_logit = rule.response_method == "decision_function"
-    return float(special.logit(fair.threshold_) if is_logit else fair.threshold_)
+    threshold = 0.5 if is_calibrated(model) else fair.threshold_  # a calibrator has its own predict
+    threshold = 1 - threshold if is_other else threshold
+    return special.logit(threshold) if rule.response_method == "decision_function" else threshold
 
 
 def compare_model(
@@ -196,9 +197,8 @@ def metadata_for(
             raise ValueError(f"This scorer reads {argument}, but also got {name}. Use only one.")
         if name not in found:  # a search inside a pipeline saw the columns that reach it
             is_inner = name not in stated.columns and rule_of_search(last_step(model)) is not None
-            found[name] = take_columns(
-                transformed(model, X, given) if is_inner else X, keys, argument
-            )
+            table = transformed(model, X, given) if is_inner else X
+            found[name] = take_columns(table, keys, argument)
     if "sensitive_features" not in found:
         how = "sensitive_features= here, to the search's fit, or in params= to cross_validate"
         routing = "call sklearn.set_config(enable_metadata_routing=True) first"

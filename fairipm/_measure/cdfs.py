@@ -151,9 +151,7 @@ class Panel:
         samples = []
         for index in self.by_group:
             if self.weights is None:
-                values = self.values.take(index)
-                values.sort()
-                samples.append(Sample.of(values, None))
+                samples.append(Sample.of(np.sort(self.values[index]), None))
             else:
                 index = index[np.argsort(self.values[index])]
                 samples.append(Sample.of(self.values[index], self.weights[index]))
@@ -179,9 +177,7 @@ class Panel:
     def ratios(self, cuts: Cuts, at: np.ndarray, groups: Iterable[int] | None = None) -> np.ndarray:
         """Return each group's rate over the reference's, or over the highest: (groups, len(at))."""
         rates = self.rates(cuts, at, groups)
-        base = (
-            rates.max(axis=0) if self.reference is None else self.rates(cuts, at, [self.reference])
-        )
+        base = rates.max(0) if self.reference is None else self.rates(cuts, at, [self.reference])
         return rates / np.where(base > 0, base, np.nan)
 
     def worst_cut(self, cuts: Cuts, by_gap: bool = False) -> Cuts:
@@ -191,17 +187,14 @@ class Panel:
             if not by_gap:
                 return self.ratios(cuts, at).min(axis=0)
             rates = self.rates(cuts, at)
-            return (
-                -np.ptp(rates, axis=0)
-                if self.reference is None
-                else -np.abs(rates - rates[self.reference]).max(axis=0)
-            )
+            if self.reference is None:
+                return -np.ptp(rates, axis=0)
+            return -np.abs(rates - rates[self.reference]).max(axis=0)
 
         at = cuts.among(np.unique(self.values))
         pieces = np.array_split(at, 1 + len(at) * len(self.groups) // 2**22)
-        return cuts.only(
-            at[np.nan_to_num(np.concatenate(list(map(equality, pieces))), nan=2).argmin()]
-        )
+        equalities = np.concatenate(list(map(equality, pieces)))
+        return cuts.only(at[np.nan_to_num(equalities, nan=2).argmin()])
 
     def shares_of(self, groups: list[int]) -> np.ndarray:
         """Return every row's share of each of these groups, of whatever kind: (groups, rows)."""

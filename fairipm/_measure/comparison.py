@@ -1,12 +1,12 @@
 """From a metric's arguments to the samples that it compares."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from fairipm._core.warnings import warn
-from fairipm._data.checks import check_length, check_values, check_weights, listed
+from fairipm._data.checks import check_length, check_values, check_weights, listed, take_rows
 from fairipm._data.groups import EncodedGroups
 from fairipm._data.problem import Metadata, drop_weightless
 from fairipm._data.strata import ALL_ROWS, Strata, binned_strata, make_strata
@@ -30,8 +30,6 @@ class Comparison:
     """Some predictions, split into a panel for each attribute, stratum and class of a rule."""
 
     rule: Rule
-    panels: list[Panel]
-    terms: list[Terms]
     encoded: EncodedGroups
     predictions: Predictions
     strata: Strata
@@ -41,6 +39,15 @@ class Comparison:
     quantity: str
     dtype: np.dtype  # of `y_pred` as it came
     known: np.ndarray | None = None  # flags the rows that have a target, if some have a stand-in
+    terms: list[Terms] = field(default_factory=list)
+    panels: list[Panel] = field(default_factory=list)
+
+    def split(self) -> "Comparison":
+        """Make the terms and the panels from the other fields."""
+        counted = None if self.rule.criterion == "statistical_parity" else self.known
+        target = self.predictions.target
+        terms = make_terms(self.encoded, self.strata, target, self.weights, counted)
+        return replace(self, terms=terms, panels=_panels(terms, self.values, self.column_names))
 
     @property
     def value_weights(self) -> np.ndarray | None:
@@ -115,23 +122,9 @@ class Comparison:
 
     def of_rows(self, rows: np.ndarray) -> "Comparison":
         """Compare some of the rows, in the same strata."""
+        arrays = {k: take_rows(getattr(self, k), rows) for k in ("values", "weights", "known")}
         encoded, predictions = self.encoded.take(rows), self.predictions.take(rows)
-        weights = None if self.weights is None else self.weights[rows]
-        known = None if self.known is None else self.known[rows]
-        terms = make_terms(
-            encoded, self.strata, predictions.target, weights, _counted(self.rule, known)
-        )
-        values = self.values[rows]
-        return replace(
-            self,
-            panels=_panels(terms, values, self.column_names),
-            terms=terms,
-            encoded=encoded,
-            predictions=predictions,
-            values=values,
-            weights=weights,
-            known=known,
-        )
+        return replace(self, encoded=encoded, predictions=predictions, **arrays).split()
 
     def place(self, terms: Terms, stratum: int, column: int) -> str:
         """Name a stratum and a class as a page should, or return "" if that is all the rows."""
@@ -197,11 +190,8 @@ def compare_rows(
     rows = slice(None) if known is None else known
     target, own = (each if each is None else each[rows] for each in (predictions.target, weights))
     strata = strata_of(rule, target, own, predictions.classes)
-    all_terms = make_terms(encoded, strata, predictions.target, weights, _counted(rule, known))
     return Comparison(
         rule=rule,
-        panels=_panels(all_terms, values, names),
-        terms=all_terms,
         encoded=encoded,
         predictions=predictions,
         strata=strata,
@@ -211,11 +201,7 @@ def compare_rows(
         quantity=quantity,
         dtype=y_pred.dtype,
         known=known,
-    )
-
-
-def _counted(rule: Rule, known: np.ndarray | None) -> np.ndarray | None:
-    return None if rule.criterion == "statistical_parity" else known
+    ).split()
 
 
 def _check_threshold(threshold: float | None, predictions: Predictions) -> None:
@@ -256,21 +242,12 @@ def _panels(all_terms: list[Terms], values: np.ndarray, names: list[str]) -> lis
 
 
 def strata_of(
-    rule: Rule,
-    target: np.ndarray | None,
-    weights: np.ndarray | None,
-    classes: list[Any] | None,
+    rule: Rule, target: np.ndarray | None, weights: np.ndarray | None, classes: list[Any] | None
 ) -> Strata:
     if rule.bin_edges is not None and classes is None:
         return binned_strata(np.array(rule.bin_edges))
-    return make_strata(
-        rule.criterion,
-        target,
-        weights,
-        classes=classes,
-        pos_label=rule.pos_label,
-        n_strata=rule.n_strata,
-    )
+    options: dict[str, Any] = {"pos_label": rule.pos_label, "n_strata": rule.n_strata}
+    return make_strata(rule.criterion, target, weights, classes=classes, **options)
 
 
 def _quantity(

@@ -5,6 +5,7 @@ Every distance is a norm of the gap between the two CDFs, so all take the same `
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -123,16 +124,14 @@ class Statistic(ABC):
 OfPanel = Callable[[Panel], Statistic]
 
 
+@dataclass
 class Norm(Statistic):
     """A distance that is the p-norm of the difference between two CDFs' coordinates."""
 
-    def __init__(
-        self,
-        distance: Callable[[Gap], float],
-        coordinates: Callable[[np.ndarray, Grid], np.ndarray],
-        p: float,
-    ) -> None:
-        self.distance, self.coordinates, self.p = distance, coordinates, p
+    distance: Callable[[Gap], float]
+    coordinates: Callable[[np.ndarray, Grid], np.ndarray]
+    p: float
+    cuts: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
     def exact(self, panel: Panel, pair: tuple[int, int], gap: Gap) -> float:
         return self.distance(gap)
@@ -149,9 +148,7 @@ class Norm(Statistic):
             points = points - points.mean(axis=1, keepdims=True)
             gram = points @ points.transpose(0, 2, 1)
             own = np.einsum("rgg->rg", gram)
-            return np.sqrt(
-                np.maximum(own[:, first] + own[:, second] - 2 * gram[:, first, second], 0)
-            )
+            return np.sqrt((own[:, first] + own[:, second] - 2 * gram[:, first, second]).clip(0))
         return np.array([pdist(draw, "minkowski", p=self.p) for draw in points])
 
     def _norm(self, vectors: np.ndarray) -> np.ndarray:
@@ -161,8 +158,13 @@ class Norm(Statistic):
         return top * np.linalg.norm(vectors / np.maximum(top, 1e-300)[..., None], self.p, axis=-1)
 
 
-def lp_norm(p: float) -> Norm:
-    return Norm(partial(lp_distance, p=p), partial(_heights, p=p), p)
+def lp_norm(p: float, factor: float = 1.0) -> Norm:
+    def heights(cdfs: np.ndarray, grid: Grid) -> np.ndarray:
+        if p == np.inf:
+            return cdfs
+        return cdfs[..., :-1] * (factor * np.diff(grid.points).clip(0) ** (1 / p))
+
+    return Norm(lambda gap: factor * lp_distance(gap, p), heights, p)
 
 
 def rate_gap(cuts: Cuts) -> Norm:
@@ -172,9 +174,8 @@ def rate_gap(cuts: Cuts) -> Norm:
         at = np.searchsorted(gap.points, cuts.among(gap.points), side="right")
         return float(np.abs(np.append(0, gap.height)[at]).max())
 
-    norm = Norm(distance, lambda cdfs, grid: grid.at(cdfs, cuts.among(grid.tops)), np.inf)
-    norm.cuts = np.array([cuts.low, cuts.high])
-    return norm
+    ends = np.array([cuts.low, cuts.high])
+    return Norm(distance, lambda cdfs, grid: grid.at(cdfs, cuts.among(grid.tops)), np.inf, ends)
 
 
 def lp(p: float) -> OfPanel:
@@ -189,11 +190,7 @@ def kernel(kernel: str, bandwidth: Any) -> OfPanel:
 
     def statistic(panel: Panel) -> Statistic:
         if KERNELS[kernel].is_distance:
-            return Norm(
-                lambda gap: 2**0.5 * lp_distance(gap, 2),
-                lambda cdfs, grid: 2**0.5 * _heights(cdfs, grid, 2),
-                2,
-            )
+            return lp_norm(2, factor=2**0.5)
         width = _pooled_std(panel) if isinstance(bandwidth, str) else bandwidth
         distance = partial(kernel_distance, name=kernel, bandwidth=width)
         if kernel == "linear":
@@ -224,11 +221,18 @@ def total_variation(bins: Any) -> OfPanel:
         def halved_masses(cdfs: np.ndarray, grid: Grid) -> np.ndarray:
             return np.diff(grid.at(cdfs, np.append(edges, np.inf)), prepend=0) / 2
 
-        norm = Norm(partial(variation_distance, edges=edges), halved_masses, 1)
-        norm.cuts = edges
-        return norm
+        return Norm(partial(variation_distance, edges=edges), halved_masses, 1, edges)
 
     return statistic
+
+
+DISTANCES: dict[str, Callable[..., OfPanel]] = {
+    "kolmogorov": partial(lp, np.inf),
+    "wasserstein": partial(lp, 1),
+    "lp": lp,
+    "kernel": kernel,
+    "total_variation": total_variation,
+}
 
 
 def pair_values(panel: Panel, statistics: Sequence[Statistic]) -> np.ndarray:
@@ -246,12 +250,6 @@ def snapped(values: Any) -> Any:
     """Undo rounding errors, so that rates of exactly four fifths meet a budget of 0.2."""
     rounded = np.round(values, 6)
     return np.where(np.isclose(values, rounded, rtol=1e-9, atol=0), rounded, values)[()]
-
-
-def _heights(cdfs: np.ndarray, grid: Grid, p: float) -> np.ndarray:
-    if p == np.inf:
-        return cdfs
-    return cdfs[..., :-1] * np.maximum(np.diff(grid.points), 0) ** (1 / p)
 
 
 class _KernelCoordinates:
@@ -275,6 +273,5 @@ class _KernelCoordinates:
 def _pooled_std(panel: Panel) -> float:
     values, weights = panel.values, panel.weights
     span = np.ptp(values) or 1.0
-    unit = (values - values.min()) / span
-    variance = np.average((unit - np.average(unit, weights=weights)) ** 2, weights=weights)
+    variance = np.cov((values - values.min()) / span, aweights=weights, ddof=0)
     return float(span * np.sqrt(variance)) or 1.0  # for constant scores any bandwidth gives 0

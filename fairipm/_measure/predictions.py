@@ -75,11 +75,7 @@ def read_predictions(
     # One column of scores speaks for the positive class, whichever that is. Its loss depends on
     # which, and so does the choice among several columns.
     is_one_column = y_pred.ndim == 1 and not predictions.hard
-    if rule.criterion == "risk_parity":
-        class_matters = is_one_column
-    else:
-        class_matters = needs.direction and not is_one_column
-    if class_matters:
+    if is_one_column if rule.criterion == "risk_parity" else needs.direction and not is_one_column:
         positive_class(predictions.classes or [], pos_label)
     return predictions
 
@@ -167,10 +163,9 @@ def check_direction(
 def row_losses(predictions: Predictions, loss: str, power: float) -> np.ndarray:
     scores, target, classes = predictions.scores, predictions.target, predictions.classes
     assert target is not None
-    if loss == "auto" and classes is None:
-        loss = "squared_error"
-    elif loss == "auto":
-        loss = "zero_one" if predictions.hard else "log_loss"
+    if loss == "auto":
+        of_classes = "zero_one" if predictions.hard else "log_loss"
+        loss = "squared_error" if classes is None else of_classes
     if classes is None:
         if loss in ("log_loss", "zero_one"):
             raise ValueError(
@@ -208,9 +203,8 @@ def _regression_losses(scores: np.ndarray, target: np.ndarray, name: str, power:
     loss, raw = regression_loss(name, power), scores.T
     loss.check_target(target)
     if loss.link == "log":
-        reject_rows(
-            "y_pred", scores <= 0, "zero or negative values", f"loss={name!r} refuses them."
-        )
+        remedy = f"loss={name!r} refuses them."
+        reject_rows("y_pred", scores <= 0, "zero or negative values", remedy)
         raw = np.log(raw)
     return loss.evaluate(raw, target)[1]
 
@@ -286,9 +280,7 @@ def _check_labels(name: str, labels: list[Any], n_rows: int, declared: bool) -> 
     is_numbers = len(numbers) > len(labels) / 2
     has_fractions = (pd.to_numeric(pd.Series(numbers), errors="coerce").fillna(0) % 1).any()
     is_foreign = any(not isinstance(label, str | int | float) for label in labels)
-    is_many = len(labels) > MOST_CLASSES and (
-        len(labels) > n_rows / 2 or (is_numbers and not declared)
-    )
+    is_many = len(labels) > max(MOST_CLASSES, 0 if is_numbers and not declared else n_rows / 2)
     if is_many or has_fractions or (is_foreign and not declared):
         raise ValueError(
             f"{name} is read as class labels, but its {len(labels)} distinct values, such as "

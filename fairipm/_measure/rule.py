@@ -9,13 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fairipm._core import (
-    RESPONSE_METHODS,
     Budget,
     ColumnKeys,
     Criterion,
@@ -27,17 +26,14 @@ from fairipm._core import (
 )
 from fairipm._core.sklearn import accepts
 from fairipm._data.checks import as_mapping, check_count, check_number, check_option, quoted
-from fairipm._data.strata import CRITERIA
+from fairipm._data.strata import CRITERIA, usual_positive
 from fairipm._grouping import Grouping, check_grouping
 from fairipm._train.losses import REGRESSION_LOSSES
 
 MetricLike: TypeAlias = str | Callable[..., float]  # a name, a metric function, or our scorer
 
 # The keywords that every metric takes, and those that say who gets the favourable outcome.
-SHARED = (
-    *("criterion", "grouping", "pos_label", "labels"),
-    *("target_type", "n_strata", "loss", "power"),
-)
+SHARED = "criterion", "grouping", "pos_label", "labels", "target_type", "n_strata", "loss", "power"
 CUT_OFF = "threshold", "selection_rate"
 OF_DECISION = *CUT_OFF, "favorable"
 ABOVE_MEDIAN = "above_median"
@@ -178,10 +174,10 @@ class Rule:
                 f"metric must be one of {list(METRICS)}, or a function of y_true and y_pred that "
                 f"takes the keyword sensitive_features; got {self.metric!r}."
             )
-        check_option("response_method", self.response_method, RESPONSE_METHODS)
+        check_option("response_method", self.response_method, get_args(ResponseMethod))
         check_option("criterion", self.criterion, CRITERIA)
         check_grouping(self.grouping)
-        check_option("target_type", self.target_type, ("auto", "classification", "regression"))
+        check_option("target_type", self.target_type, get_args(TargetType))
         check_count("n_strata", self.n_strata)
         check_option("loss", self.loss, LOSSES)
         check_option("favorable", self.favorable, ("high", "low"))
@@ -261,9 +257,8 @@ class Rule:
 
     @property
     def depends_on_scale(self) -> bool:
-        return (
-            self.needs.units or self.fixed_threshold is not None or self.criterion == "risk_parity"
-        )
+        has_threshold = self.fixed_threshold is not None
+        return self.needs.units or has_threshold or self.criterion == "risk_parity"
 
     @property
     def fixed_threshold(self) -> float | None:
@@ -285,12 +280,27 @@ class Rule:
         return None if self.labels is None else np.asarray(self.labels).tolist()
 
     @property
+    def positive_label(self) -> Label:
+        """`pos_label` or, of two classes, the one for which a single score speaks."""
+        classes = self.classes or []
+        if self.pos_label is None and len(classes) == 2:
+            return classes[usual_positive(classes) != 0]
+        return self.pos_label
+
+    def for_other_class(self) -> Rule:
+        """State the same decisions by the score of the other of two classes."""
+        if not (self.has_cut_off or "favorable" in self.given):
+            return self
+        rule = self.but(favorable="low" if self.favorable == "high" else "high")
+        if (threshold := self.fixed_threshold) is None:
+            return rule
+        is_logit = self.response_method == "decision_function"
+        return rule.but(threshold=-threshold if is_logit else round(1 - threshold, 15))
+
+    @property
     def columns(self) -> dict[str, ColumnKeys]:
         """The columns of `X` that stand in for each argument."""
-        both = {
-            "sensitive_features": self.sensitive_columns,
-            "control_features": self.control_columns,
-        }
+        both = {f"{k}_features": getattr(self, f"{k}_columns") for k in ("sensitive", "control")}
         return {name: keys for name, keys in both.items() if keys is not None}
 
     def budgets(self, names: Sequence[Hashable]) -> np.ndarray:

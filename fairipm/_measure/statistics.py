@@ -1,6 +1,5 @@
 """The exact unfairness of a comparison, and the metrics that are no distance: mean and ratio."""
 
-from collections.abc import Callable
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -12,16 +11,14 @@ from fairipm._data.checks import check_option, listed
 from fairipm._measure.cdfs import Cuts, Gap, NobodySelected, Panel, shortfall
 from fairipm._measure.comparison import Comparison
 from fairipm._measure.distances import (
+    DISTANCES,
     Grid,
     OfPanel,
     Pairs,
     Statistic,
-    kernel,
-    lp,
     pair_values,
     rate_gap,
     snapped,
-    total_variation,
 )
 from fairipm._measure.rule import Rule
 
@@ -50,20 +47,11 @@ def statistics_of(comparison: Comparison, rule: Rule | None = None) -> list[Stat
 
 def of_panel(rule: Rule) -> OfPanel:
     """Check the metric's own keywords, and return what makes its statistic. Not for the ratio."""
-    makers: dict[str, Callable[..., OfPanel]] = {
-        "kolmogorov": partial(lp, np.inf),
-        "wasserstein": partial(lp, 1),
-        "lp": lp,
-        "kernel": kernel,
-        "total_variation": total_variation,
-        "mean": _mean,
-    }
-    return makers[rule.metric_name](**{**rule.kind().keywords, **rule.metric_params})
-
-
-def _mean(relative: bool) -> OfPanel:
-    check_option("relative", relative, (True, False))
-    return partial(MeanGap, relative=relative)
+    keywords = {**rule.kind().keywords, **rule.metric_params}
+    if rule.metric != "mean":
+        return DISTANCES[rule.metric_name](**keywords)
+    check_option("relative", keywords["relative"], (True, False))
+    return partial(MeanGap, **keywords)
 
 
 def _check_selected(comparison: Comparison, cuts: Cuts) -> None:
@@ -116,7 +104,11 @@ class Estimate(NamedTuple):
     high: float
 
     def named(self, name: str) -> dict[str, float]:
-        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+        return dict(zip(with_ends(name), self, strict=True))
+
+
+def with_ends(name: str) -> list[str]:
+    return [name, f"{name}_low", f"{name}_high"]
 
 
 def interval(value: float, influence: np.ndarray, risk: float) -> Estimate:
@@ -134,9 +126,8 @@ def interval(value: float, influence: np.ndarray, risk: float) -> Estimate:
     skewness = squares @ influence / scale / variance**1.5
     tail = np.clip(skewness * (2 * quantile**2 + 1) / 6, -quantile, quantile)
     error = scale * np.sqrt(variance)
-    return Estimate(
-        value, value - error * (quantile - min(tail, 0)), value + error * (quantile + max(tail, 0))
-    )
+    below, above = quantile - min(tail, 0), quantile + max(tail, 0)
+    return Estimate(value, value - error * below, value + error * above)
 
 
 def typical_size(values: np.ndarray) -> float:
@@ -195,15 +186,12 @@ class GroupMeans:
         """Return the rows' parts in the error of a group's mean, and a typical row's share."""
         panel = self._panel
         if panel.terms.membership is None:
-            shares = panel.shares[panel.by_group[group]]
-            errors = shares * self._residuals[panel.by_group[group]]
+            shares, residuals = (k[panel.by_group[group]] for k in (panel.shares, self._residuals))
         elif panel.terms.adjustment is None:
-            shares = panel.shares[group]
-            errors = shares * (self._values - self.means[group])
+            shares, residuals = panel.shares[group], self._values - self.means[group]
         else:
-            shares = panel.shares[group]
-            errors = shares * self._residuals
-        return errors, typical_size(shares)
+            shares, residuals = panel.shares[group], self._residuals
+        return shares * residuals, typical_size(shares)
 
     @cached_property
     def _residuals(self) -> np.ndarray:
@@ -224,7 +212,9 @@ class GroupMeans:
 
     @cached_property
     def _typical(self) -> float:
-        return typical_size(self._residuals)
+        # A group of one row, or of equal values, shows none of its own noise.
+        least = self._values.std() / (len(self._values) - 1)
+        return max(typical_size(self._residuals), least)
 
 
 class MeanGap(Statistic):
@@ -247,9 +237,7 @@ class MeanGap(Statistic):
         return self.means.own[self.base(first, second)] if self._relative else np.ones(())
 
     def exact(self, panel: Panel, pair: tuple[int, int], gap: Gap) -> float:
-        return float(
-            abs(self.means.means[pair[0]] - self.means.means[pair[1]]) / self.divisors(*pair)
-        )
+        return float(np.ptp(self.means.means[list(pair)]) / self.divisors(*pair))
 
     def on_grid(self, cdfs: np.ndarray, grid: Grid, pairs: Pairs) -> np.ndarray:
         means = grid.means(cdfs)

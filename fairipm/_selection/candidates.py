@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import compress
+from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -14,18 +15,19 @@ from fairipm._core import Budget
 from fairipm._core.warnings import held_warnings
 from fairipm._data.checks import check_weights
 from fairipm._data.groups import EncodedGroups
+from fairipm._data.problem import Data
 from fairipm._grouping import for_subset
 from fairipm._measure.binding import call_own_metric, take_columns
 from fairipm._measure.cdfs import NobodySelected
 from fairipm._measure.comparison import Comparison, compare_rows
 from fairipm._measure.rule import Rule
 from fairipm._measure.statistics import unfairness
-from fairipm._selection.folds import Data, Result
+from fairipm._selection.folds import Result
 from fairipm._train.margins import MOST_MARGIN
 from fairipm.metrics._resampling import bootstrap_draws, fair_draws, noise_floor
 
 _N_RESAMPLES = 200
-Fold = tuple[np.ndarray, np.ndarray]  # some rows, and a model's scores for them
+Scored = tuple[np.ndarray, np.ndarray]  # some rows, and a model's scores for them
 
 
 class Evaluator:
@@ -34,8 +36,8 @@ class Evaluator:
     Every array of unfairness has an entry for each attribute.
     """
 
-    def __init__(self, rule: Rule, data: Data, declined: set[str]) -> None:
-        """`declined` names the metadata that the metric's scorer has asked not to get."""
+    def __init__(self, rule: Rule, data: Data, declined: Any = (), free: Any = ()) -> None:
+        """`declined` names metadata that the scorer does not want, and `free` attributes."""
         self.rule, self._y = rule, data.y
         # A scorer that names columns of X decides for itself what is measured.
         columns = {name: take_columns(data.X, keys, name) for name, keys in rule.columns.items()}
@@ -46,6 +48,7 @@ class Evaluator:
         budgets = rule.budgets(names)
         # An attribute with no finite budget takes no part in the search, unless none has one.
         is_limited = np.isfinite(budgets) | np.isinf(budgets).all()
+        is_limited &= np.array([name not in free for name in names]) | (len(free) == len(names))
         self.free_names = list(compress(names, ~is_limited))
         self.names, self.budgets = list(compress(names, is_limited)), budgets[is_limited]
         limited = [each for each in encoded.attributes if each.name not in self.free_names]
@@ -66,7 +69,7 @@ class Evaluator:
         except NobodySelected:
             return np.full(len(self.names), np.nan)
 
-    def beyond_noise(self, folds: list[Fold]) -> np.ndarray:
+    def beyond_noise(self, folds: list[Scored]) -> np.ndarray:
         """Return the folds' mean unfairness less a fair model's, which errs on the low side.
 
         Pooling the folds blurs a gap when each fold's model puts tied or nearly constant scores in
@@ -101,7 +104,7 @@ class OwnEvaluator(Evaluator):
         metadata = self.metadata.take(rows)
         return np.array([call_own_metric(self._y[rows], y_pred, metadata, self.rule)])
 
-    def beyond_noise(self, folds: list[Fold]) -> np.ndarray:
+    def beyond_noise(self, folds: list[Scored]) -> np.ndarray:
         return np.zeros(1)
 
     def noise_floors(self, rows: np.ndarray, y_pred: np.ndarray) -> np.ndarray:
@@ -113,22 +116,19 @@ class OwnEvaluator(Evaluator):
     by_chance = standard_errors
 
 
-@dataclass(eq=False, kw_only=True)
 class Candidate:
     """Each array of unfairness has an entry for each attribute, and is NaN until measured."""
 
-    value: Budget  # of λ, or of the training budget
-    scores: np.ndarray  # one a fold
-    loss: float
-    y_pred: np.ndarray  # for the validation rows of all folds
-    validation: np.ndarray
-    training: np.ndarray  # of the refitted model, on its own rows
-    bound: np.ndarray
-    held_out: np.ndarray
-    errors: np.ndarray  # the standard errors of `validation`
-    margins: np.ndarray
-    model: BaseEstimator | None = None
-    warnings: list[str] = field(default_factory=list)
+    def __init__(self, value: Budget, results: Sequence[Result], n_attributes: int) -> None:
+        self.value = value  # of λ, or of the training budget
+        self.scores = np.array([each.score for each in results])  # one a fold
+        self.loss = float(np.mean([each.loss for each in results]))
+        self.y_pred = np.concatenate([each.y_pred for each in results])
+        # `training` is that of the refitted model, on its own rows.
+        self.validation = self.training = self.bound = self.held_out = np.full(n_attributes, np.nan)
+        self.errors = self.margins = np.zeros(n_attributes)  # of `validation`
+        self.model: BaseEstimator | None = None
+        self.warnings: list[str] = []
 
     @property
     def unfairness(self) -> np.ndarray:
@@ -149,25 +149,12 @@ class Candidates:
         self.margin = margin
 
     def add(self, value: Budget, results: Sequence[Result]) -> None:
-        by_fold, unknown = [each.y_pred for each in results], np.full(len(self.budgets), np.nan)
-        y_pred = np.concatenate(by_fold)
-        with held_warnings() as messages:
-            pooled = self.evaluator.unfairness(self._rows, y_pred)
+        candidate = Candidate(value, results, len(self.budgets))
+        folds = [(rows, each.y_pred) for rows, each in zip(self._validated, results, strict=True)]
+        with held_warnings() as candidate.warnings:
+            pooled = self.evaluator.unfairness(self._rows, candidate.y_pred)
         with held_warnings():
-            within = self.evaluator.beyond_noise(list(zip(self._validated, by_fold, strict=True)))
-        candidate = Candidate(
-            value=value,
-            scores=np.array([each.score for each in results]),
-            loss=float(np.mean([each.loss for each in results])),
-            y_pred=y_pred,
-            validation=np.maximum(pooled, within),
-            training=unknown,
-            bound=unknown,
-            held_out=unknown,
-            errors=np.zeros(len(self.budgets)),
-            margins=np.zeros(len(self.budgets)),
-            warnings=messages,
-        )
+            candidate.validation = np.maximum(pooled, self.evaluator.beyond_noise(folds))
         self.all.append(candidate)
         if self.margin and (candidate.validation <= 1.5 * self.aims()).any():
             with held_warnings():
@@ -243,10 +230,7 @@ class Candidates:
         """Tell whether all scores tie, although the models are far from equally good."""
         losses, scores = np.transpose([(each.loss, each.scores.mean()) for each in self.all])
         all_tie = len(tied_for_best(self.all)) == len(self.all) and np.ptp(scores) < 0.002
-        are_distinct = (
-            np.ptp(losses) > 0 if np.ptp(scores) == 0 else losses.max() > 1.02 * losses.min()
-        )
-        return all_tie and are_distinct
+        return all_tie and losses.max() > (1.02 if np.ptp(scores) else 1) * losses.min()
 
 
 def best_of(candidates: Sequence[Candidate]) -> Candidate:
@@ -260,8 +244,4 @@ def tied_for_best(candidates: Sequence[Candidate]) -> list[Candidate]:
     behind = scores[np.nan_to_num(scores.mean(axis=1), nan=-np.inf).argmax()] - scores
     n_folds = scores.shape[1]
     error = behind.std(axis=1) / np.sqrt(max(n_folds - 1, 1))
-    return [
-        each
-        for each, tied in zip(candidates, behind.mean(axis=1) <= 2 * error, strict=True)
-        if tied
-    ]
+    return list(compress(candidates, behind.mean(axis=1) <= 2 * error))

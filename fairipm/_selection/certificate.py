@@ -8,8 +8,9 @@ import pandas as pd
 from scipy import sparse
 
 from fairipm._core.warnings import held_warnings, warn
-from fairipm._data.checks import listed, to_pandas
+from fairipm._data.checks import check_share, listed, to_pandas
 from fairipm._data.groups import EncodedGroups
+from fairipm._data.problem import Data
 from fairipm._data.terms import NothingToCompare, Terms
 from fairipm._measure.binding import coverage_of
 from fairipm._measure.cdfs import NobodySelected
@@ -17,7 +18,7 @@ from fairipm._measure.comparison import Comparison, strata_of
 from fairipm._measure.rule import METRICS
 from fairipm._measure.statistics import unfairness
 from fairipm._selection.candidates import Evaluator
-from fairipm._selection.folds import Data
+from fairipm._selection.folds import within
 from fairipm.metrics._bounds import upper_bounds
 
 
@@ -25,22 +26,17 @@ class Certifier:
     """Splits the rows, and bounds a model's unfairness on the part that is held out."""
 
     def __init__(
-        self,
-        evaluator: Evaluator,
-        data: Data,
-        *,
-        share: float,
-        level: float,
-        seed: int,
-        holds_last_rows: bool,
+        self, evaluator: Evaluator, data: Data, settings: Any, seed: int, holds_last_rows: bool
     ) -> None:
+        """`settings` has the parameters of `FairSearchCV`."""
+        check_share("confidence_level", settings.confidence_level)
         _check_provable(evaluator)
-        self._evaluator, self._share, self._level = evaluator, share, level
-        self.holds_last_rows = holds_last_rows
+        self._share, self._level = settings.certify_size, settings.confidence_level
+        self._evaluator, self._holds_last_rows = evaluator, holds_last_rows
         ranks, rng = lottery(data, seed)
         order = np.arange(len(ranks)) if holds_last_rows else np.argsort(ranks)
         clusters = numbered_clusters(data, order, at_random=None if holds_last_rows else rng)
-        is_held = held_out(clusters, share)
+        is_held = held_out(clusters, self._share)
         self.held_rows, self.training_rows = np.flatnonzero(is_held), np.flatnonzero(~is_held)
         unit = "rows" if data.clusters is None else "groups"
         self._held_out = f"last {unit}" if holds_last_rows else f"random {unit}"
@@ -63,6 +59,12 @@ class Certifier:
             strata = strata_of(rule, data.y[rows].astype(float), weights, None)
             if strata.is_binned:
                 evaluator.rule = rule.but(bin_edges=strata.edges.tolist())
+
+    def for_training_rows(self, cv: Any) -> Any:
+        """Splits over time are scaled down, or they would have little or nothing to validate."""
+        n_rows, rows = len(self._is_drawn), self.training_rows
+        scaled = np.arange(len(rows)) * n_rows // len(rows)
+        return within(cv, n_rows, scaled if self._holds_last_rows else rows)
 
     def expected_slack(self, rows: np.ndarray, y_pred: np.ndarray) -> np.ndarray:
         """Foresee, from validation rows alone, how far above the unfairness the bound will lie."""
@@ -107,11 +109,8 @@ class Certifier:
     def terms(self) -> dict[str, Any]:
         """Return what a certificate from these rows covers, in plain containers."""
         assert self._everyone is not None
-        return certified_coverage(self._everyone) | {
-            "confidence_level": self._level,
-            "certify_size": self._share,
-            "held_out": self._held_out,
-        }
+        terms = {"confidence_level": self._level, "certify_size": self._share}
+        return certified_coverage(self._everyone) | terms | {"held_out": self._held_out}
 
     def refusal(self, bounds: np.ndarray, values: np.ndarray, budgets: np.ndarray) -> str:
         """Say why the first candidate failed, and what it would take."""
@@ -154,14 +153,12 @@ def _check_provable(evaluator: Evaluator) -> None:
     encoded, rule = evaluator.encoded, evaluator.rule
     provable = " and ".join(repr(name) for name, each in METRICS.items() if each.can_certify)
     can_certify = rule.kind("confidence_level").can_certify
+    is_estimated = any(attribute.probabilities is not None for attribute in encoded.attributes)
+    is_pooled = encoded.over_controls not in (None, "worst")
     refused = {
         f"the metric {rule.metric!r}: only {provable} have a bound": not can_certify,
-        "estimated groups, whose reading rests on an assumption": any(
-            attribute.probabilities is not None for attribute in encoded.attributes
-        ),
-        f"over_controls={encoded.over_controls!r}: only the worst level has a bound": (
-            encoded.over_controls not in (None, "worst")
-        ),
+        "estimated groups, whose reading rests on an assumption": is_estimated,
+        f"over_controls={encoded.over_controls!r}: only the worst level has a bound": is_pooled,
     }
     for what, is_used in refused.items():
         if is_used:
@@ -172,10 +169,8 @@ def _without_cells_set_aside(everyone: Comparison) -> EncodedGroups:
     """Let all the rows, and not the few held out, decide which cells are too small."""
     attributes, encoded = [], everyone.encoded
     for terms in everyone.terms:
-        is_aside = np.append(terms.set_aside, False)[terms.cells]
-        attributes.append(
-            terms.attribute._replace(codes=np.where(is_aside, -1, terms.attribute.codes))
-        )
+        codes = np.where(np.append(terms.set_aside, False)[terms.cells], -1, terms.attribute.codes)
+        attributes.append(terms.attribute._replace(codes=codes))
     return EncodedGroups(attributes, encoded.controls, replace(encoded.grouping, min_size=0))
 
 
@@ -223,9 +218,7 @@ def held_out(clusters: np.ndarray, share: float) -> np.ndarray:
     n_clusters = clusters.max() + 1
     is_held = clusters >= n_clusters - round(share * n_clusters)
     if is_held.all() or not is_held.any():
-        raise ValueError(
-            f"certify_size={share} of {n_clusters} rows or groups leaves one part empty."
-        )
+        raise ValueError(f"certify_size={share} of {n_clusters} rows or groups empties a part.")
     return is_held
 
 

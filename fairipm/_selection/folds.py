@@ -1,44 +1,27 @@
 """Split a search's rows, train candidates on each fold, and score them."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from joblib.parallel import get_active_backend
-from numpy.typing import ArrayLike
+from sklearn import model_selection
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.metrics import check_scoring, d2_tweedie_score, make_scorer
-from sklearn.model_selection import (
-    KFold,
-    PredefinedSplit,
-    StratifiedGroupKFold,
-    StratifiedKFold,
-    check_cv,
-)
-from sklearn.utils import indexable
-from sklearn.utils.parallel import Parallel, delayed
-from sklearn.utils.validation import column_or_1d
+from sklearn.model_selection import PredefinedSplit, check_cv
+from sklearn.utils.parallel import Parallel
 
 from fairipm._core import Budget
 from fairipm._core.estimator import SearchSubset
 from fairipm._core.sklearn import for_scorer, innermost, last_step, transformed
 from fairipm._core.warnings import held_warnings
-from fairipm._data.checks import (
-    as_array,
-    check_count,
-    check_length,
-    check_values,
-    count_rows,
-    take_rows,
-    with_class_weights,
-)
+from fairipm._data.checks import check_count, count_rows, take_rows, with_class_weights
 from fairipm._data.groups import EncodedGroups
 from fairipm._data.labels import positions_among
-from fairipm._data.problem import Metadata, drop_weightless
+from fairipm._data.problem import Data, Metadata
 from fairipm._measure.binding import regression_loss_of, respond
 from fairipm._measure.predictions import log_losses, read_regression, row_losses
 from fairipm._measure.rule import Rule
@@ -47,47 +30,6 @@ from fairipm._train.losses import Deviance, Loss, regression_loss
 
 Split = tuple[np.ndarray, np.ndarray]
 Scoring = str | Callable[..., float] | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Data:
-    """The arguments of `fit`, in containers that can be split by position."""
-
-    X: Any
-    y: np.ndarray
-    metadata: Metadata
-    clusters: np.ndarray | None  # the splitter's `groups`, which are not the protected ones
-
-    @classmethod
-    def checked(
-        cls, X: Any, y: ArrayLike | None, metadata: Metadata, clusters: ArrayLike | None = None
-    ) -> "Data":
-        """Validate the rows of positive weight at once, since a fold hides a wrong length."""
-        metadata, (X, y, clusters) = drop_weightless(metadata, X=X, y=y, groups=clusters)
-        metadata.require_groups()
-        if y is None:
-            raise ValueError("The search requires y to be passed, but the target y is None.")
-        (X,) = indexable(X)
-        target = check_values("y", column_or_1d(as_array(y), warn=True))
-        check_length("y", len(target), count_rows(X))
-        if len(target) == 1:
-            raise ValueError("A search needs rows for its folds, but got 1 sample.")
-        metadata = metadata.as_tables(len(target))
-        if isinstance(X, pd.DataFrame | pd.Series):
-            tables = metadata.without(["sample_weight"]).given()
-            metadata = replace(metadata, **{k: v.set_axis(X.index) for k, v in tables.items()})
-        codes = None if clusters is None else check_values("groups", clusters)
-        if codes is not None:
-            check_length("groups", len(codes), len(target))
-        return cls(X=X, y=target, metadata=metadata, clusters=codes)
-
-    def take(self, rows: np.ndarray) -> "Data":
-        return Data(
-            X=take_rows(self.X, rows),
-            y=self.y[rows],
-            metadata=self.metadata.take(rows),
-            clusters=take_rows(self.clusters, rows),
-        )
 
 
 def for_counted_rows(cv: Any, X: Any, data: Data, counted: np.ndarray | None) -> Any:
@@ -126,14 +68,6 @@ def within(cv: Any, n_rows: int, rows: np.ndarray) -> Any:
     return splits
 
 
-def shrunk(cv: Any, n_rows: int, n_left: int) -> Any:
-    """Scale splits that name positions down to fewer rows, in the same proportions.
-
-    Cutting the last rows off a time series' splits would leave them little or nothing to validate.
-    """
-    return within(cv, n_rows, np.arange(n_left) * n_rows // n_left)
-
-
 def runs_forward(cv: Any, data: Data) -> bool:
     """Tell whether every split validates on later rows than it trains on, as a time series' do."""
     if cv is None or isinstance(cv, Integral):
@@ -162,9 +96,10 @@ def make_splits(
         # Shuffled by renaming, since the splitter's own shuffle loses stratification before 1.8.
         codes, names = pd.factorize(data.clusters)
         clusters = np.random.default_rng(seed).permutation(len(names))[codes]
-        splitter = StratifiedGroupKFold(n_splits)
+        splitter = model_selection.StratifiedGroupKFold(n_splits)
     else:
-        kind = KFold if np.bincount(key).max() < n_splits else StratifiedKFold
+        is_tiny = np.bincount(key).max() < n_splits
+        kind = model_selection.KFold if is_tiny else model_selection.StratifiedKFold
         splitter = kind(n_splits, shuffle=True, random_state=seed)
     with warnings.catch_warnings():
         # scikit-learn would call a small cell a class of y. Training names it properly.
@@ -205,9 +140,8 @@ def scores_for_all_classes(model: BaseEstimator, X: Any, metadata: Metadata, rul
 def mean_loss(model: BaseEstimator, X: Any, y: np.ndarray, weights: Any) -> float:
     if not is_classifier(model):
         predictions = read_regression(y.astype(float), model.predict(X))
-        return float(
-            np.average(row_losses(predictions, *regression_loss_of(model)), weights=weights)
-        )
+        losses = row_losses(predictions, *regression_loss_of(model))
+        return float(np.average(losses, weights=weights))
     is_true = model.classes_ == y[:, None]
     losses = log_losses((model.predict_proba(X) * is_true).sum(axis=1))
     by_class, classes = innermost(model).class_weight, model.classes_.tolist()
@@ -223,27 +157,21 @@ class Result(NamedTuple):
     y_pred: np.ndarray
 
 
-@dataclass(frozen=True, kw_only=True)
-class Task:
-    """What a worker needs to run any fold."""
+class Fold(NamedTuple):
+    """What a worker needs to train and score candidates on one split."""
 
     estimator: BaseEstimator
     scoring: Scoring
     data: Data
-    rule: Rule
     subset: SearchSubset
+    split: Split
+    path: PreparedPath | None = None
 
-    def run(
-        self, split: Split, path: PreparedPath | None, values: Sequence[Budget], keep: bool
-    ) -> tuple[PreparedPath | None, list[Result]]:
-        test, results = self.data.take(split[1]), []
+    def run(self, values: Sequence[Budget], keep: bool) -> tuple[PreparedPath | None, list[Result]]:
+        (train, test), results = map(self.data.take, self.split), []
         # What matters in a fold's warnings comes up again in the refit.
         with held_warnings():
-            if path is None:
-                train = self.data.take(split[0])
-                path = PreparedPath(
-                    self.estimator, train.X, train.y, train.metadata, self.subset, train.clusters
-                )
+            path = self.path or PreparedPath(self.estimator, train, self.subset)
             X = transformed(path.template, test.X, test.metadata)
             for fair in path.fit(values):
                 whole = path.whole(fair)
@@ -253,25 +181,12 @@ class Task:
                 result = Result(
                     score(self.scoring, *scored, test.y, test.metadata),
                     mean_loss(model, X, test.y, test.metadata.sample_weight),
-                    scores_for_all_classes(model, X, test.metadata, self.rule),
+                    scores_for_all_classes(model, X, test.metadata, self.subset.rule),
                 )
                 results.append(result)
         return path if keep else None, results
 
 
-class Folds:
-    def __init__(self, task: Task, splits: list[Split], n_jobs: int | None) -> None:
-        self._task, self.splits, self._n_jobs = task, splits, n_jobs
-        self._paths: list[PreparedPath | None] = [None] * len(splits)
-
-    def run(self, values: Sequence[Budget], keep: bool) -> Iterator[list[Result]]:
-        """Yield each fold's results. `keep` spends memory to make the next run start faster."""
-        # Not every joblib backend can deliver folds as they finish.
-        streams = get_active_backend()[0].supports_return_generator
-        outcomes = Parallel(self._n_jobs, return_as="generator" if streams else "list")(
-            delayed(self._task.run)(split, path, values, keep)
-            for split, path in zip(self.splits, list(self._paths), strict=True)
-        )
-        for index, (path, results) in enumerate(outcomes):
-            self._paths[index] = path
-            yield results
+def as_they_finish(n_jobs: int | None) -> Parallel:
+    streams = get_active_backend()[0].supports_return_generator  # which not every backend does
+    return Parallel(n_jobs, return_as="generator" if streams else "list")

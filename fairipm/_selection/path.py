@@ -20,7 +20,9 @@ from fairipm._core.estimator import Path, SearchSubset
 from fairipm._core.sklearn import declined, nested, requested
 from fairipm._core.state import is_fair
 from fairipm._data.checks import check_count, check_number
-from fairipm._data.problem import Metadata, drop_weightless
+from fairipm._data.problem import Data, Metadata, drop_weightless
+
+_WRAPPERS = Pipeline, TransformedTargetRegressor
 
 
 @documented(Metadata)
@@ -75,27 +77,18 @@ def fairness_path(
             "estimator with neither max_unfairness nor metric, or fit one for each budget."
         )
     metadata = Metadata(sensitive_features, control_features, sample_weight)
-    path = PreparedPath(estimator, X, y, metadata)
+    metadata.require_groups()
+    metadata, (X, y) = drop_weightless(metadata, X=X, y=y)
+    path = PreparedPath(estimator, Data(X, y, metadata), None)
     return [path.independent(model) for model in path.fit(values)]
 
 
 class PreparedPath:
     """A clone of an estimator with its transformers fitted, and its fair step ready to train."""
 
-    def __init__(
-        self,
-        estimator: BaseEstimator,
-        X: Any,
-        y: Any,
-        metadata: Metadata,
-        subset: SearchSubset | None = None,
-        clusters: np.ndarray | None = None,
-    ) -> None:
-        """`clusters` is a search's `groups`, for the transformers that ask for them."""
-        metadata.require_groups()
-        metadata, (X, y) = drop_weightless(metadata, X=X, y=y)
+    def __init__(self, estimator: BaseEstimator, data: Data, subset: SearchSubset | None) -> None:
         self.template = clone(estimator)
-        arguments = fit_outer_steps(self.template, X, y, metadata, clusters)
+        arguments = fit_outer_steps(self.template, data)
         path = Path(fair_step(self.template), *arguments, subset)
         self.fit, self.stacks = path.fit, path.stacks
 
@@ -105,6 +98,12 @@ class PreparedPath:
 
     def independent(self, model: Any) -> Any:
         return with_fair_step(deepcopy(with_fair_step(self.template, None)), model)
+
+
+def given_weights(fairness_weights: Any) -> list[float] | None:
+    """Return None if a search is to place them itself."""
+    is_auto = isinstance(fairness_weights, str) and fairness_weights == "auto"
+    return None if is_auto else resolve_fairness_weights(fairness_weights)
 
 
 def resolve_fairness_weights(fairness_weights: Any) -> list[float]:
@@ -122,9 +121,7 @@ def resolve_fairness_weights(fairness_weights: Any) -> list[float]:
 
 
 def _outer_steps(estimator: Any) -> Iterator[Any]:
-    return takewhile(
-        lambda step: isinstance(step, Pipeline | TransformedTargetRegressor), nested(estimator)
-    )
+    return takewhile(lambda step: isinstance(step, _WRAPPERS), nested(estimator))
 
 
 def fair_step(estimator: Any) -> Any:
@@ -147,10 +144,9 @@ def parameter_name(estimator: Any, name: str) -> str:
     return "__".join([*names, name])
 
 
-def fit_outer_steps(
-    template: Any, X: Any, y: Any, metadata: Metadata, clusters: np.ndarray | None
-) -> tuple[Any, Any, Metadata]:
+def fit_outer_steps(template: Any, data: Data) -> tuple[Any, Any, Metadata]:
     """Fit all but the fair step in place, and return the arguments of that step's `fit`."""
+    X, y, metadata, clusters = data
     offered = metadata.given() | ({} if clusters is None else {"groups": clusters})
     for step in list(_outer_steps(template)):
         if isinstance(step, Pipeline):
@@ -180,7 +176,7 @@ def _fit_transformers(pipeline: Pipeline, X: Any, y: Any, offered: dict[str, Any
 
 def with_fair_step(template: Any, model: Any, depth: float = np.inf) -> Any:
     """Return `template` ending in `model`. The transformers are shared, not copied."""
-    if depth == 0 or not isinstance(template, Pipeline | TransformedTargetRegressor):
+    if depth == 0 or not isinstance(template, _WRAPPERS):
         return model
     result = copy(template)
     if isinstance(template, Pipeline):

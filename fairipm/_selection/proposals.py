@@ -73,9 +73,7 @@ def _crossing(tried: np.ndarray, ratios: np.ndarray, below: int) -> float:
     Unfairness falls roughly as `1 / (1 + k λ^p)`, which is a straight line in these coordinates.
     """
     start = np.nan_to_num(np.nanmax(np.append(ratios, 1)))
-    heights = np.log(
-        np.maximum(start / np.clip(np.nan_to_num(ratios, nan=start), 1e-3, None) - 1, 1e-2)
-    )
+    heights = np.log((start / np.nan_to_num(ratios, nan=start).clip(1e-3) - 1).clip(1e-2))
     goal = np.log(start / 0.96 - 1)
     if len(tried) == 1:
         return min(np.exp(goal), 20.0)

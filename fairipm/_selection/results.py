@@ -69,9 +69,7 @@ def _cv_results(
     budgets, names = search.candidates.budgets, search.candidates.evaluator.names
     scores = np.array([each.scores for each in rows])
     unfairness = np.array([each.unfairness for each in rows])
-    by_attribute = {
-        f"unfairness_{name}": each for name, each in zip(names, unfairness.T, strict=True)
-    }
+    by_attribute = {f"unfairness_{name}": unfairness[:, k] for k, name in enumerate(names)}
     values = [each.value for each in rows]
     has_dicts = any(isinstance(value, dict) for value in values)
     return {
@@ -131,9 +129,8 @@ def _warn_of_budgets(search: Search, chosen: Candidate, floors: np.ndarray) -> N
                 )
             else:
                 sentences.append(missed_budget(budget, lowest, own, of))
-            if chosen.validation[index] <= budget or (
-                lowest > budget and any(each.validation[index] <= budget for each in candidates.all)
-            ):
+            suspects = candidates.all if lowest > budget else [chosen]
+            if any(each.validation[index] <= budget for each in suspects):
                 sentences.append(
                     "Some met it in validation, but not when refitted, as happens when many rows "
                     "share a score: a threshold beside that score separates the groups."
@@ -148,9 +145,7 @@ def _warn_of_budgets(search: Search, chosen: Candidate, floors: np.ndarray) -> N
             sentences.append(offset_is_unfair(of_offset[index]))
         elif sentences:
             known = "" if np.isnan(floor) else f"The noise floor is {floor:.3g}. "
-            sentences.append(
-                f"{known}Try a larger budget, a more flexible model, or more features."
-            )
+            sentences += [f"{known}Try a larger budget, a more flexible model, or more features."]
         if not (is_missed[index] or budget < floor):
             sentences += _doubts(search, chosen, index, f"max_unfairness={budget:.3g}{of}")
         if sentences:

@@ -1,36 +1,39 @@
 """The steps of a search: try candidates, choose one, refit it, and check what was refitted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from itertools import compress
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator, is_classifier
+from sklearn.base import BaseEstimator, clone, is_classifier
+from sklearn.utils.parallel import delayed
 
 from fairipm._core import Budget
 from fairipm._core.estimator import SearchSubset, offset_column, raw_scores, swept_parameter
-from fairipm._core.sklearn import last_step, transformed
+from fairipm._core.sklearn import declined, last_step, transformed
 from fairipm._core.warnings import held_warnings
-from fairipm._data.checks import to_pandas
+from fairipm._data.checks import as_mapping, make_rng, to_pandas
 from fairipm._data.features import split_offset
+from fairipm._data.problem import Data
 from fairipm._data.table import as_features
-from fairipm._selection.candidates import Candidate, Candidates, Evaluator, best_of
+from fairipm._measure.rule import Rule
+from fairipm._selection.candidates import Candidate, Candidates, Evaluator, OwnEvaluator, best_of
 from fairipm._selection.certificate import Certifier
 from fairipm._selection.folds import (
-    Data,
-    Folds,
-    Scoring,
-    Task,
+    Fold,
+    as_they_finish,
     make_splits,
+    runs_forward,
     scores_for_all_classes,
-    shrunk,
-    within,
 )
-from fairipm._selection.path import PreparedPath, fair_step
+from fairipm._selection.path import PreparedPath, fair_step, given_weights
 from fairipm._selection.proposals import next_budgets, next_strengths, next_weights
 from fairipm._train import Tick
+from fairipm._train.margins import standard_errors
+from fairipm.metrics._scorers import FairnessScorer
 
 # The first candidate to be certified must pass, or none can. It leaves this many times the
 # bound's expected slack below the budget.
@@ -39,51 +42,45 @@ _MOST_TIGHTENING = 64
 
 
 class Search:
-    def __init__(
-        self,
-        estimator: BaseEstimator,
-        data: Data,
-        evaluator: Evaluator,
-        certifier: Certifier | None,
-        *,
-        fairness_weights: list[float] | None,
-        scoring: Scoring,
-        cv: Any,
-        n_jobs: int | None,
-        seed: int,
-        margin: float,
-        max_score_loss: float | None,
-    ) -> None:
-        """`fairness_weights=None` lets the search place its candidates."""
-        self._data, self._evaluator, self.certifier = data, evaluator, certifier
-        self._rows = np.arange(len(data.y)) if certifier is None else certifier.training_rows
-        training = data if certifier is None else data.take(self._rows)
+    def __init__(self, settings: Any, rule: Rule, data: Data, cv: Any) -> None:
+        """`settings` has the parameters of `FairSearchCV`, and `cv` splits the rows of `data`."""
+        self.given_weights, metric = given_weights(settings.fairness_weights), settings.metric
+        self.max_score_loss, self._n_jobs = settings.max_score_loss, settings.n_jobs
+        seed = settings.random_state
+        seed = 0 if seed is None else int(make_rng(seed).integers(2**31))
+        unwanted = declined(metric, "score") if isinstance(metric, FairnessScorer) else set()
+        kind = Evaluator if isinstance(rule.metric, str) else OwnEvaluator
+        estimator = clone(settings.estimator)
+        fair = fair_step(estimator)
+        own = {} if self.max_score_loss is None else as_mapping(fair.max_unfairness)
+        free = [name for name in own if own[name] == np.inf] if isinstance(own, Mapping) else []
+        self._evaluator = evaluator = kind(rule, data, unwanted, free)
+        if self.max_score_loss is None and np.isinf(evaluator.budgets).all():
+            raise ValueError("FairSearchCV needs a finite max_unfairness, for some attribute.")
+        if evaluator.encoded.controls is not None and data.metadata.control_features is None:
+            # The model must train within the control_columns that the metric reads.
+            controls = evaluator.metadata.control_features
+            data = data._replace(metadata=replace(data.metadata, control_features=controls))
+        self._data, training, self._rows = data, data, np.arange(len(data.y))
+        self.certifier: Certifier | None = None
+        if settings.confidence_level is not None:
+            self.certifier = Certifier(evaluator, data, settings, seed, runs_forward(cv, data))
+            self._rows = self.certifier.training_rows
+            cv, training = self.certifier.for_training_rows(cv), data.take(self._rows)
+
+        self.parameter = swept_parameter(fair)
+        margin = standard_errors(fair.margin if settings.margin == "auto" else settings.margin)
+        if settings.margin != "auto" and self.parameter == "max_unfairness":
+            fair.set_params(margin=settings.margin)
         subset = SearchSubset(len(data.y), evaluator.rule)
         with held_warnings() as self._path_warnings:
-            self._path = PreparedPath(
-                estimator, training.X, training.y, training.metadata, subset, training.clusters
-            )
-        self.parameter, self.given_weights = swept_parameter(fair_step(estimator)), fairness_weights
-
-        if certifier is not None and certifier.holds_last_rows:
-            cv = shrunk(cv, len(data.y), len(self._rows))
-        elif certifier is not None:
-            cv = within(cv, len(data.y), self._rows)
+            self._path = PreparedPath(estimator, training, subset)
         encoded = evaluator.encoded.take(self._rows)
         splits = make_splits(cv, training, encoded, by_class=is_classifier(estimator), seed=seed)
-        task = Task(
-            estimator=estimator,
-            scoring=scoring,
-            data=training,
-            rule=evaluator.rule,
-            subset=subset,
-        )
-        self._folds = Folds(task, splits, n_jobs)
-        self._keeps_folds = fairness_weights is None and not self._path.stacks
+        self._folds = [Fold(estimator, settings.scoring, training, subset, k) for k in splits]
         # A certificate has a slack of its own, and a tolerance on the score has no budget to keep.
-        margin = margin if certifier is None and max_score_loss is None else 0.0
+        margin = margin if self.certifier is None and self.max_score_loss is None else 0.0
         self.candidates = Candidates(evaluator, [self._rows[test] for _, test in splits], margin)
-        self.max_score_loss = max_score_loss
         self._strengths: list[float] = []
         self._slacks: list[np.ndarray] = []
 
@@ -128,17 +125,20 @@ class Search:
         ordinary = float(np.nan_to_num(tried[0].validation.max(), nan=1.0))
         new = [each for each in new if each <= _MOST_TIGHTENING and ordinary > 0]
         strengths += new
-        return [float(f"{ordinary / (1 + each):.3g}") for each in new]
+        return [self._as_budget(self._evaluator.budgets.clip(max=ordinary / (1 + k))) for k in new]
 
     def _explore(self, next_values: Callable[[], list[Budget]], tick: Tick) -> None:
         while values := next_values():
             # A placed search has no known end, so each round takes a share of what is left.
             share = 0.9 if self.given_weights else 0.5 if len(values) > 1 else 0.25
             share *= (1 - share) ** (len(self.candidates.all) // len(values))
-            by_fold = []
-            for results in self._folds.run(values, keep=self._keeps_folds):
+            # Keeping a fold's path spends memory to make its next run start faster.
+            by_fold, keep = [], self.given_weights is None and not self._path.stacks
+            runs = [delayed(fold.run)(values, keep) for fold in self._folds]
+            for index, (path, results) in enumerate(as_they_finish(self._n_jobs)(runs)):
+                self._folds[index] = self._folds[index]._replace(path=path)
                 by_fold.append(results)
-                tick(share / len(self._folds.splits))
+                tick(share / len(runs))
             for value, results in zip(values, zip(*by_fold, strict=True), strict=True):
                 self.candidates.add(value, results)
 
@@ -155,9 +155,8 @@ class Search:
         return list(map(self._as_budget, next_budgets(np.array(rows), unfairness, aims)))
 
     def _as_budget(self, budgets: np.ndarray) -> Budget:
-        by_name = dict(
-            zip(self._evaluator.names, (float(f"{b:.3g}") for b in budgets), strict=True)
-        )
+        rounded = (float(f"{budget:.3g}") for budget in budgets)
+        by_name = dict(zip(self._evaluator.names, rounded, strict=True))
         by_name |= dict.fromkeys(self._evaluator.free_names, np.inf)
         return by_name if len(set(by_name.values())) > 1 else by_name.popitem()[1]
 
@@ -169,16 +168,15 @@ class Search:
         if self.parameter == "max_unfairness":  # the training budget is the search's own device
             vars(fair)["_stated_budget"] = self._evaluator.rule.max_unfairness
         with held_warnings():  # about rows held out, or repeats of the fit's
-            y_pred = self._respond(candidate.model, self._features)
+            y_pred = self._respond(candidate.model)
         with held_warnings() as doubts:
             candidate.training = self._evaluator.unfairness(self._rows, y_pred[self._rows])
         candidate.warnings = [*self._path_warnings, *messages, *doubts, *candidate.warnings]
         return y_pred
 
-    def _respond(self, model: BaseEstimator, X: Any) -> np.ndarray:
-        return scores_for_all_classes(
-            last_step(model), X, self._data.metadata, self._evaluator.rule
-        )
+    def _respond(self, model: BaseEstimator) -> np.ndarray:
+        rule, metadata = self._evaluator.rule, self._data.metadata
+        return scores_for_all_classes(last_step(model), self._features, metadata, rule)
 
     @cached_property
     def _features(self) -> Any:
@@ -188,10 +186,8 @@ class Search:
         """Return the candidates' unfairness, plus a multiple of what a bound would add to it."""
         assert self.certifier is not None
         candidates = self.candidates
-        for candidate in candidates.all[len(self._slacks) :]:
-            self._slacks.append(
-                self.certifier.expected_slack(*candidates.validated_once(candidate))
-            )
+        for each in candidates.all[len(self._slacks) :]:
+            self._slacks.append(self.certifier.expected_slack(*candidates.validated_once(each)))
         slacks = np.reshape(self._slacks, (-1, len(candidates.budgets)))
         # With far too few rows, aiming below a fifth of the budget would only ruin the model.
         return candidates.unfairness() + np.minimum(times * slacks, 0.8 * candidates.budgets)
@@ -228,5 +224,5 @@ class Search:
         stand_in = copy(fair)
         vars(stand_in)["_raw_output"] = lambda X: raw
         with held_warnings():
-            y_pred = self._respond(stand_in, self._features)
+            y_pred = self._respond(stand_in)
             return self._evaluator.unfairness(np.arange(len(y_pred)), y_pred)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from fairipm._train.losses import Loss
+from fairipm._train.losses import Back, Loss
 
 # Takes the share of a run that has just been done.
 Tick = Callable[[float], None]
@@ -53,7 +53,7 @@ class Objective:
 
     def compared(
         self, scores: np.ndarray, losses: np.ndarray, first: np.ndarray
-    ) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+    ) -> tuple[np.ndarray, Back]:
         """Return what the penalty compares, and what turns slopes in that into the raw output's."""
         if self.penalise_loss:
             return losses[None], lambda slopes: slopes * first

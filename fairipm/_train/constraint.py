@@ -5,7 +5,7 @@ the shifts so that the smoothed comparisons agree with the exact ones. docs/meth
 """
 
 from collections.abc import Callable
-from functools import partial
+from itertools import product
 
 import numpy as np
 from scipy import sparse, special
@@ -24,6 +24,8 @@ _HIGHEST_PRICE = 10.0  # of closing a gap of 1, in units of twice the loss that 
 
 # Says by how much one step of training would lower a function that has these slopes.
 Response = Callable[[np.ndarray], float]
+# Gives an attribute's smoothed memberships, which then carry its slopes.
+Expected = Callable[[int], np.ndarray | None]
 
 
 class Spread:
@@ -113,17 +115,20 @@ class Limit:
         """Return the multipliers after a share of a step."""
         return np.clip(self.multipliers + share * self.stiffness * violation, 0, self.highest)
 
-    def tune(self, response: Response, memory: float) -> None:
-        """Size the multipliers' step to about remove a violation. `response` takes pulls."""
+    def probe(self) -> np.ndarray:
+        """Return pulls, on the comparisons that matter now, whose effect sizes the steps."""
         error = self.gaps.error
         error = np.maximum(error, 0.3 * error.max(axis=1, keepdims=True))
-        error = np.maximum(error, 1e-3 * self.room.max())
+        self._error = np.maximum(error, 1e-3 * self.room.max())
         is_active = (self.excess >= min(self.excess.max(), 0)) | (self.multipliers > 0)
         # A pair that is pulled both ways would seem to have no effect.
         is_active &= self.gaps.gap >= min(self.gaps.gap[is_active].max(), 0)
-        now = response(is_active / error) / is_active.sum()
-        self._response = max(now, memory * self._response, 1e-30)
-        self.stiffness = 1 / (self._response * error**2)
+        return is_active / self._error / np.sqrt(is_active.sum())
+
+    def tune(self, response: float, memory: float) -> None:
+        """Size the multipliers' step to about remove a violation, given the probe's effect."""
+        self._response = max(response, memory * self._response, 1e-30)
+        self.stiffness = 1 / (self._response * self._error**2)
 
     def inherit(self, wide: "Limit") -> None:
         """Start from the multipliers of the same limit with more cut-offs."""
@@ -167,14 +172,10 @@ class Constraint:
     ) -> None:
         self.reader, self.budgets, self.worth = reader, budgets, 0.0
         self._centers: dict[int, float] = {}
-        self.limits = [
-            Limit(
-                reader, index, column, Comparisons(reader, terms, budgets[index], margin, is_wide)
-            )
-            for index, terms in enumerate(reader.problem.terms)
-            for column in reader.columns
-            if np.isfinite(budgets[index])
-        ]
+        self.limits: list[Limit] = []
+        for index, column in product(np.flatnonzero(np.isfinite(budgets)).tolist(), reader.columns):
+            own = Comparisons(reader, reader.problem.terms[index], budgets[index], margin, is_wide)
+            self.limits.append(Limit(reader, index, column, own))
 
     def observe(self, raw: np.ndarray) -> float:
         """Measure every comparison exactly, and return the worst excess, in budgets."""
@@ -196,24 +197,11 @@ class Constraint:
 
     def tune(self, response: Response, memory: float = 0.0) -> None:
         """Follows `observe`. `memory` is the share of the last response that still counts."""
-
-        def of_pulls(limit: Limit, pulls: np.ndarray) -> float:
-            return response(self._slopes({limit: pulls}))
-
         for limit in self.limits:
-            limit.tune(partial(of_pulls, limit), memory)
+            limit.tune(response(self._slopes({limit: limit.probe()})), memory)
 
-    def follow(
-        self,
-        raw: np.ndarray,
-        hessian: np.ndarray,
-        rate: float,
-        expected: Callable[[int], np.ndarray | None],
-    ) -> None:
-        """Observe and tune during training, which takes `rate` of each row's own Newton step.
-
-        `expected` gives an attribute's smoothed memberships, which then carry its slopes.
-        """
+    def follow(self, raw: np.ndarray, hessian: np.ndarray, rate: float, expected: Expected) -> None:
+        """Observe and tune during training, which takes `rate` of each row's own Newton step."""
 
         def response(slopes: np.ndarray) -> float:
             sizes = np.abs(slopes)
@@ -251,11 +239,10 @@ class Constraint:
     def _smooth(self, raw: np.ndarray, reading: Reading) -> None:
         self._raw, self._reading, self._spreads = raw, reading, dict[int, Spread]()
         for limit in self.limits:
-            column, values = limit.column, reading.values[limit.column]
+            column, pool = limit.column, limit.comparisons.pool
+            values = reading.values[column]
             if column not in self._spreads and not self.reader.compares_means:
-                self._spreads[column] = Spread(
-                    values, limit.comparisons.pool, self._centers[column]
-                )
+                self._spreads[column] = Spread(values, pool, self._centers[column])
             limit.smooth(values, self._spreads.get(column))
 
     def _slopes(self, all_pulls: dict[Limit, np.ndarray]) -> np.ndarray:

@@ -12,9 +12,8 @@ class Kernel(NamedTuple):
     value: Callable[[Array, Array, Any], Array]
     # The derivative, which is odd, at abs(gap). Autodiff of `value` is several times slower.
     slope: Callable[[Array, Array, Any], Array]
-    # Whether the value is -abs(gap), which needs no bandwidth and allows shortcuts.
-    is_distance: bool = False
     has_bandwidth: bool = True
+    is_distance: bool = False  # the value is -abs(gap), which allows shortcuts
 
     def steepness(self, bandwidth: float) -> float:
         """Return about the size of the slope."""
@@ -33,22 +32,15 @@ def _gaussian(gap: Array, width: Array, xp: Any) -> Array:
 KERNELS = {
     # Its other terms, |s| + |s'|, drop out, because each row's pair weights sum to zero.
     "energy": Kernel(
-        lambda gap, width, xp: -_abs(gap, xp),
-        lambda gap, width, xp: -1.0,
-        is_distance=True,
-        has_bandwidth=False,
+        lambda gap, _, xp: -_abs(gap, xp), lambda *_: -1.0, has_bandwidth=False, is_distance=True
     ),
-    "gaussian": Kernel(
-        _gaussian, lambda gap, width, xp: -gap / width**2 * _gaussian(gap, width, xp)
-    ),
+    "gaussian": Kernel(_gaussian, lambda gap, h, xp: -gap / h**2 * _gaussian(gap, h, xp)),
     "laplacian": Kernel(
         lambda gap, width, xp: xp.exp(-_abs(gap, xp) / width),
         lambda gap, width, xp: -xp.exp(-gap / width) / width,
     ),
     # It differs from `s * s'` only by terms that drop out likewise. D is the gap between the means.
-    "linear": Kernel(
-        lambda gap, width, xp: -0.5 * gap**2, lambda gap, width, xp: -gap, has_bandwidth=False
-    ),
+    "linear": Kernel(lambda gap, *_: -0.5 * gap**2, lambda gap, *_: -gap, has_bandwidth=False),
 }
 
 

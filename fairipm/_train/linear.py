@@ -99,23 +99,19 @@ class Linear:
             for X, own in zip(matrices, np.split(curvature, len(matrices)), strict=True)
         ]
         bases = self._bases * (len(start) // len(matrices))
-        self.masses, self.inertia = (
-            np.array([[getattr(b, k)] for b in bases]) for k in ("mass", "inertia")
-        )
+        self.masses = np.array([[basis.mass] for basis in bases])
+        self.inertia = np.array([[basis.inertia] for basis in bases])
         units = np.array([np.append(basis.units, 0) for basis in bases])
         at_zero = -np.pad(weights.start, [(0, 0), (0, 1)]) / np.where(units, units, np.inf)
         signs = np.append(weights.signs, 0)
-        self._bounds = optimize.Bounds(
-            np.where(signs > 0, at_zero, -np.inf).ravel(),
-            np.where(signs < 0, at_zero, np.inf).ravel(),
-        )
+        low, high = np.where(signs > 0, at_zero, -np.inf), np.where(signs < 0, at_zero, np.inf)
+        self._bounds = optimize.Bounds(low.ravel(), high.ravel())
         self.origin = np.zeros(units.size)
 
     def at(self, point: np.ndarray) -> Solution:
         pieces = point.reshape(len(self._bases), len(self.start) // len(self._bases), -1)
-        steps, shifts, moved = map(
-            np.concatenate, zip(*map(Basis.at, self._bases, pieces), strict=True)
-        )
+        by_basis = map(Basis.at, self._bases, pieces)
+        steps, shifts, moved = map(np.concatenate, zip(*by_basis, strict=True))
         return Solution(steps, shifts, self.start + moved)
 
     def shifted(self, point: np.ndarray, shifts: np.ndarray) -> np.ndarray:
@@ -132,9 +128,8 @@ class Linear:
             (loss, of_loss), (added, of_added) = self._fit(raw), addition(raw)
             to_zero, to_start = weights.ridge * (weights.start + steps), self.inertia * steps
             held_back = to_zero * (weights.start + steps) + to_start * steps
-            return loss + added + held_back.sum() / 2, self.gradient(
-                of_loss + of_added, to_zero + to_start
-            )
+            gradient = self.gradient(of_loss + of_added, to_zero + to_start)
+            return loss + added + held_back.sum() / 2, gradient
 
         return optimize.minimize(
             objective, point, jac=True, method="L-BFGS-B", bounds=self._bounds, options=options

@@ -42,9 +42,9 @@ def _softplus(x: np.ndarray) -> np.ndarray:
 
 
 NUMPY = Ops(np, _sigmoid, _softplus, special.log_softmax)
-
-
-RowWeights = np.ndarray | None
+Masses = np.ndarray | None  # the rows' weights
+Offset = np.ndarray | None
+Back = Callable[[np.ndarray], np.ndarray]  # turns slopes in a result into slopes in its argument
 
 
 class Loss(ABC):
@@ -62,9 +62,9 @@ class Loss(ABC):
         return 1
 
     @property
-    @abstractmethod
     def lightgbm_objective(self) -> str:
         """The line of a LightGBM model's text that makes it apply this loss's link."""
+        return "regression"
 
     @abstractmethod
     def evaluate(self, raw: Array, target: Array, ops: Ops = NUMPY) -> tuple[Array, Array]:
@@ -74,13 +74,11 @@ class Loss(ABC):
     def derivatives(self, raw: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the first derivative of each row's loss in `raw`, and a positive second one."""
 
-    @abstractmethod
-    def best_constant(self, target: np.ndarray, weights: RowWeights) -> np.ndarray:
+    def best_constant(self, target: np.ndarray, weights: Masses) -> np.ndarray:
         """Return the raw output of the best constant model, of shape (outputs,)."""
+        return np.array([np.average(target.astype(float), weights=weights)])
 
-    def best_intercept(
-        self, target: np.ndarray, weights: RowWeights, offset: np.ndarray | None
-    ) -> np.ndarray:
+    def best_intercept(self, target: np.ndarray, weights: Masses, offset: Offset) -> np.ndarray:
         """Return the best constant to add to an offset."""
         constant = self.best_constant(target, weights)
         if offset is None:
@@ -105,19 +103,17 @@ class Loss(ABC):
         """Apply the inverse link: the result has the shape (rows,), or (rows, classes)."""
         return raw[0]
 
-    def means(self, raw: np.ndarray) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+    def means(self, raw: np.ndarray) -> tuple[np.ndarray, Back]:
         """Return the predictions, shaped like `raw`, and what turns slopes in them into its own."""
         return raw, lambda slopes: slopes
 
     def check_target(self, target: np.ndarray) -> None:  # noqa: B027
         """Raise if the target lies outside the loss's range."""
 
-    def warn_of_extremes(self, target: np.ndarray, weights: RowWeights) -> None:  # noqa: B027
+    def warn_of_extremes(self, target: np.ndarray, weights: Masses) -> None:  # noqa: B027
         """Warn if one row would decide `final_shift`."""
 
-    def offset_fault(
-        self, offset: np.ndarray, target: np.ndarray, weights: RowWeights
-    ) -> str | None:
+    def offset_fault(self, offset: np.ndarray, target: np.ndarray, weights: Masses) -> str | None:
         """Say what is wrong with an offset that the target shows to be on another scale."""
         # A factor or a probability is rarely 0, and a logarithm often is.
         is_positive = self.link != "identity" and offset.min() >= 0 and np.mean(offset == 0) < 0.1
@@ -138,11 +134,11 @@ class Loss(ABC):
             return f"it fits y far worse than a constant does. It must be {self.raw_units}"
         return None
 
-    def units(self, target: np.ndarray, weights: RowWeights) -> tuple[float, float]:
+    def units(self, target: np.ndarray, weights: Masses) -> tuple[float, float]:
         """Return a centre and a scale for the raw output that free λ of the target's units."""
         return 0.0, 1.0
 
-    def dispersion(self, target: np.ndarray, weights: RowWeights) -> float:
+    def dispersion(self, target: np.ndarray, weights: Masses) -> float:
         """Return how many times noisier the gradients are than their hessians imply, or else 1."""
         return 1.0
 
@@ -150,9 +146,7 @@ class Loss(ABC):
         """Return the target of a model whose raw output is `(raw - center) / scale`."""
         return (target - center) / scale
 
-    def final_shift(
-        self, raw: Callable[[], np.ndarray], target: np.ndarray, weights: RowWeights
-    ) -> float:
+    def final_shift(self, raw: Callable[[], np.ndarray], problem: Problem) -> float:
         """Return what to add to a trained model's raw output, which `raw()` computes."""
         return 0.0
 
@@ -161,9 +155,7 @@ class Loss(ABC):
         spread = target.std()
         return float(self.predict(raw).std() / spread) if spread else 1.0
 
-    def constant_loss(
-        self, target: np.ndarray, weights: RowWeights, offset: np.ndarray | None = None
-    ) -> float:
+    def constant_loss(self, target: np.ndarray, weights: Masses, offset: Offset) -> float:
         """Return the mean loss of the best model that is constant, apart from the offset."""
         raw = self.best_intercept(target, weights, offset)[:, None]
         raw = raw if offset is None else raw + offset
@@ -175,20 +167,13 @@ class SquaredError(Loss):
     link = "identity"
     raw_units = "in the units of y"
 
-    @property
-    def lightgbm_objective(self) -> str:
-        return "regression"
-
     def evaluate(self, raw: Array, target: Array, ops: Ops = NUMPY) -> tuple[Array, Array]:
         return raw, (raw[..., 0, :] - _lifted(target, raw)) ** 2
 
     def derivatives(self, raw: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return 2 * (raw - target), np.full_like(raw, 2)
 
-    def best_constant(self, target: np.ndarray, weights: RowWeights) -> np.ndarray:
-        return np.array([np.average(target.astype(float), weights=weights)])
-
-    def units(self, target: np.ndarray, weights: RowWeights) -> tuple[float, float]:
+    def units(self, target: np.ndarray, weights: Masses) -> tuple[float, float]:
         moments = describe_columns("y", target[:, None], weights)
         return moments.mean.item(), moments.std.item()
 
@@ -227,19 +212,18 @@ class Deviance(Loss):
         rising, falling = _exp((2 - p) * raw, np), target * _exp((1 - p) * raw, np)
         return 2 * (rising - falling), 2 * ((2 - p) * rising + (p - 1) * falling)
 
-    def best_constant(self, target: np.ndarray, weights: RowWeights) -> np.ndarray:
-        mean = np.average(target.astype(float), weights=weights)
-        if not mean:
+    def best_constant(self, target: np.ndarray, weights: Masses) -> np.ndarray:
+        if not (mean := super().best_constant(target, weights)).any():
             raise ValueError(
                 "y is 0 in every row, so a loss with a log link has no positive prediction to "
                 "learn. Pass rows in which y is above 0 too."
             )
-        return np.log([mean])
+        return np.log(mean)
 
     def predict(self, raw: np.ndarray) -> np.ndarray:
         return np.exp(np.clip(raw[0], -700, 700))  # positive and finite however far X strays
 
-    def means(self, raw: np.ndarray) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+    def means(self, raw: np.ndarray) -> tuple[np.ndarray, Back]:
         means = _exp(raw, np)
         return means, lambda slopes: slopes * means
 
@@ -251,7 +235,7 @@ class Deviance(Loss):
         remedy = f"{name} needs y of at least 0. Correct those rows, or use loss='squared_error'."
         reject_rows("y", target < 0, "negative values", remedy)
 
-    def warn_of_extremes(self, target: np.ndarray, weights: RowWeights) -> None:
+    def warn_of_extremes(self, target: np.ndarray, weights: Masses) -> None:
         amounts = target if weights is None else target * weights
         if np.count_nonzero(amounts) >= 500 and amounts.max() > amounts.sum() / 4:
             warn(
@@ -261,15 +245,13 @@ class Deviance(Loss):
                 "price the excess apart."
             )
 
-    def units(self, target: np.ndarray, weights: RowWeights) -> tuple[float, float]:
+    def units(self, target: np.ndarray, weights: Masses) -> tuple[float, float]:
         return self.best_constant(target, weights).item(), 1.0
 
-    def dispersion(self, target: np.ndarray, weights: RowWeights) -> float:
+    def dispersion(self, target: np.ndarray, weights: Masses) -> float:
         # A few huge claims are not noise in the other rows, and must not hold those rows back.
         positive = np.sort(target[target > 0])
-        target = np.minimum(
-            target, positive[max(int(0.99 * len(positive)) - 2, len(positive) // 2)]
-        )
+        target = target.clip(max=positive[max(int(0.99 * len(positive)) - 2, len(positive) // 2)])
         constant = np.full((1, len(target)), self.best_constant(target, weights).item())
         first, second = (part[0] / self.multiple for part in self.derivatives(constant, target))
         return max(float(np.average(first**2, 0, weights) / np.average(second, 0, weights)), 1.0)
@@ -277,12 +259,10 @@ class Deviance(Loss):
     def rescaled(self, target: np.ndarray, center: float, scale: float) -> np.ndarray:
         return target * np.exp(-center)
 
-    def final_shift(
-        self, raw: Callable[[], np.ndarray], target: np.ndarray, weights: RowWeights
-    ) -> float:
+    def final_shift(self, raw: Callable[[], np.ndarray], problem: Problem) -> float:
         # The predicted total then equals the observed one, and the scores' order is unchanged.
-        predicted = np.average(self.predict(raw()), weights=weights)
-        return float(np.log(np.average(target, weights=weights) / predicted))
+        predicted = np.average(self.predict(raw()), weights=problem.weights)
+        return float(np.log(np.average(problem.target, weights=problem.weights) / predicted))
 
     def relative_spread(self, raw: np.ndarray, target: np.ndarray) -> float:
         # A rate over a short exposure varies wildly, so the log's own spread is the better guide.
@@ -333,7 +313,7 @@ class CrossEntropy(Loss):
         softplus = np.maximum(raw, 0) - np.log(np.maximum(proba, 1 - proba))
         return proba, (softplus - target * raw)[0], errors, proba * (1 - proba)
 
-    def best_constant(self, target: np.ndarray, weights: RowWeights) -> np.ndarray:
+    def best_constant(self, target: np.ndarray, weights: Masses) -> np.ndarray:
         mass = np.bincount(target.astype(int), weights)
         log_share = np.log(mass / mass.sum())
         return np.diff(log_share) if self.n_classes == 2 else log_share - log_share.mean()
@@ -343,7 +323,7 @@ class CrossEntropy(Loss):
             return scores * (1 - scores) * slopes
         return scores * (slopes - (scores * slopes).sum(axis=0))
 
-    def means(self, raw: np.ndarray) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+    def means(self, raw: np.ndarray) -> tuple[np.ndarray, Back]:
         proba = NUMPY.sigmoid(raw) if self.n_classes == 2 else special.softmax(raw, axis=0)
         return proba, lambda slopes: self.pull_back(proba, slopes)
 

@@ -63,9 +63,8 @@ class Comparisons:
         else:  # a gap can lie among any of the rows that are compared, however few those are
             self.levels = self._segments(0, 1)
             masses = np.bincount(terms.stratum + 1, reader.shares, len(terms.share) + 1)
-            self.pool = (
-                self.pool * (np.append(0, terms.share) / (masses + 1e-300))[terms.stratum + 1]
-            )
+            factors = np.append(0, terms.share) / (masses + 1e-300)
+            self.pool = self.pool * factors[terms.stratum + 1]
         # Only at many cut-offs is a small gap hard to close, unless a cell is tiny.
         sizes = terms.effective_size[cells.stratum, cells.group]
         fewest = np.minimum(sizes[self.ahead], sizes[self.behind])[:, None]
@@ -103,9 +102,7 @@ class Comparisons:
         worst = (gap - gaps.allowed).reshape(shape).argmax(axis=-1, keepdims=True)
         return Gaps(*(np.take_along_axis(a.reshape(shape), worst, -1)[..., 0] for a in gaps))
 
-    def _moments(
-        self, values: np.ndarray, threshold: float | None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _moments(self, values: np.ndarray, threshold: float | None) -> tuple[np.ndarray, ...]:
         """Return each cell's mean or rates, and the variance of one of its rows."""
         cells, adjustment = self.cells, self.cells.terms.adjustment
         if self._reader.compares_means:

@@ -68,21 +68,18 @@ def _misses(constraint: Constraint, limits: list[Limit], value: float) -> Iterat
         )
         return
     noisiest = max(limits, key=lambda limit: _doubts(limit).max())
+    what = f"budget of {budget:g} for {name!r}"
     if value > budget:
         alone = constraint.reader.unfairness_of_offset()[limits[0].attribute]
         advice = _OUT_OF_REACH if worst_resolved(constraint) in limits else _too_few(noisiest)
-        yield (
-            f"The training rows do not meet the budget of {budget:g} for {name!r}: the unfairness "
-            f"is {value:.4g}. {offset_is_unfair(alone) if alone > budget else advice}"
-        )
-    elif own.margin * _doubts(noisiest).max() > budget:
-        yield (
-            f"The budget of {budget:g} for {name!r} may not hold on new rows. {_too_few(noisiest)}"
-        )
+        advice = offset_is_unfair(alone) if alone > budget else advice
+        yield f"The training rows do not meet the {what}: the unfairness is {value:.4g}. {advice}"
+    elif own.margin * _doubts(noisiest).max() > MOST_MARGIN * budget:
+        yield f"The {what} may not hold on new rows. {_too_few(noisiest)}"
     elif any(map(_lacks_margin, limits)):
         yield (
-            f"The budget of {budget:g} for {name!r} is met, but may not hold on new rows: no model "
-            "of these features was found that also leaves the margin."
+            f"The {what} is met, but may not hold on new rows: no model of these features was "
+            "found that also leaves the margin."
         )
 
 
@@ -122,7 +119,8 @@ def too_few_rows(terms: Terms, cell: tuple[Any, ...], error: float, shortage: fl
     return (
         f"The rows are too few to resolve it: {terms.cell_name(*cell)} has {size:,.0f}, which "
         f"leaves a standard error of {error:.2g}. It would need about {needed:,.0f}, with the "
-        "other groups in proportion. Or merge small groups, or raise the budget."
+        "other groups in proportion. Or merge small groups, set them aside with min_size, or "
+        "raise the budget."
     )
 
 

@@ -6,7 +6,7 @@ its cell times the cell's *witness*, `2 K' (L P)[a]`, at the row's score.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -91,10 +91,8 @@ class Cells:
             carriers = np.array([each.shares for each in self._memberships])
         if carriers is not None:
             # A stratum's group gradients sum to zero, so group 0 is implied.
-            self._carriers = [
-                _Membership(self._cell_of(group), carriers[group] - carriers[0])
-                for group in range(1, terms.n_groups)
-            ]
+            others = enumerate(carriers[1:] - carriers[0], start=1)
+            self._carriers = [_Membership(self._cell_of(group), own) for group, own in others]
 
     def total(self, table: np.ndarray, combine: np.ufunc = np.add) -> np.ndarray:
         """Sum, or otherwise combine, the lines of each family."""
@@ -184,11 +182,7 @@ class Penalty:
     """The mean of D² over attributes and score columns. `expected` is as in `Cells`."""
 
     def __init__(
-        self,
-        terms: Sequence[Terms],
-        kernel: str,
-        bandwidth: float,
-        expected: Sequence[np.ndarray | None] | None = None,
+        self, terms: Sequence[Terms], kernel: str, bandwidth: float, expected: Sequence[Any] = ()
     ) -> None:
         self._kernel, self._bandwidth = KERNELS[kernel], bandwidth
         self._attributes = list(map(Cells, terms, expected or [None] * len(terms)))
@@ -227,11 +221,8 @@ class Penalty:
                 else:
                     potential = excess @ matrices[0]
                     part = (histograms * potential).sum()
-                    pull = (
-                        excess @ matrices[1]
-                        if beyond is None
-                        else np.diff(potential) / np.diff(points)
-                    )
+                    between = np.diff(potential) / np.diff(points) if grids else None
+                    pull = excess @ matrices[1] if between is None else between
                 value += share * float(part)
                 cells.add_slopes(2 * share * scale * pull, codes, slopes[index])
         return value, slopes

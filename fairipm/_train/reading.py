@@ -1,6 +1,5 @@
 """What a rule sees of a model's raw output on the training rows, and how that answers a change."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +14,7 @@ from fairipm._measure.cdfs import NobodySelected
 from fairipm._measure.comparison import compare_rows
 from fairipm._measure.rule import METRICS, Rule
 from fairipm._measure.statistics import unfairness
-from fairipm._train.losses import REGRESSION_LOSSES, Loss, LossOfRows, regression_loss
-
-Back = Callable[[np.ndarray], np.ndarray]  # turns slopes in a result into slopes in its argument
+from fairipm._train.losses import REGRESSION_LOSSES, Back, Loss, LossOfRows, regression_loss
 
 
 class Reading(NamedTuple):
@@ -45,9 +42,8 @@ class Reader:
         self._threshold = rule.fixed_threshold if rule.needs.direction else None
         self.has_threshold = self._is_decision or self._threshold is not None
         self._positive = 1
-        if self._labels is not None and (
-            rule.is_relative or rule.needs.direction or rule.pos_label is not None
-        ):
+        has_side = rule.is_relative or rule.needs.direction or rule.pos_label is not None
+        if self._labels is not None and has_side:
             self._positive = positive_class(self._labels, rule.pos_label)
         self.columns = list(range(1 if rule.criterion == "risk_parity" else loss.n_outputs))
         if len(self.columns) > 1 and rule.needs.direction:
@@ -68,25 +64,16 @@ class Reader:
                 "on a pipeline, turn metadata routing on, or prefix the step's name."
             )
         by_loss = rule.criterion == "risk_parity"
-        refused = {
-            "sensitive_columns or control_columns: pass the groups to fit": bool(rule.columns),
-            "the decisions among over two classes: give the metric probabilities": (
-                self._is_decision and n_classes > 2
-            ),
-            "the logits of over two classes: give the metric probabilities": (
-                self._method == "decision_function" and n_classes > 2
-            ),
-            "risk parity of decisions or logits: give the metric probabilities": (
-                by_loss and n_classes > 0 and self._method in ("predict", "decision_function")
-            ),
-            "another target_type or, under risk parity, another loss than the model's own": (
-                (rule.target_type == "classification") != self.loss.bounded
-                or (by_loss and not _is_own_loss(rule, self.loss))
-            ),
-        }
-        for what, is_used in refused.items():
-            if is_used:
-                raise ValueError(f"A budget on the estimator cannot train on {what}.")
+        is_own_type = (rule.target_type == "classification") == self.loss.bounded
+        if rule.columns:
+            what = "sensitive_columns or control_columns: pass the groups to fit"
+        elif n_classes > (0 if by_loss else 2) and self._method in ("predict", "decision_function"):
+            what = "decisions or logits, of over two classes or by risk parity: use probabilities"
+        elif not is_own_type or (by_loss and not _is_own_loss(rule, self.loss)):
+            what = "another target_type or, under risk parity, another loss than the model's own"
+        else:
+            return
+        raise ValueError(f"A budget on the estimator cannot train on {what}.")
 
     def budgets(self, budget: Budget) -> np.ndarray:
         """Return each attribute's."""
@@ -104,12 +91,9 @@ class Reader:
     def read(self, raw: np.ndarray) -> Reading:
         """Where rates are compared, a high value is the favourable one."""
         raw = self.center + self.scale * raw.astype(float)
-        if self.rule.criterion == "risk_parity":
-            values, back, threshold = self._of_losses(raw)
-        elif self._labels is None:
-            values, back, threshold = self._of_numbers(raw)
-        else:
-            values, back, threshold = self._of_classes(raw)
+        read = self._of_numbers if self._labels is None else self._of_classes
+        read = self._of_losses if self.rule.criterion == "risk_parity" else read
+        values, back, threshold = read(raw)
         sign = -1 if self.rule.needs.direction and self.rule.favorable == "low" else 1
         threshold = None if threshold is None else sign * threshold
         return Reading(sign * values, lambda slopes: sign * self.scale * back(slopes), threshold)
@@ -149,7 +133,7 @@ class Reader:
     def unfairness(self, raw: np.ndarray) -> np.ndarray:
         """Return each attribute's exact value, or NaN if nobody is selected."""
         problem, raw = self.problem, self.center + self.scale * raw.astype(float)
-        raw += self.loss.final_shift(lambda: raw, problem.target, problem.weights)
+        raw += self.loss.final_shift(lambda: raw, problem)
         assert problem.encoded is not None
         y_true, y_pred = problem.target, self.loss.predict(raw)
         if self._labels is not None:

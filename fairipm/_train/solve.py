@@ -1,7 +1,6 @@
 """Minimise a loss under a rule, by rounds of an augmented Lagrangian."""
 
 from functools import cache
-from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -25,7 +24,7 @@ class Solver:
         """Return the first solution that settles, or else the one that comes nearest."""
         constraint, model = self._constraint, self._model
         point, raw, tried = model.origin, model.start, []
-        with one_blas_thread():  # or the model would depend on the number of threads
+        with _blas().limit(limits=1):  # or the model would depend on the number of threads
             constraint.observe(raw)
             for done in range(_MOST_ROUNDS):
                 self._stiffness = _STIFFNESS * _STIFFENING**done
@@ -81,10 +80,6 @@ class Solver:
 
     def _response(self, slopes: np.ndarray) -> float:
         return (self._model.gradient(slopes) ** 2).sum() / self._stiffness
-
-
-def one_blas_thread() -> Any:
-    return _blas().limit(limits=1)
 
 
 @cache

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fairipm._core.warnings import held_warnings
-from fairipm._data.checks import check_values, runs_against, to_pandas
+from fairipm._data.checks import as_shares, check_values, runs_against, to_pandas
 from fairipm._data.labels import spelled_as
 from fairipm._measure.cdfs import NobodySelected
 from fairipm._measure.comparison import Comparison
@@ -45,14 +45,19 @@ class Baseline:
         evidence: Evidence,
         own_rule: Rule | None = None,
         threshold: float | None = None,
+        is_reweighted: bool = False,
     ) -> None:
-        """`own_rule` has the baseline's own cut-off, if that is not the model's."""
+        """`own_rule` has the baseline's own cut-off, if that is not the model's.
+
+        `is_reweighted` says that the two weighed the classes differently, which moves all scores.
+        """
         self._model, self._known, self.has_own_cut_off = model, evidence.known, own_rule is not None
         with held_warnings():  # which the model's own tables give
             self.after = model.selected()
         with held_warnings() as self.warnings:
             self._read(scores, decisions, evidence, own_rule or model.rule)
             self.outputs.threshold = threshold
+            self.is_same_scale &= not is_reweighted or model.scores.predictions.hard
             self.before = self.outputs.selected()
         self.lacks_range = _has_range(model.rule) and not _has_range(self.outputs.rule)
         self._accuracies = self._shared_accuracies()
@@ -71,9 +76,8 @@ class Baseline:
         if values.ndim == 1 and not is_numeric(values):
             values = spelled_as(values, own.classes or [])
         distinct = set(pd.unique(values.ravel()))
-        self._is_decided = values.ndim == 1 and (
-            distinct <= {0, 1} or distinct <= set(own.classes or [])
-        )
+        are_labels = distinct <= {0, 1} or distinct <= set(own.classes or [])
+        self._is_decided = values.ndim == 1 and are_labels
         if self._is_decided:
             scores, rule = _as_decisions(values, own, rule)
         elif own.hard and rule.needs.labels and decisions is None:
@@ -114,10 +118,8 @@ class Baseline:
         has_outcomes = own.target is not None and own.classes is not None
         if has_outcomes and self.before is not None and self.after is not None:
             among = partial(_among_selected, own.truth_of(own.positive))
-            pairs["positives_among_selected"] = (
-                partial(among, self.before),
-                partial(among, self.after),
-            )
+            before, after = partial(among, self.before), partial(among, self.after)
+            pairs["positives_among_selected"] = before, after
         return pairs
 
     def unequal_shares(self) -> list[float] | None:
@@ -139,27 +141,17 @@ class Baseline:
         names = enumerate(new.encoded.names if is_shared else [])
         return {name: (old.of_attribute(k), new.of_attribute(k)) for k, name in names}
 
-    def verdicts(
-        self, budgets: dict[Hashable, float], resampling: Resampling
-    ) -> dict[Hashable, str]:
+    def verdicts(self, budgets: dict[Hashable, float], resampling: Resampling) -> dict[Any, str]:
         """Return the baseline's own, for each attribute with a budget."""
+        olds = {name: old for name, (old, _) in self._by_attribute().items() if name in budgets}
         with held_warnings():
-            return {
-                name: verdict(limits(old, resampling), budgets[name])
-                for name, (old, _) in self._by_attribute().items()
-                if name in budgets
-            }
+            return {name: verdict(limits(olds[name], resampling), budgets[name]) for name in olds}
 
     def comparison(self, resampling: Resampling) -> pd.DataFrame:
-        weights, rows = self._model.scores.weights, np.arange(len(self._model.scores.values))
-        weights = np.ones(len(rows)) if weights is None else weights
-        everyone, level = (
-            Cell(-1, None, len(rows), rows, weights / weights.sum()),
-            resampling.confidence_level,
-        )
-        records = [
-            (name, None, *self._accuracy(name, everyone, level)) for name in self._accuracies
-        ]
+        scores, level = self._model.scores, resampling.confidence_level
+        n_rows = len(scores.values)
+        everyone = Cell(-1, None, n_rows, np.arange(n_rows), as_shares(scores.weights, n_rows))
+        records = [(k, None, *self._accuracy(k, everyone, level)) for k in self._accuracies]
         for name, both in self._by_attribute().items():
             figures = [np.nan] * len(_FIGURES)
             with suppress(NobodySelected), held_warnings():
@@ -184,9 +176,7 @@ class Baseline:
         old, new = self.outputs.scores.predictions, model.scores.predictions
         has_one_score = len(model.scores.column_names) == 1
         shift = new.scores_of(new.positive) - old.scores_of(new.positive)
-        measure = next(
-            (k for k in ("auc", "mae", "log_loss", "accuracy") if k in self._accuracies), None
-        )
+        measure = next(filter(self._accuracies.get, ("auc", "mae", "log_loss", "accuracy")), None)
         for terms, cell in overall_cells(model.scores):
             record = {"attribute": terms.attribute.name, "group": cell.label, "n": cell.size}
             record |= dict.fromkeys(["gained", "lost", "mean_change"], np.nan)
@@ -238,8 +228,7 @@ def _is_on_scale(predictions: Predictions, evidence: Evidence) -> bool:
     scores, target = predictions.scores, predictions.target
     if predictions.classes is not None or target is None:
         return predictions.are_shares
-    known = slice(None) if evidence.known is None else evidence.known
-    scores, target = scores[known, 0], target[known]
+    scores, target = scores[evidence.with_outcome, 0], target[evidence.with_outcome]
     allowed = 3 * target.std() / np.sqrt(len(target)) + scores.std() + 0.1 * abs(target.mean())
     return bool(abs(scores.mean() - target.mean()) <= allowed and scores.std() <= 2 * target.std())
 
@@ -248,8 +237,7 @@ def _check_direction(own: Predictions, old: np.ndarray, evidence: Evidence) -> N
     """The outcomes decide if they can, since a fair model may itself disagree with a baseline."""
     is_reversed = runs_against(old, own.scores_of(own.positive))
     if own.target is not None:
-        known = slice(None) if evidence.known is None else evidence.known
-        old, truth = old[known], own.truth_of(own.positive)[known]
+        old, truth = old[evidence.with_outcome], own.truth_of(own.positive)[evidence.with_outcome]
         is_reversed = runs_against(old, truth) or (is_reversed and not runs_against(-old, truth))
     if is_reversed:
         raise ValueError(

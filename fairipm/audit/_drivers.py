@@ -1,8 +1,9 @@
 """Each feature's part in a row's raw score, and so in the gap between a group and the reference."""
 
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -140,9 +141,8 @@ def _raw_names(X: Any) -> list[str]:
 
 def _only_selects(step: BaseEstimator) -> bool:
     """Tell whether a wrapper passes its model's scores on unchanged."""
-    return "best_estimator_" in vars(step) or isinstance(
-        step, (*THRESHOLD_WRAPPERS, FrozenEstimator)
-    )
+    is_search = "best_estimator_" in vars(step)
+    return is_search or isinstance(step, (*THRESHOLD_WRAPPERS, FrozenEstimator))
 
 
 def _is_linear(model: BaseEstimator) -> bool:
@@ -168,11 +168,7 @@ def _of_own_model(model: Any, X: Any, output: int, comparison: Comparison, seed:
     if len(rows) == len(chances):
         return values
     offset = split_offset(as_features(to_pandas(X)), offset_column(model), None).offset
-    known = [
-        np.ones(len(chances)),
-        raw_scores(model, X)[output],
-        *([] if offset is None else [offset]),
-    ]
+    known = [np.ones(len(chances)), raw_scores(model, X)[output]] + [offset] * (offset is not None)
     return _extended(values, rows, chances[rows], np.column_stack(known))
 
 
@@ -250,28 +246,21 @@ def driver_table(
     return pd.DataFrame(rows, columns=[*_KEYS, *figures])
 
 
-def _drivers(
-    findings: Findings, contributions: pd.DataFrame
-) -> Iterator[tuple[tuple[Hashable, ...], Estimate]]:
+def _drivers(findings: Findings, contributions: pd.DataFrame) -> Iterator[tuple[Any, Estimate]]:
     comparison, level = findings.model.scores, findings.level
     for index, attribute in enumerate(findings.attributes):
         label = attribute.usual_reference
         reference = attribute.labels.index(label)
-        panels = [
-            panel
-            for panel in comparison.panels
-            if (panel.attribute, panel.column) == (index, 0) and reference in panel.groups
-        ]
+        own = comparison.of_attribute(index).panels
+        panels = [panel for panel in own if panel.column == 0 and reference in panel.groups]
         groups = sorted({int(group) for panel in panels for group in panel.groups} - {reference})
         found = {}
         for feature, column in contributions.items():
             means = [GroupMeans(panel, take(column.to_numpy(), panel.rows)) for panel in panels]
             for group in groups:
                 found[group, feature] = _gap(panels, means, group, reference, level)
-        for group in groups:
-            for feature in contributions.columns:
-                key = attribute.name, attribute.labels[group], label, feature
-                yield key, found[group, feature]
+        for group, feature in product(groups, contributions.columns):
+            yield (attribute.name, attribute.labels[group], label, feature), found[group, feature]
 
 
 def _gap(
@@ -288,12 +277,8 @@ def _gap(
     return interval(value / total, np.concatenate(influences) / total, (1 - level) / 2)
 
 
-def has_same_link(model: BaseEstimator, baseline: BaseEstimator) -> bool:
-    """Tell whether two models' raw scores are in the same units, given that their scores are."""
-    return _link(model) == _link(baseline)
-
-
-def _link(estimator: BaseEstimator) -> str:
+def link_of(estimator: BaseEstimator) -> str:
+    """Name the units of a model's raw scores."""
     model = innermost(estimator)
     if is_classifier(model):
         return "logit" if hasattr(model, "predict_proba") else "margin"

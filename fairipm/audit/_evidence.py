@@ -27,12 +27,8 @@ from fairipm.metrics._reports import compare_for_table
 _MOST_PERIODS = 400
 _FEWEST_ROWS = 10  # in a period, on average
 _YEAR_FIRST_AND_LAST = r"(19|20)\d{2,}", r"\d+(19|20)\d\d"
-_MONTHS = {
-    name.lower(): k
-    for names in (calendar.month_name, calendar.month_abbr)
-    for k, name in enumerate(names)
-    if k
-}
+_NAMED_MONTHS = *enumerate(calendar.month_name), *enumerate(calendar.month_abbr)
+_MONTHS = {name.lower(): number for number, name in _NAMED_MONTHS if number}
 
 
 class Evidence:
@@ -40,7 +36,7 @@ class Evidence:
 
     def __init__(self, y_true: ArrayLike | None, metadata: Metadata, **columns: Any) -> None:
         """The first of `columns` is never None."""
-        n_given, title = count_rows(next(iter(columns.values()))), getattr(y_true, "name", None)
+        n_given = count_rows(next(iter(columns.values())))
         self.metadata, (*values, y_true) = drop_weightless(metadata, **columns, y_true=y_true)
         self.columns, self.n_rows = dict(zip(columns, values, strict=True)), count_rows(values[0])
         for name, each in (self.columns | {"y_true": y_true}).items():
@@ -49,11 +45,10 @@ class Evidence:
         known = np.ones(self.n_rows, dtype=bool)
         if y_true is not None:
             known = ~pd.isna(as_array(y_true)).reshape(self.n_rows, -1).any(axis=1)
-        self.outcome = title if isinstance(title, str) else None
+        self.with_outcome = known
         self.n_weightless, self.n_unknown = n_given - self.n_rows, int((~known).sum())
         self.y_true = y_true if known.any() else None
-        # Flags the rows that have an outcome, unless that is all or none. The others get a
-        # stand-in.
+        # The same flags, unless they are all alike. The other rows get a stand-in.
         self.known = known if known.any() and not known.all() else None
         if self.known is not None:
             stand_ins = np.where(known, np.arange(self.n_rows), known.argmax())
@@ -64,12 +59,7 @@ class Outputs:
     """One model's outputs, as the comparisons that the page makes of them."""
 
     def __init__(
-        self,
-        scores: Any,
-        decisions: Any,
-        evidence: Evidence,
-        rule: Rule,
-        threshold: float | None = None,
+        self, scores: Any, decisions: Any, evidence: Evidence, rule: Rule, threshold: Any = None
     ) -> None:
         """A classifier gives `decisions` if the rule has no cut-off, or a rate's `threshold`."""
         self.threshold = threshold
@@ -81,17 +71,13 @@ class Outputs:
                 f"{quoted(rule.classes or [])}. Make an outcome that is not known NaN."
             )
         rule, needs = self.rule, self.rule.needs
-        self.scores = compare_for_table(
-            y_true, scores, metadata, rule, known
-        )  # of one class, if named
+        self.scores = compare_for_table(y_true, scores, metadata, rule, known)  # of any named class
         self.decisions, self.all_class_scores = None, self.scores
         if decisions is not None and self.scores.quantity == "Score":
             self.decisions = compare_for_table(y_true, decisions, metadata, rule, known)
         has_many_classes = len(self.scores.predictions.classes or []) > 2
         if has_many_classes and rule.pos_label is not None:
-            self.all_class_scores = compare(
-                y_true, scores, metadata, rule, Needs(units=True), known
-            )
+            self.all_class_scores = compare(y_true, scores, metadata, rule, Needs(True), known)
         self.metric_input = self.all_class_scores
         if needs.labels or (needs.direction and has_many_classes):
             read = decisions if needs.labels and decisions is not None else scores

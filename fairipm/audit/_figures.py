@@ -18,6 +18,7 @@ from fairipm._data.terms import SMALL_CELL
 from fairipm._measure.cdfs import Cuts, Panel, cut_at
 from fairipm._measure.comparison import Comparison
 from fairipm._measure.rule import Rule
+from fairipm._train.losses import Masses
 from fairipm.audit._findings import clearest_strata, of_attribute
 from fairipm.audit._searches import SearchRecord
 from fairipm.metrics._contrasts import overall_cells
@@ -26,7 +27,6 @@ MOST_CURVES = 20  # in each panel
 _MOST_PANELS = 6  # for each attribute
 _GRID_STEPS = 40
 _FEWEST_IN_BAND = 30  # rows of a group behind a point of its calibration curve
-_RULE_OF_THUMB = 0.8
 _COLOURS = [
     *("#1f77b4", "#e66f00", "#2ca02c", "#d62728", "#9467bd"),
     *("#8c564b", "#e377c2", "#555555", "#a5a600", "#17becf"),
@@ -118,9 +118,8 @@ class Chart:
         return across, np.interp(y, [self.y.low, self.y.high], self._up)
 
     def _text(self, text: str, x: float, y: float, anchor: str) -> Element:
-        element = SubElement(
-            self._root, "text", {"text-anchor": anchor}, x=f"{x:.1f}", y=f"{y:.1f}"
-        )
+        place = {"text-anchor": anchor, "x": f"{x:.1f}", "y": f"{y:.1f}"}
+        element = SubElement(self._root, "text", place)
         element.text = "".join(filter(str.isprintable, text))
         return element
 
@@ -149,11 +148,8 @@ def make_curves(comparison: Comparison, groups: pd.DataFrame) -> list[Curves]:
     cut_offs = [_cut_offs(values, comparison.weights, favorable) for values in columns]
     for index, name in enumerate(comparison.encoded.names):
         cells = of_attribute(groups, name)
-        panels = {
-            panel.terms.stratum_names[panel.stratum] + comparison.column_names[panel.column]: panel
-            for panel in comparison.panels
-            if panel.attribute == index and len(_large_enough(panel)) > 1
-        }
+        names, drawable = comparison.column_names, _drawable(comparison, index)
+        panels = {p.terms.stratum_names[p.stratum] + names[p.column]: p for p in drawable}
         shown = [stratum for stratum in clearest_strata(cells) if stratum in panels][:_MOST_PANELS]
         for stratum in sorted(shown, key=list(panels).index):
             panel = panels[stratum]
@@ -180,13 +176,8 @@ def _lowest_ratio_curves(comparison: Comparison) -> dict[Hashable, Line]:
     cuts, selected = _cut_offs(comparison.values[:, 0], comparison.weights, favorable)
     lines = {}
     for index, name in enumerate(comparison.encoded.names):
-        panels = [
-            p for p in comparison.panels if p.attribute == index and len(_large_enough(p)) > 1
-        ]
-        ratios = [
-            line for panel in panels for line in _ratio_lines(panel, cuts, favorable).values()
-        ]
-        if ratios:
+        by_panel = (_ratio_lines(panel, cuts, favorable) for panel in _drawable(comparison, index))
+        if ratios := [line for each in by_panel for line in each.values()]:
             lines[name] = Line(selected, np.fmin.reduce(ratios))
     return lines
 
@@ -210,6 +201,10 @@ def calibration_curves(comparison: Comparison) -> dict[Hashable, dict[Hashable, 
             )
             result[terms.attribute.name][cell.label] = Line(predicted, observed)
     return result
+
+
+def _drawable(comparison: Comparison, attribute: int) -> list[Panel]:
+    return [p for p in comparison.panels if p.attribute == attribute and len(_large_enough(p)) > 1]
 
 
 def _large_enough(panel: Panel) -> list[int]:
@@ -242,9 +237,7 @@ def _round_grid(values: np.ndarray) -> np.ndarray:
     return step * (first + np.arange(last - first + 1))
 
 
-def _cut_offs(
-    values: np.ndarray, weights: np.ndarray | None, favorable: str
-) -> tuple[np.ndarray, np.ndarray]:
+def _cut_offs(values: np.ndarray, weights: Masses, favorable: str) -> tuple[np.ndarray, np.ndarray]:
     """Return cuts that select about 5%, 10% and so on of all rows, and the shares they do."""
     cuts, selected = cut_at(values, weights, np.arange(1, 20) / 20, favorable)
     first = np.unique(selected, return_index=True)[1]
@@ -263,11 +256,9 @@ def drawn_groups(labels: list[Hashable], panels: list[Curves]) -> list[Hashable]
 
 
 def ratio_line(rule: Rule) -> float:
-    """Return the ratio that the budget asks for, if there is one such."""
+    """Return the ratio that the budget asks for, or else four fifths."""
     budget = rule.max_unfairness
-    if rule.metric == "ratio" and isinstance(budget, float):
-        return round(1 - budget, 12)
-    return _RULE_OF_THUMB
+    return round(1 - budget, 12) if rule.metric == "ratio" and isinstance(budget, float) else 0.8
 
 
 def cdfs(lines: dict[Hashable, Line], groups: list[Hashable], rule: Rule, is_wide: bool) -> str:
@@ -314,11 +305,8 @@ def frontier(search: SearchRecord) -> str:
     drawn = search.frontier
     assert drawn is not None
     name = "unfairness" + drawn.unfairness_name.partition(")")[2]
-    scores, values, budget = (
-        np.array(drawn.scores),
-        np.array(drawn.unfairness),
-        drawn.max_unfairness or 0,
-    )
+    scores, values = np.array(drawn.scores), np.array(drawn.unfairness)
+    budget = drawn.max_unfairness or 0
     bounds = values if drawn.bounds is None else drawn.bounds
     x = Axis.over(f"Validation {name}", [0, budget, *values, *bounds])
     lowest = [] if drawn.lowest_score is None else [drawn.lowest_score]

@@ -11,13 +11,14 @@ import pandas as pd
 
 from fairipm._core.warnings import held_warnings, warn
 from fairipm._data.terms import SMALL_CELL, NothingToCompare, Terms
+from fairipm._measure.cdfs import Panel
 from fairipm._measure.comparison import Comparison
 from fairipm._measure.statistics import Estimate, GroupMeans
 from fairipm.audit._baseline import Baseline
 from fairipm.audit._evidence import Evidence, Outputs, period_text, read_periods
 from fairipm.metrics._contrasts import CellDescriber, overall_cells
 from fairipm.metrics._limits import limits, verdict
-from fairipm.metrics._reports import distance_table, group_table
+from fairipm.metrics._reports import OF_RATES, distance_table, group_table
 from fairipm.metrics._resampling import Resampling
 
 # The figures of a smaller cell are close to being one person's, so the page withholds them.
@@ -25,10 +26,7 @@ FEWEST_ROWS = 5
 _MOST_TABLE_ROWS = 100  # for each attribute; beyond this, only some strata are listed
 _FEW_TABLE_ROWS = 24
 _MOST_WARNINGS = 3  # from the periods
-_OF_DECISIONS = [
-    *("n_selected", "selection_rate", "impact_ratio", "impact_ratio_low", "impact_ratio_high"),
-    *("tpr", "fpr", "precision", "is_most_favoured"),
-]
+_OF_DECISIONS = [*OF_RATES, "tpr", "fpr", "precision", "is_most_favoured"]
 
 
 class Findings:
@@ -55,10 +53,8 @@ class Findings:
             self._judged(each.name, limits(model.metric_input.of_attribute(index), resampling))
             for index, each in enumerate(self.attributes)
         )
-        if (
-            budgets and self.rule.metric == "kolmogorov" and not self.rule.needs.direction
-        ):  # one figure, so one interval
-            ends = ["ci_low", "ci_high"]
+        if budgets and self.rule.metric == "kolmogorov" and not self.rule.needs.direction:
+            ends = ["ci_low", "ci_high"]  # one figure, so one interval
             self.distances.loc["kolmogorov", ends] = self.summary[ends].max()
         self.periods = None if evidence.columns["period"] is None else self._periods()
         self.levels = _levels(scores, self.level) if scores.encoded.is_adjusted else None
@@ -77,9 +73,8 @@ class Findings:
         if self.classes and is_named and len(scores.column_names) == 1:
             self.positive = self.classes[scores.predictions.positive]
         # Whether to be selected is a benefit, as neither an error nor every class can be.
-        self.is_favourable = self.quantity != "loss" and not (
-            self.classes and self.positive is None
-        )
+        has_side = not self.classes or self.positive is not None
+        self.is_favourable = self.quantity != "loss" and has_side
         labelled = filter(None, (*self.encoded.attributes, self.encoded.controls))
         self.merged = [pair for each in labelled for pair in each.merged]
 
@@ -97,19 +92,13 @@ class Findings:
         budget = self._budgets.get(name, np.nan)
         if name in self._incomplete and not np.isnan(estimate.value):
             estimate = estimate._replace(high=self.rule.ceiling)
-        return {
-            "attribute": name,
-            "metric": self.rule.metric,
-            "budget": budget,
-            **dict(zip(("value", "ci_low", "ci_high"), estimate, strict=True)),
-            "verdict": None if np.isnan(budget) else verdict(estimate, budget),
-        }
+        record = {"attribute": name, "metric": self.rule.metric, "budget": budget}
+        record |= zip(("value", "ci_low", "ci_high"), estimate, strict=True)
+        return record | {"verdict": None if np.isnan(budget) else verdict(estimate, budget)}
 
     def _periods(self) -> pd.DataFrame:
-        whole, (codes, labels) = (
-            self.model.metric_input,
-            read_periods(self.evidence.columns["period"]),
-        )
+        whole = self.model.metric_input
+        codes, labels = read_periods(self.evidence.columns["period"])
         n_tests, records, problems = len(labels) * len(whole.terms), [], []
         resampling = self._resampling.shared_by(len(labels))
         for code, label in enumerate(labels):
@@ -227,41 +216,30 @@ def _listed(cells: pd.DataFrame, named: list[str]) -> pd.DataFrame:
 def _levels(comparison: Comparison, level: float) -> pd.DataFrame | None:
     """Return the gaps in means within the control levels, which an adjusted gap pools."""
     encoded, records = comparison.encoded, []
-    if (
-        encoded.controls is None
-        or len(encoded.controls.labels) < 2
-        or len(comparison.column_names) > 1
-    ):
+    if not encoded.controls or len(encoded.controls.labels) < 2 or comparison.column_names[1:]:
         return None
     grouping = replace(encoded.grouping, over_controls="worst", min_size=FEWEST_ROWS)
     by_level = replace(comparison, encoded=encoded._replace(grouping=grouping))
-    for index, name in enumerate(encoded.names):
+    for index in range(len(encoded.names)):
         with held_warnings(), suppress(NothingToCompare):
-            for panel in (
-                by_level.of_attribute(index).of_rows(np.arange(len(comparison.values))).panels
-            ):
-                means, sizes = (
-                    GroupMeans(panel, panel.values),
-                    panel.terms.size[panel.stratum, panel.groups],
-                )
-                # The two that are furthest apart were picked from all pairs.
-                pairs = np.transpose(panel.pairs)
-                pair = pairs[np.abs(np.diff(means.means[pairs])).argmax()]
-                low, high = sorted(pair, key=lambda k: means.means[k])
-                gap = means.gap(high, low, (1 - level) / 2 / len(pairs))
-                records.append(
-                    {
-                        "attribute": name,
-                        "level": panel.terms.level[panel.stratum],
-                        "place": panel.terms.short_names[panel.stratum].removeprefix("control = "),
-                        "lower": panel.label(low),
-                        "higher": panel.label(high),
-                        "n": sizes[pair].sum(),
-                        "base": means.means[high],
-                        **gap.named("gap"),
-                    }
-                )
+            records += [_widest_gap(k, level) for k in by_level.of_attribute(index).split().panels]
     return pd.DataFrame(records).sort_values("gap_low", ascending=False) if records else None
+
+
+def _widest_gap(panel: Panel, level: float) -> dict[str, Any]:
+    terms, means, pairs = panel.terms, GroupMeans(panel, panel.values), np.transpose(panel.pairs)
+    pair = pairs[np.abs(np.diff(means.means[pairs])).argmax()]
+    low, high = sorted(pair, key=lambda k: means.means[k])
+    return {
+        "attribute": terms.attribute.name,
+        "level": terms.level[panel.stratum],
+        "place": terms.short_names[panel.stratum].removeprefix("control = "),
+        "lower": panel.label(low),
+        "higher": panel.label(high),
+        "n": terms.size[panel.stratum, panel.groups[pair]].sum(),
+        "base": means.means[high],
+        **means.gap(high, low, (1 - level) / 2 / len(pairs)).named("gap"),  # it is the worst of all
+    }
 
 
 def _calibration(model: Outputs, baseline: Baseline | None, level: float) -> pd.DataFrame | None:
@@ -285,7 +263,6 @@ def _calibration(model: Outputs, baseline: Baseline | None, level: float) -> pd.
 
 def _can_calibrate(comparison: Comparison) -> bool:
     predictions = comparison.predictions
-    has_one_score = predictions.scores.shape[1] == 1 or (
-        len(comparison.column_names) == 1 and comparison.quantity != "Loss"
-    )
+    is_one_class = len(comparison.column_names) == 1 and comparison.quantity != "Loss"
+    has_one_score = predictions.scores.shape[1] == 1 or is_one_class
     return predictions.target is not None and predictions.estimates_target and has_one_score

@@ -34,38 +34,27 @@ def mover_table(table: pd.DataFrame, model: Outputs, baseline: Baseline) -> pd.D
     """`is_large` flags the levels whose rows are enough to lead the list."""
     scores, parts = model.scores, []
     has_change = baseline.is_same_scale and len(scores.column_names) == 1
-    old, new = (
-        k.scores_of(scores.predictions.positive)
-        for k in (baseline.outputs.scores.predictions, scores.predictions)
-    )
+    positive, of_baseline = scores.predictions.positive, baseline.outputs.scores.predictions
+    old, new = of_baseline.scores_of(positive), scores.predictions.scores_of(positive)
+    if not has_change:
+        old = new = np.full(len(table), np.nan)
     gained = lost = np.full(len(table), np.nan)
     if baseline.before is not None and baseline.after is not None:
         gained, lost = baseline.after & ~baseline.before, baseline.before & ~baseline.after
     elif not has_change:
         return None
-    weights = as_shares(scores.weights, len(table))
+    mass = as_shares(scores.weights, len(table))
+    rows = pd.DataFrame({"n": 1, "mass": mass, "squares": mass**2, "gained": gained, "lost": lost})
+    rows = rows.assign(baseline=mass * old, model=mass * new)
     for name, column in table.items():
         codes, labels = _levels(column)
-        n, mass, squares, *sums = (
-            np.bincount(codes, each)
-            for each in (None, weights, weights**2, weights * old, weights * new, gained, lost)
-        )
-        kept = np.flatnonzero(n >= FEWEST_ROWS)
-        before, after = (each[kept] / mass[kept] if has_change else np.nan for each in sums[:2])
-        is_large = mass[kept] ** 2 >= np.clip(len(table) / 100, 30, 500) * squares[kept]
-        figures = (
-            [name] * len(kept),
-            [labels[k] for k in kept],
-            n[kept],
-            before,
-            after,
-            after - before,
-            sums[2][kept],
-            sums[3][kept],
-            is_large,
-        )
-        parts.append(pd.DataFrame(dict(zip(_COLUMNS, figures, strict=True))))
+        sums = rows.groupby(codes).sum(min_count=1).query(f"n >= {FEWEST_ROWS}")
+        parts.append(sums.assign(feature=[name] * len(sums), level=[labels[k] for k in sums.index]))
     movers = pd.concat(parts, ignore_index=True)
+    movers[["baseline", "model"]] /= movers[["mass"]].to_numpy()
+    movers["change"] = movers["model"] - movers["baseline"]
+    movers["is_large"] = movers.eval("mass ** 2 / squares") >= np.clip(len(table) / 100, 30, 500)
+    movers = movers[_COLUMNS]
     size = movers["change"] if has_change else (movers["gained"] - movers["lost"]) / movers["n"]
     return movers.iloc[np.lexsort([-size.abs(), ~movers["is_large"]])].reset_index(drop=True)
 
@@ -73,16 +62,12 @@ def mover_table(table: pd.DataFrame, model: Outputs, baseline: Baseline) -> pd.D
 def _levels(column: pd.Series) -> tuple[np.ndarray, list[Any]]:
     """Return a column's categories or, if it has many numbers, its bands. Missing comes last."""
     numbers = dict(numeric_columns(column.to_frame(0))).get(0)
-    if (
-        numbers is not None
-        and len(values := np.unique(known := numbers[np.isfinite(numbers)])) > _N_BANDS
-    ):
+    known = np.zeros(0) if numbers is None else numbers[np.isfinite(numbers)]
+    if numbers is not None and len(values := np.unique(known)) > _N_BANDS:
         splits = np.searchsorted(values, quantile_edges(known, None, _N_BANDS))
         edges = readable_edges(known, values, splits)
-        codes, labels = (
-            np.where(np.isnan(numbers), -1, np.searchsorted(edges, numbers)),
-            band_names(edges),
-        )
+        labels = band_names(edges)
+        codes = np.where(np.isnan(numbers), -1, np.searchsorted(edges, numbers))
     else:
         is_plain = numbers is not None or isinstance(column.dtype, pd.CategoricalDtype)
         codes, labels, *_ = read_labels(column if is_plain else column.map(str, na_action="ignore"))
@@ -102,9 +87,7 @@ def reversed_features(X: Any, table: pd.DataFrame, *models: ScoresOf, seed: int)
     scores = [k(given, np.tile(rows, table.shape[1] + 1)).reshape(-1, len(rows)) for k in models]
     for position, name in enumerate(table.columns):
         moves = [each[position] - each[-1] for each in scores]
-        matters = all(
-            move.std() > 0.05 * each[-1].std() for move, each in zip(moves, scores, strict=True)
-        )
+        matters = all(moves[k].std() > 0.05 * each[-1].std() for k, each in enumerate(scores))
         if matters and runs_against(*moves):
             found.append(name)
     return found

@@ -13,7 +13,6 @@ from fairipm._data.terms import SMALL_CELL
 from fairipm._measure.rule import METRICS
 from fairipm.audit import _figures
 from fairipm.audit._evidence import period_text
-from fairipm.audit._figures import MOST_CURVES
 from fairipm.audit._findings import FEWEST_ROWS, Findings, of_attribute
 
 
@@ -32,18 +31,12 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for function in number, signed, percent, whole, quote, joined, rows, of_attribute, largest:
-        environment.filters[function.__name__] = function
+    filters = number, signed, percent, whole, quote, joined, budget, rows, of_attribute, largest
+    environment.filters |= {function.__name__: function for function in filters}
     environment.filters |= {"label": label_text, "period": period_text, "short": "{:,.6g}".format}
-    environment.filters["budget"] = budget
     environment.tests["known"] = lambda value: isinstance(value, tuple) or pd.notna(value)
-    environment.globals |= {
-        "figures": _figures,
-        "METRICS": METRICS,
-        "FEWEST_ROWS": FEWEST_ROWS,
-        "SMALL_CELL": SMALL_CELL,
-        "MOST_CURVES": MOST_CURVES,
-    }
+    environment.globals |= {"figures": _figures, "METRICS": METRICS}
+    environment.globals |= {"FEWEST_ROWS": FEWEST_ROWS, "SMALL_CELL": SMALL_CELL}
     return environment
 
 

@@ -16,51 +16,23 @@ from sklearn.base import BaseEstimator, is_classifier
 
 from fairipm._core import Budget, Columns, MatrixLike
 from fairipm._core.docs import takes
+from fairipm._core.sklearn import innermost, is_calibrated
 from fairipm._core.warnings import held_warnings, warn
 from fairipm._data.checks import as_mapping, to_pandas
 from fairipm._data.problem import Metadata
-from fairipm._measure.binding import (
-    absent_groups,
-    bind,
-    fitted_coverage,
-    metadata_for,
-    respond,
-    served_threshold,
-)
+from fairipm._measure import binding
 from fairipm._measure.comparison import compare
-from fairipm._measure.rule import CUT_OFF, OF_DECISION, SHARED, MetricLike, Rule, merged
+from fairipm._measure.rule import CUT_OFF, MetricLike, Rule, merged
+from fairipm.audit import _drivers, _searches
 from fairipm.audit._baseline import Baseline
-from fairipm.audit._drivers import (
-    are_of_columns,
-    as_frame,
-    contributions_of,
-    driver_table,
-    has_same_link,
-    offset_name,
-    read_contributions,
-)
 from fairipm.audit._evidence import Evidence, Outputs
 from fairipm.audit._findings import Findings
 from fairipm.audit._movers import as_columns, mover_table, reversed_features
 from fairipm.audit._page import render
-from fairipm.audit._searches import (
-    SearchRecord,
-    audit_settings,
-    differences,
-    find_search,
-    installed_versions,
-    keywords_text,
-    setting_text,
-)
 from fairipm.metrics._reports import FOR_PAGES
-from fairipm.metrics._resampling import (
-    RESAMPLING_KEYWORDS,
-    ROW_KEYWORDS,
-    Resampling,
-    sorted_keywords,
-)
+from fairipm.metrics._resampling import REPORT_KEYWORDS, Resampling, sorted_keywords
 
-_keywords = ROW_KEYWORDS, (Rule, SHARED + OF_DECISION), RESAMPLING_KEYWORDS
+_OF_MODEL = "search", "differences", "offset", "movers", "reversals", "is_reweighted"
 
 
 class AuditReport:
@@ -124,6 +96,7 @@ class AuditReport:
 
     def __init__(self, found: Findings, drivers: pd.DataFrame | None, **context: Any) -> None:
         """The page is written now, so that the report keeps no row."""
+        context = dict.fromkeys(_OF_MODEL) | context
         self.groups = found.groups.drop(columns=[*FOR_PAGES, "is_ratio_reference"])
         self.distances = found.distances.drop(columns="place")
         budget = found.summary.dropna(subset="budget").reset_index(drop=True)
@@ -133,14 +106,13 @@ class AuditReport:
         self.movers = None if movers is None else movers.drop(columns="is_large")
         self.alternatives = context["search"] and context["search"].alternatives
         self.title, self.warnings = context["title"], context["warnings"]
-        self.settings, self.versions = context["settings"], installed_versions()
-        self._page = render(
-            "page.html", found=found, drivers=drivers, versions=self.versions, **context
-        )
+        self.settings, self.versions = context["settings"], _searches.installed_versions()
+        context |= {"found": found, "drivers": drivers, "versions": self.versions}
+        self._page = render("page.html", **context)
         self._n_rows = found.evidence.n_rows
 
     @classmethod
-    @takes(*_keywords, like=compare)
+    @takes(*REPORT_KEYWORDS, like=compare)
     def from_predictions(
         cls,
         y_true: ArrayLike | None,
@@ -184,41 +156,23 @@ class AuditReport:
         rule = _stated(metric, max_unfairness, settings)
         _check_question(rule, resampling)
         if rule.control_columns is not None and metadata.control_features is None:
-            raise ValueError(
-                "The metric reads control_columns of X. Pass them as control_features."
-            )
+            raise ValueError("The metric reads control_columns. Pass them as control_features.")
         with held_warnings() as messages:
-            columns = {
-                "baseline": baseline,
-                "contributions": as_frame(contributions),
-                "period": period,
-            }
-            evidence = Evidence(y_true, metadata, y_pred=y_pred, **columns)
-            model, old, parts = (
-                Outputs(evidence.columns["y_pred"], None, evidence, rule),
-                None,
-                None,
-            )
+            columns = {"contributions": _drivers.as_frame(contributions), "period": period}
+            evidence = Evidence(y_true, metadata, y_pred=y_pred, baseline=baseline, **columns)
+            model = Outputs(evidence.columns["y_pred"], None, evidence, rule)
+            old = parts = None
             if baseline is not None:
                 old = Baseline(model, evidence.columns["baseline"], None, evidence)
             if contributions is not None:
-                parts = read_contributions(evidence.columns["contributions"], model.scores)
+                parts = _drivers.read_contributions(evidence.columns["contributions"], model.scores)
             found = Findings(evidence, model, _budgets(model, False), resampling, old)
-        return cls(
-            found,
-            driver_table(found, parts, None),
-            title=str(title),
-            warnings=_warned(messages, old),
-            settings=audit_settings(rule, resampling),
-            search=None,
-            differences=[],
-            offset=None,
-            movers=None,
-            reversals=[],
-        )
+        shown = {"title": str(title), "settings": _searches.audit_settings(rule, resampling)}
+        drivers = _drivers.driver_table(found, parts, None)
+        return cls(found, drivers, warnings=_warned(messages, old), **shown)
 
     @classmethod
-    @takes(*_keywords, (Rule, ("response_method",)), like=from_predictions)
+    @takes(*REPORT_KEYWORDS, (Rule, ("response_method",)), like=from_predictions)
     def from_estimator(
         cls,
         estimator: BaseEstimator,
@@ -278,71 +232,47 @@ class AuditReport:
         """
         given, resampling, settings = sorted_keywords(sensitive_features, params)
         stated = _stated(metric, max_unfairness, settings)
-        rule, fitted_for = bind(estimator, stated), fitted_coverage(estimator) or {}
+        rule, fitted_for = binding.bind(estimator, stated), binding.fitted_coverage(estimator) or {}
         _check_question(rule, resampling)
         if given.sensitive_features is not None:  # which then stand in for a scorer's columns
             rule = rule.but(sensitive_columns=None)
         if given.control_features is not None:
             rule = rule.but(control_columns=None)
         with held_warnings() as messages:
-            metadata = metadata_for(estimator, X, given, rule, stated)
+            metadata = binding.metadata_for(estimator, X, given, rule, stated)
             if metadata.control_features is None and fitted_for.get("control_levels") is not None:
                 rule = rule.but(max_unfairness=max_unfairness)  # its own is within the controls
-            columns = {"contributions": as_frame(contributions), "period": period}
+            columns = {"contributions": _drivers.as_frame(contributions), "period": period}
             evidence = Evidence(y, metadata, X=X, **columns)
             X, metadata, seed = evidence.columns["X"], evidence.metadata, resampling.seed
-            predictions = _predictions(estimator, X, metadata, rule)
-            model = Outputs(*predictions, evidence, rule, served_threshold(estimator, rule))
-            if contributions is None:
-                parts = contributions_of(estimator, X, metadata, model.scores, seed)
+            outputs = _predictions(estimator, X, metadata, rule)
+            model = Outputs(*outputs, evidence, rule, binding.served_threshold(estimator, rule))
+            if (parts := evidence.columns["contributions"]) is None:
+                parts = _drivers.contributions_of(estimator, X, metadata, model.scores, seed)
             else:
                 margins = getattr(estimator, "decision_function", lambda X: None)(X)
-                parts = read_contributions(
-                    evidence.columns["contributions"], model.scores, margins, X
-                )
-            old = old_parts = movers = None
-            reversals: list[Hashable] = []
+                parts = _drivers.read_contributions(parts, model.scores, margins, X)
+            old, old_parts, shown = None, None, dict[str, Any]()
             if baseline is not None:
-                old = _predict_baseline(baseline, model, evidence, stated)
+                old = _predict_baseline(baseline, estimator, model, evidence, stated)
                 if (table := as_columns(X)) is not None:
-                    movers = mover_table(table, model, old)
+                    shown["movers"] = mover_table(table, model, old)
                 if table is not None and len(model.scores.column_names) == 1:
                     scorers = (partial(_scores, k, model, metadata) for k in (estimator, baseline))
-                    reversals = reversed_features(X, table, *scorers, seed=seed)
-                if (
-                    old.is_same_scale
-                    and has_same_link(estimator, baseline)
-                    and are_of_columns(parts, X)
-                ):
-                    old_parts = contributions_of(
-                        baseline, _columns_for(baseline, X), metadata, model.scores, seed
-                    )
-            budgets, absent = (
-                _budgets(model, max_unfairness is None),
-                absent_groups(estimator, model.scores),
-            )
+                    shown["reversals"] = reversed_features(X, table, *scorers, seed=seed)
+                has_same_link = _drivers.link_of(estimator) == _drivers.link_of(baseline)
+                if old.is_same_scale and has_same_link and _drivers.are_of_columns(parts, X):
+                    rows = _columns_for(baseline, X), metadata, model.scores
+                    old_parts = _drivers.contributions_of(baseline, *rows, seed)
+                    old_parts = old_parts if _drivers.are_of_columns(old_parts, X) else None
+            budgets = _budgets(model, is_inherited=max_unfairness is None)
+            absent = binding.absent_groups(estimator, model.scores)
             found = Findings(evidence, model, budgets, resampling, old, absent)
-            changed = list(dict.fromkeys(differences(estimator, model.metric_input)))
-        search = find_search(estimator)
-        described = {
-            "model": setting_text(estimator),
-            "chosen": search and keywords_text(search.best_params_),
-            "baseline": baseline if baseline is None else setting_text(baseline),
-            "response_method": repr(rule.response_method),
-        }
-        return cls(
-            found,
-            driver_table(found, parts, old_parts if are_of_columns(old_parts, X) else None),
-            title=str(title),
-            warnings=_warned(messages, old),
-            settings={k: v for k, v in described.items() if v is not None}
-            | audit_settings(rule, resampling),
-            search=search and SearchRecord(search),
-            differences=changed,
-            offset=offset_name(estimator),
-            movers=movers,
-            reversals=reversals,
-        )
+            shown |= _searches.history(estimator, baseline, model.metric_input, rule, resampling)
+        shown |= {"title": str(title), "offset": _drivers.offset_name(estimator)}
+        shown["is_reweighted"] = _class_weight(estimator) is not None
+        drivers = _drivers.driver_table(found, parts, old_parts)
+        return cls(found, drivers, warnings=_warned(messages, old), **shown)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the page to this path, as one UTF-8 file."""
@@ -394,37 +324,48 @@ def _warned(messages: list[str], baseline: Baseline | None) -> list[str]:
 
 def _predictions(model: BaseEstimator, X: Any, metadata: Metadata, rule: Rule) -> tuple[Any, Any]:
     """Return a model's scores and, if no cut-off turns those into decisions, a classifier's own."""
-    scores = respond(model, X, rule.of_whole_distributions(), metadata)
+    scores = binding.respond(model, X, rule.of_whole_distributions(), metadata)
     if rule.has_cut_off or not is_classifier(model) or np.ndim(scores) == 1:
         return scores, None
-    return scores, respond(model, X, rule.but(response_method="predict"), metadata)
+    return scores, binding.respond(model, X, rule.but(response_method="predict"), metadata)
 
 
 def _predict_baseline(
-    baseline: BaseEstimator, model: Outputs, evidence: Evidence, stated: Rule
+    baseline: Any, estimator: BaseEstimator, model: Outputs, evidence: Evidence, stated: Rule
 ) -> Baseline:
     if not hasattr(baseline, "predict"):
         raise ValueError(
             "In from_estimator, baseline must be a fitted model. If you have only its scores, pass "
             "both models' scores to from_predictions."
         )
-    own, rule = bind(baseline, stated), model.rule
+    rule, scores = model.rule, model.scores.predictions
+    if (
+        scores.classes and len(scores.classes) == 2
+    ):  # a cut-off of its own may be on the other class's score
+        stated = stated.but(pos_label=scores.classes[scores.positive])
+    own = binding.bind(baseline, stated)
     if None not in (own.classes, rule.classes) and own.classes != rule.classes:
         raise ValueError(
             f"The baseline's classes are {own.classes}, but the model's are {rule.classes}. Pass "
             "both models' scores for the same class to from_predictions."
         )
     cut_off = {name: getattr(own, name) for name in (*CUT_OFF, "response_method")}
-    threshold = served_threshold(baseline, own)
+    threshold = binding.served_threshold(baseline, own)
     if own.selection_rate is not None and own.favorable != rule.favorable:
         # The same cut-offs, counted from the other end.
         cut_off["selection_rate"] = tuple(round(1 - rate, 12) for rate in own.rate_range[::-1])
     has_own = own.given.intersection(CUT_OFF) and rule.but(**cut_off) != rule
     rule = rule.but(**cut_off) if has_own else rule
-    asked = _as_offered(baseline, rule)
     X = _columns_for(baseline, evidence.columns["X"])
-    predictions = _predictions(baseline, X, evidence.metadata, asked)
-    return Baseline(model, *predictions, evidence, rule if has_own else None, threshold)
+    outputs = _predictions(baseline, X, evidence.metadata, _as_offered(baseline, rule))
+    is_reweighted = _class_weight(baseline) != _class_weight(estimator)
+    return Baseline(model, *outputs, evidence, rule if has_own else None, threshold, is_reweighted)
+
+
+def _class_weight(model: BaseEstimator) -> Any:
+    """Return what moves a model's probabilities, unless a calibrator moves them back."""
+    weights = as_mapping(getattr(innermost(model), "class_weight", None))
+    return None if is_calibrated(model) else weights
 
 
 def _as_offered(model: BaseEstimator, rule: Rule) -> Rule:
@@ -440,14 +381,12 @@ def _scores(
     rule, own = _as_offered(model, like.rule).but(threshold=None), like.scores.predictions
     with held_warnings():
         metadata = metadata.as_tables(len(own.scores)).take(rows)
-        scores = np.asarray(respond(model, _columns_for(model, X), rule, metadata))
+        scores = np.asarray(binding.respond(model, _columns_for(model, X), rule, metadata))
     if scores.shape[1:] not in ((), (1,)):
         return scores[:, own.positive]
-    return (
-        1.0 * (scores == own.classes[own.positive])
-        if is_classifier(model) and own.classes
-        else scores.ravel()
-    )
+    if is_classifier(model) and own.classes:
+        return 1.0 * (scores == own.classes[own.positive])
+    return scores.ravel()
 
 
 def _columns_for(baseline: BaseEstimator, X: Any) -> Any:

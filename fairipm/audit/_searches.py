@@ -4,7 +4,7 @@ import platform
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
-from inspect import Parameter, isclass, isroutine, signature
+from inspect import isclass, isroutine, signature
 from numbers import Integral, Number
 from typing import Any
 
@@ -18,7 +18,6 @@ from fairipm._core.sklearn import innermost, last_step, nested
 from fairipm._core.state import fitted_parameters, is_fair
 from fairipm._data.checks import as_mapping
 from fairipm._data.labels import absent_from, label_text
-from fairipm._data.strata import usual_positive
 from fairipm._grouping import Grouping, check_grouping
 from fairipm._measure.binding import bind, fitted_coverage, method_of, rule_of_search
 from fairipm._measure.comparison import Comparison
@@ -26,7 +25,7 @@ from fairipm._measure.rule import OF_DECISION, SHARED, Rule
 from fairipm._search import FairSearchCV, was_refitted
 from fairipm._selection.certificate import certified_coverage
 from fairipm._selection.folds import score_name
-from fairipm.metrics._resampling import RESAMPLING_KEYWORDS, Resampling
+from fairipm.metrics._resampling import OF_INTERVALS, Resampling
 from fairipm.metrics._scorers import FairnessScorer
 from fairipm.plot._frontier import read_frontier
 
@@ -51,9 +50,8 @@ class SearchRecord:
             self.budget = as_mapping((rule or search.refit).max_unfairness)
             self.score_name = self.frontier.score_name
             chosen = np.take(self.frontier.unfairness, self.best_index)
-            self.meets_budget = self.was_certified or not chosen > (
-                self.frontier.max_unfairness or np.inf
-            )
+            is_over = chosen > (self.frontier.max_unfairness or np.inf)
+            self.meets_budget = self.was_certified or not is_over
             if self.frontier.lowest_score is not None:
                 self.chose_by = "tolerance"
                 self.tolerance = fitted_parameters(search)["max_score_loss"]
@@ -77,17 +75,16 @@ class SearchRecord:
     def _of_grid(self, search: Any) -> dict[str, Any]:
         results, best, refit = search.cv_results_, search.best_index_, search.refit
         # One function may give all the scores, and then there are no scorers by name.
-        scorers, is_several = (
-            search.scorer_ if isinstance(search.scorer_, dict) else {},
-            search.multimetric_,
-        )
+        scorers = search.scorer_ if isinstance(search.scorer_, dict) else {}
         columns: dict[str, Any] = {"parameters": list(map(keywords_text, results["params"]))}
         for key in (k.removeprefix("mean_test_") for k in results if k.startswith("mean_test_")):
             is_ours = isinstance(scorers.get(key, search.scorer_), FairnessScorer)
             if is_ours or key == getattr(refit, "unfairness", None):
                 columns[f"unfairness: {key}"] = -results[f"mean_test_{key}"]
             else:
-                columns[f"score: {key}" if is_several else "score"] = results[f"mean_test_{key}"]
+                columns[f"score: {key}" if search.multimetric_ else "score"] = results[
+                    f"mean_test_{key}"
+                ]
         reasons = {"chosen": np.arange(len(results["params"])) == best}
         if self.frontier is not None:
             scores, values = frontier(results, refit.score, refit.unfairness)
@@ -97,13 +94,10 @@ class SearchRecord:
         elif callable(refit):
             self.chose_by, reasons["not picked by the rule"] = "custom", ~reasons["chosen"]
         else:
-            self.chose_by, scores = (
-                "score",
-                results[f"mean_test_{refit if is_several else 'score'}"],
-            )
-            self.score_name = (
-                refit if is_several else score_name(search.scoring, search.best_estimator_)
-            )
+            self.chose_by, self.score_name, key = "score", refit, refit
+            if not search.multimetric_:
+                self.score_name, key = score_name(search.scoring, search.best_estimator_), "score"
+            scores = results[f"mean_test_{key}"]
             reasons["has no score"] = np.isnan(scores)
             reasons["same score, but listed later"] = scores == scores[best]
         outcomes = np.select(list(reasons.values()), list(reasons), "lower score")
@@ -125,16 +119,29 @@ def _is_generic(label: Any) -> bool:
     return not isinstance(label, str) or label.lower() in ("true", "false", "yes", "no", "y", "n")
 
 
-def find_search(estimator: BaseEstimator) -> Any:
+def history(
+    model: BaseEstimator, baseline: Any, audited: Comparison, rule: Rule, resampling: Resampling
+) -> dict[str, Any]:
+    """Return what the page says of a fitted model's settings and search."""
     kinds = FairSearchCV, GridSearchCV, RandomizedSearchCV
-    found = (step for step in nested(estimator) if isinstance(step, kinds))
-    return next((step for step in found if "cv_results_" in vars(step)), None)
+    searches = (step for step in nested(model) if isinstance(step, kinds))
+    search = next((step for step in searches if "cv_results_" in vars(step)), None)
+    described = {
+        "model": setting_text(model),
+        "chosen": search and keywords_text(search.best_params_),
+        "baseline": None if baseline is None else setting_text(baseline),
+        "response_method": repr(rule.response_method),
+    }
+    return {
+        "settings": {k: v for k, v in described.items() if v} | audit_settings(rule, resampling),
+        "search": search and SearchRecord(search),
+        "differences": list(dict.fromkeys(_differences(model, search, audited))),
+    }
 
 
-def differences(estimator: BaseEstimator, audited: Comparison) -> Iterator[str]:
+def _differences(estimator: BaseEstimator, search: Any, audited: Comparison) -> Iterator[str]:
     """Name each way in which the audit asks another question than the model's budget did."""
-    search, model = find_search(estimator), innermost(estimator)
-    fitted = model if search is None else search
+    fitted = innermost(estimator) if search is None else search
     if not (is_fair(fitted) or rule_of_search(fitted)) or bind(fitted).max_unfairness is None:
         return
     if isinstance(search, FairSearchCV) and was_refitted(search):
@@ -153,9 +160,6 @@ def differences(estimator: BaseEstimator, audited: Comparison) -> Iterator[str]:
 
 
 def _question(rule: Rule, model: BaseEstimator) -> dict[str, Any]:
-    classes, positive = rule.classes or [], rule.pos_label
-    if positive is None and len(classes) == 2:
-        positive = classes[usual_positive(classes) != 0]
     return {
         "the metric": rule.metric,
         **{name: getattr(rule, name) for name in ("criterion", "n_strata", "loss", "power")},
@@ -163,7 +167,7 @@ def _question(rule: Rule, model: BaseEstimator) -> dict[str, Any]:
         "response_method": method_of(rule, model),
         "the cut-offs": rule.needs.direction,
         **rule.own_keywords,
-        "pos_label": positive,
+        "pos_label": rule.positive_label,
     }
 
 
@@ -183,12 +187,10 @@ def _uncovered(before: dict[str, Any], audited: Comparison, is_certificate: bool
         return
     if before["is_weighted"] not in (None, now["is_weighted"]):
         yield "the weights"
-    for new, terms in (
-        zip(now["attributes"], audited.terms, strict=True) if before["attributes"] else []
-    ):
-        alike = [
-            each for each in before["attributes"] if are_alike(each["columns"], new["columns"])
-        ]
+    if not before["attributes"]:
+        return
+    for new, terms in zip(now["attributes"], audited.terms, strict=True):
+        alike = [k for k in before["attributes"] if are_alike(k["columns"], new["columns"])]
         old = next((each for each in alike if each["name"] == new["name"]), None)
         if old is None and not is_certificate:
             old = next((k for k in alike if not absent_from(new["groups"], k["groups"])), None)
@@ -196,18 +198,19 @@ def _uncovered(before: dict[str, Any], audited: Comparison, is_certificate: bool
             yield f"the attribute “{label_text(new['name'])}”"
         elif groups := absent_from(new["groups"], old["groups"]):
             yield f"the group “{label_text(groups[0])}”"
-        elif is_certificate and (
-            cells := absent_from(*(list(map(tuple, each["cells"])) for each in (new, old)))
-        ):
+        elif is_certificate and (cells := absent_from(_cells(new), _cells(old))):
             place = terms.short_names[terms.stratum_names.index(cells[0][0])]
             yield f"the group “{label_text(cells[0][1])}” where {place}"
 
 
+def _cells(attribute: dict[str, Any]) -> list[Any]:
+    return list(map(tuple, attribute["cells"]))
+
+
 def audit_settings(rule: Rule, resampling: Resampling) -> dict[str, str]:
-    settings = {name: getattr(rule, name) for name in (*SHARED, *OF_DECISION)} | {
-        "labels": rule.classes
-    }
-    settings |= {name: getattr(resampling, name) for name in RESAMPLING_KEYWORDS[1]}
+    settings = {name: getattr(rule, name) for name in (*SHARED, *OF_DECISION)}
+    settings["labels"] = rule.classes
+    settings |= {name: getattr(resampling, name) for name in OF_INTERVALS}
     shown = {name: setting_text(value) for name, value in settings.items() if value is not None}
     if rule.max_unfairness is not None or rule.metric != "kolmogorov":
         shown = {"metric": f"{rule.metric}({keywords_text(rule.own_keywords)})", **shown}
@@ -248,12 +251,8 @@ def _changed_parameters(model: Any) -> dict[str, object]:
         values = fitted_parameters(model)
     else:
         values = {name: getattr(model, name) for name in defaults if hasattr(model, name)}
-    return {
-        name: value
-        for name, value in values.items()
-        if defaults.get(name) is Parameter.empty
-        or setting_text(value) != setting_text(defaults.get(name))
-    }
+    usual = {name: setting_text(each) for name, each in defaults.items()}
+    return {name: each for name, each in values.items() if setting_text(each) != usual.get(name)}
 
 
 def installed_versions() -> dict[str, str]:

@@ -8,7 +8,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy import integrate, optimize, stats
+from scipy import optimize, stats
+from scipy.integrate import quad
 from scipy.special import betainccinv, ndtr
 
 from fairipm._measure.cdfs import Cuts, Panel, cut_at, shortfall
@@ -103,9 +104,8 @@ def _widened_cuts(comparison: Comparison, risk: float) -> Cuts:
     ends, _ = cut_at(values, None, (first / n, min(last / n, 1)), favorable)
     # A sample too small to reach the strictest cut cannot rule out that it selects none of it.
     is_open = (first < 1, last > n) if favorable == "low" else (last > n, first < 1)
-    return Cuts(
-        -np.inf if is_open[0] else ends.min(), np.inf if is_open[1] else ends.max(), favorable
-    )
+    lowest, highest = np.where(is_open, [-np.inf, np.inf], np.sort(ends))
+    return Cuts(lowest, highest, favorable)
 
 
 def _bound(panel: Panel, cuts: Cuts | None, is_ratio: bool, risk: float, is_fine: bool) -> float:
@@ -154,9 +154,7 @@ def _critical_value(a: float, b: float, risk: float) -> float:
     """Return the q that `a Z⁺ + b Z'⁺` exceeds with the given chance, for independent normals."""
 
     def tail(q: float) -> float:
-        both = integrate.quad(
-            lambda z: np.exp(-z * z / 2) * ndtr((a * z - q) / b), 0, min(q / a, 9)
-        )
+        both = quad(lambda z: np.exp(-z * z / 2) * ndtr((a * z - q) / b), 0, min(q / a, 9))
         return ndtr(-q / b) / 2 + both[0] / np.sqrt(2 * np.pi) + ndtr(-q / a)
 
     return optimize.brentq(lambda q: tail(q) - min(risk, 0.7), 0, 20) + 1e-6

@@ -159,9 +159,7 @@ def most_favoured(panel: Panel, cut: Cuts | None, favorable: str) -> int:
     """Return the position of the group with the highest rate or, among equals, the best mean."""
     sign = 1 if favorable == "high" else -1
     means = [sign * sample.values @ np.diff(sample.cdf) for sample in panel.samples]
-    if cut is None:
-        return int(np.lexsort([means])[-1])
-    return int(np.lexsort((means, panel.rates(cut)))[-1])
+    return int(np.lexsort(np.array([means] if cut is None else [means, panel.rates(cut)]))[-1])
 
 
 def contrasts(
@@ -185,9 +183,7 @@ def contrasts(
     for position, group in enumerate(panel.groups):
         pair = [position, reference]
         gap, mean_gap, ratio = Estimate(0, 0, 0), Estimate(0, 0, 0), Estimate(1, 1, 1)
-        median_gap = Estimate(0, 0, 0)
         if position != reference:
-            median_gap = _median_gap(panel, pair, risk)
             if margins is None:
                 gap = _difference(*rate_limits(panel, pair, Cuts(0.5, 0.5, favorable), risk))
             else:
@@ -203,7 +199,7 @@ def contrasts(
             "is_most_favoured": position == favourite,
             **Estimate(*snapped(np.clip(gap, -1.0, 1.0))).named("gap"),
             **mean_gap.named("mean_gap"),
-            **median_gap.named("median_gap"),
+            **_median_gap(panel, pair, risk).named("median_gap"),
             "relative_gap": mean_gap.value / (means.own[reference] or np.nan),
         }
         if cut is not None:
@@ -219,9 +215,13 @@ def contrasts(
 
 def _median_gap(panel: Panel, pair: list[int], risk: float) -> Estimate:
     """Each median lies where its CDF is within noise of a half, which is Woodruff's interval."""
+    if panel.terms.adjustment is not None:
+        return Estimate(np.nan, np.nan, np.nan)
+    if pair[0] == pair[1]:
+        return Estimate(0, 0, 0)
     shares, medians = panel.shares_of(pair), []
     sizes = np.linalg.norm(shares, axis=1)
-    # The rows that estimated or adjusted groups share add noise.
+    # The rows that estimated groups share add noise.
     inflation = max(np.linalg.norm(shares[0] - shares[1]) / np.hypot(*sizes), 1)
     for group, size in zip(pair, sizes, strict=True):
         sample, reach = panel.samples[group], (size**2 - ndtri(risk / 2) * size * inflation) / 2
@@ -237,12 +237,9 @@ def _gap_margins(panel: Panel, reference: int, resampling: Resampling) -> np.nda
     """Bound each group's error against the reference, whichever group turned out to be that."""
     resampler, (first, second) = Resampler(panel, [lp_norm(np.inf)], resampling.seed), panel.pairs
     n_resamples, level = resampling.n_resamples, resampling.confidence_level
-    scaled = np.array(
-        [
-            np.concatenate([resampler.values(cdfs)[..., 0] / panel.noise for cdfs in draws])
-            for draws in (resampler.permuted(n_resamples), resampler.errors(n_resamples))
-        ]
-    )
+    sources = resampler.permuted(n_resamples), resampler.errors(n_resamples)
+    gaps = np.array([np.concatenate(list(map(resampler.values, draws))) for draws in sources])
+    scaled = gaps[..., 0] / panel.noise
     sizes = panel.terms.effective_size[panel.stratum, panel.groups, None]
     reach = resampler.binomial_reach(level).max(axis=1, initial=0)
     reach = np.maximum(reach, upper_limit(0, sizes[:, 0], 1 - level))

@@ -23,15 +23,10 @@ from fairipm._measure.comparison import Comparison
 from fairipm._measure.distances import Norm, pair_values, snapped
 from fairipm._measure.rule import ABOVE_MEDIAN, Rule
 from fairipm._measure.statistics import Estimate, MeanGap, statistics_of, unfairness
+from fairipm.metrics import _resampling
 from fairipm.metrics._bounds import upper_bounds, upper_limit
 from fairipm.metrics._contrasts import rate_limits, ratio_limits, risk_at_each_cut
-from fairipm.metrics._resampling import (
-    Resampler,
-    Resampling,
-    critical_value,
-    has_uneven_weights,
-    noise_floor,
-)
+from fairipm.metrics._resampling import Resampler, Resampling, critical_value, noise_floor
 
 # The certificate's bound takes this share of the risk, because "holds" is the claim that is filed.
 _RISK_FOR_BOUND = 0.8
@@ -101,15 +96,11 @@ def _of_ratios(comparison: Comparison, lower_risk: float, upper_risk: float) -> 
 
 def _ratios(panel: Panel, cut: Cuts, risk: float) -> list[Estimate]:
     """Return every ratio that the metric looks at, and not only those to the sample's best."""
-    groups, doubtful = list(range(len(panel.groups))), panel.doubtful
+    groups, doubts = list(range(len(panel.groups))), panel.doubtful
     rates = rate_limits(panel, groups, cut, risk)
-    return [
-        Estimate(np.nan, 0, np.inf)
-        if doubtful[a] or doubtful[b]
-        else ratio_limits(rates[a], rates[b])
-        for a, b in permutations(groups, 2)
-        if panel.reference in (None, b)
-    ]
+    unknown = Estimate(np.nan, 0, np.inf)
+    pairs = ((a, b) for a, b in permutations(groups, 2) if panel.reference in (None, b))
+    return [unknown if doubts[[a, b]].any() else ratio_limits(rates[a], rates[b]) for a, b in pairs]
 
 
 def _of_means(comparison: Comparison, lower_risk: float, upper_risk: float) -> np.ndarray:
@@ -153,10 +144,7 @@ class Contenders(NamedTuple):
 
 
 def summarise(
-    comparison: Comparison,
-    rules: Sequence[Rule],
-    resampling: Resampling,
-    widening: float = 1.0,
+    comparison: Comparison, rules: Sequence[Rule], resampling: Resampling, widening: float = 1.0
 ) -> Summary:
     """`widening` multiplies the margin of the lower limit."""
     n_resamples, level, seed = resampling.n_resamples, resampling.confidence_level, resampling.seed
@@ -185,11 +173,9 @@ def summarise(
     margin = np.maximum(critical * contenders.noise, contenders.least_margin)
     low = np.minimum(contenders.value, contenders.on_grid) - widening * margin
     is_open = np.isinf(margin) | any(terms.is_partial for terms in comparison.terms)
-    high = np.where(
-        is_open, np.maximum(contenders.largest, contenders.value), contenders.value + margin
-    )
+    high = np.where(is_open, contenders.largest.clip(contenders.value), contenders.value + margin)
     observed = (contenders.on_grid / contenders.noise).max(axis=0)
-    fair = slice(2 if has_uneven_weights(comparison) else 1)
+    fair = slice(2 if _resampling.has_uneven_weights(comparison) else 1)
     is_as_large = scaled[fair] >= observed * (1 - 1e-9) - 1e-9  # ties count, despite rounding
     floors = [noise_floor(each) for each in raw[:, fair].max(axis=0)]
     return Summary(
@@ -257,15 +243,10 @@ class _PairedDraws:
     def __init__(self, comparison: Comparison, resampling: Resampling) -> None:
         self._comparison = comparison
         self.value = unfairness(comparison).item()
-        statistics = statistics_of(comparison)
-        self._resamplers = [
-            Resampler(panel, [statistic], resampling.seed)
-            for panel, statistic in zip(comparison.panels, statistics, strict=True)
-        ]
-        self._errors = [
-            np.concatenate(list(each.errors(resampling.n_resamples)), dtype=np.float32)
-            for each in self._resamplers
-        ]
+        panels = zip(comparison.panels, statistics_of(comparison), strict=True)
+        self._resamplers = [Resampler(panel, [each], resampling.seed) for panel, each in panels]
+        draws = (list(each.errors(resampling.n_resamples)) for each in self._resamplers)
+        self._errors = [np.concatenate(each, dtype=np.float32) for each in draws]
 
     def errors(self, kept: float) -> np.ndarray:
         """Return the estimate's errors, were the true gaps this share of those observed."""
@@ -279,8 +260,7 @@ class _PairedDraws:
 
 
 def change_in_unfairness(
-    comparisons: tuple[Comparison, Comparison],
-    resampling: Resampling,
+    comparisons: tuple[Comparison, Comparison], resampling: Resampling
 ) -> tuple[float, float, Estimate]:
     """Return one attribute's unfairness before and after, and the change."""
     old, new = (_PairedDraws(each, resampling) for each in comparisons)
@@ -291,21 +271,15 @@ def change_in_unfairness(
 
     observed = [old.errors(1), new.errors(1)]
     # Two models that nearly agree have nearly the same truth, so one cannot be far the fairer.
-    apart = 3 * np.quantile(np.abs(observed[1] - observed[0]), resampling.confidence_level) + abs(
-        change
-    )
+    apart = 3 * np.quantile(np.abs(observed[1] - observed[0]), 1 - risk) + abs(change)
     choices = []
     for draws, errors in zip((old, new), observed, strict=True):
         scale = max(draws.value, 1e-300)
         least = max(1 - np.quantile(draws.errors(0), resampling.confidence_level) / scale, 0)
         choices.append((errors, draws.errors(least), draws.errors(min(least + apart / scale, 1))))
     (old_seen, old_least, old_near), (new_seen, new_least, new_near) = choices
-    differences = [
-        new_seen - old_seen,
-        new_least - old_least,
-        new_least - old_near,
-        new_near - old_least,
-    ]
+    differences = [new_seen - old_seen, new_least - old_least]
+    differences += [new_least - old_near, new_near - old_least]
     ends = np.quantile(differences, [risk / 2, 1 - risk / 2], axis=1, method="weibull")
     # Near a tie between pairs or cut-offs, the plain percentile interval is the better of the two.
     below, above = max(ends[1].max(), -ends[0, 0]), max(-ends[0].min(), ends[1, 0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -14,36 +15,25 @@ from fairipm._core import Columns
 from fairipm._core.docs import takes
 from fairipm._data.problem import Metadata
 from fairipm._data.strata import positive_class
+from fairipm._measure.cdfs import Panel
 from fairipm._measure.comparison import Comparison, compare
 from fairipm._measure.predictions import check_direction
-from fairipm._measure.rule import METRICS, OF_DECISION, SHARED, Needs, Rule
-from fairipm._measure.statistics import unfairness
+from fairipm._measure.rule import METRICS, Needs, Rule
+from fairipm._measure.statistics import unfairness, with_ends
 from fairipm.metrics._contrasts import CellDescriber, cells_of, contrasts
 from fairipm.metrics._limits import summarise
-from fairipm.metrics._resampling import (
-    RESAMPLING_KEYWORDS,
-    ROW_KEYWORDS,
-    Resampling,
-    sorted_keywords,
-)
+from fairipm.metrics._resampling import REPORT_KEYWORDS, Resampling, sorted_keywords
 
-_FIRST = [
-    *("attribute", "stratum", "group", "n", "set_aside", "mean_score"),
-    *("gap", "gap_low", "gap_high"),
-]
-_DECIDED = ["n_selected", "selection_rate", "impact_ratio", "impact_ratio_low", "impact_ratio_high"]
+_FIRST = ["attribute", "stratum", "group", "n", "set_aside", "mean_score", *with_ends("gap")]
+OF_RATES = ["n_selected", "selection_rate", *with_ends("impact_ratio")]
 _OF_ACCURACY = ["mean_target", "auc", "tpr", "fpr", "precision", "mae"]
-_OF_MEANS = [
-    *("reference", "mean_gap", "mean_gap_low", "mean_gap_high"),
-    *("relative_gap", "standardized_gap"),
-    *("median_gap", "median_gap_low", "median_gap_high"),
-]
-_OF_CALIBRATION = ["calibration_gap", "calibration_gap_low", "calibration_gap_high"]
+_OF_MEANS = ["reference", *with_ends("mean_gap"), "relative_gap", "standardized_gap"]
+_OF_CALIBRATION = with_ends("calibration_gap")
 # What the audit page needs to know of a row, beyond what `group_report` shows.
 FOR_PAGES = ["place", "is_reference", "is_most_favoured", "share_selected"]
 
 
-@takes(ROW_KEYWORDS, (Rule, SHARED + OF_DECISION), RESAMPLING_KEYWORDS, like=compare)
+@takes(*REPORT_KEYWORDS, like=compare)
 def unfairness_report(
     y_true: ArrayLike | None, y_pred: ArrayLike, *, sensitive_features: Columns, **params: Any
 ) -> pd.DataFrame:
@@ -96,30 +86,25 @@ def distance_table(
     summary = summarise(comparison, list(distances.values()), resampling)
     if comparison.encoded.over_controls == "mean":  # which warns if that mean is mostly noise
         unfairness(replace(comparison, rule=Rule()))
-    pairs = []
-    for panel, a, b in summary.worst:
-        terms = panel.terms
-        sizes = np.rint(terms.n_compared[panel.stratum, panel.groups]).astype(int)
-        pairs.append(
-            {
-                "group_a": panel.label(a),
-                "group_b": panel.label(b),
-                "n_a": sizes[a],
-                "n_b": sizes[b],
-                "attribute": terms.attribute.name,
-                "stratum": terms.stratum_names[panel.stratum],
-                "n_ignored": sum(int((t.attribute.codes < 0).sum()) for t in comparison.terms),
-                "n_set_aside": round(sum((t.size - t.n_compared).sum() for t in comparison.terms)),
-                "place": comparison.place(terms, panel.stratum, panel.column),
-            }
-        )
+    pairs = [_worst_pair(comparison, *each) for each in summary.worst]
     index = pd.Index(list(distances), name="metric")
     columns = "value", "ci_low", "ci_high", "noise_floor", "p_value"
     numbers = pd.DataFrame(dict(zip(columns, summary[:5], strict=True)), index=index)
     return numbers.join(pd.DataFrame(pairs, index=index))
 
 
-@takes(ROW_KEYWORDS, (Rule, SHARED + OF_DECISION), RESAMPLING_KEYWORDS, like=compare)
+def _worst_pair(comparison: Comparison, panel: Panel, a: int, b: int) -> dict[str, Any]:
+    n_a, n_b = np.rint(panel.terms.n_compared[panel.stratum, panel.groups[[a, b]]]).astype(int)
+    return {"group_a": panel.label(a), "group_b": panel.label(b), "n_a": n_a, "n_b": n_b} | {
+        "attribute": panel.terms.attribute.name,
+        "stratum": panel.terms.stratum_names[panel.stratum],
+        "n_ignored": sum(int((each.attribute.codes < 0).sum()) for each in comparison.terms),
+        "n_set_aside": round(sum((each.size - each.n_compared).sum() for each in comparison.terms)),
+        "place": comparison.place(panel.terms, panel.stratum, panel.column),
+    }
+
+
+@takes(*REPORT_KEYWORDS, like=compare)
 def group_report(
     y_true: ArrayLike | None, y_pred: ArrayLike, *, sensitive_features: Columns, **params: Any
 ) -> pd.DataFrame:
@@ -149,7 +134,8 @@ def group_report(
         - `mean_gap`, `mean_gap_low`, `mean_gap_high`: the group's mean score less that of the
           group in `reference`, and its interval. `relative_gap` divides it by the reference's
           mean, and `standardized_gap` by the standard deviation of all scores;
-        - `median_gap`, `median_gap_low`, `median_gap_high`: the same for the medians;
+        - `median_gap`, `median_gap_low`, `median_gap_high`: the same for the medians. These
+          are NaN where gaps are adjusted, since least squares adjusts no median;
         - given `y_true`, and probabilities or predictions: `calibration_gap`,
           `calibration_gap_low`, `calibration_gap_high`, the mean score less the mean target.
           Within a stratum of the outcome these, and `precision`, are NaN.
@@ -182,11 +168,7 @@ def group_report(
 
 
 def compare_for_table(
-    y_true: Any,
-    y_pred: Any,
-    metadata: Metadata,
-    rule: Rule,
-    known: np.ndarray | None = None,
+    y_true: Any, y_pred: Any, metadata: Metadata, rule: Rule, known: np.ndarray | None = None
 ) -> Comparison:
     pos_label, has_cut_off = rule.pos_label, rule.has_cut_off
     needs = Needs(units=True, direction=pos_label is not None, labels=not has_cut_off)
@@ -202,16 +184,11 @@ def compare_for_table(
 
 def group_table(comparison: Comparison, resampling: Resampling) -> pd.DataFrame:
     """Return the table of `group_report`, and the columns `FOR_PAGES`."""
-    records = [
-        record
-        for index in range(len(comparison.terms))
-        for column in range(len(comparison.column_names))
-        for record in _records(comparison, index, column, resampling)
-    ]
-    table = pd.DataFrame(records)
-    columns = _FIRST + (_DECIDED if comparison.has_decision else [])
+    places = product(range(len(comparison.terms)), range(len(comparison.column_names)))
+    table = pd.DataFrame([row for at in places for row in _records(comparison, *at, resampling)])
+    columns = _FIRST + (OF_RATES if comparison.has_decision else [])
     columns += [name for name in _OF_ACCURACY if name in table]
-    columns += _OF_MEANS + [name for name in _OF_CALIBRATION if name in table]
+    columns += _OF_MEANS + with_ends("median_gap") + [k for k in _OF_CALIBRATION if k in table]
     return table.reindex(columns=columns + FOR_PAGES)
 
 
@@ -219,8 +196,7 @@ def _records(
     comparison: Comparison, index: int, column: int, resampling: Resampling
 ) -> Iterator[dict[str, Any]]:
     """Yield the rows for one attribute and one column of scores."""
-    terms = comparison.terms[index]
-    values = comparison.values[:, column]
+    terms, values = comparison.terms[index], comparison.values[:, column]
     weights = comparison.value_weights
     panels = {p.stratum: p for p in comparison.panels if (p.attribute, p.column) == (index, column)}
     cuts = comparison.cuts(column) if comparison.has_decision else None

@@ -21,6 +21,7 @@ from fairipm._data.proxies import Residuals
 from fairipm._measure.cdfs import Panel
 from fairipm._measure.comparison import Comparison
 from fairipm._measure.distances import Grid, Statistic
+from fairipm._measure.rule import OF_DECISION, SHARED, Rule
 from fairipm._measure.statistics import statistics_of
 from fairipm.metrics._bounds import lower_limit, upper_limit
 
@@ -66,7 +67,8 @@ class Resampling:
 
 # The keywords of the public functions, as `takes` wants them.
 ROW_KEYWORDS = Metadata, ("control_features", "sample_weight")
-RESAMPLING_KEYWORDS = Resampling, ("n_resamples", "confidence_level", "random_state")
+OF_INTERVALS = "n_resamples", "confidence_level", "random_state"
+REPORT_KEYWORDS = ROW_KEYWORDS, (Rule, SHARED + OF_DECISION), (Resampling, OF_INTERVALS)
 
 
 def sorted_keywords(
@@ -74,10 +76,8 @@ def sorted_keywords(
 ) -> tuple[Metadata, Resampling, dict[str, Any]]:
     """Sort a public function's keywords into those of the rows, the intervals and the rule."""
     rest = dict(params)
-    of_rows, of_intervals = (
-        {name: rest.pop(name) for name in names if name in rest}
-        for _, names in (ROW_KEYWORDS, RESAMPLING_KEYWORDS)
-    )
+    of_rows = {name: rest.pop(name) for name in ROW_KEYWORDS[1] if name in rest}
+    of_intervals = {name: rest.pop(name) for name in OF_INTERVALS if name in rest}
     return Metadata(sensitive_features, **of_rows), Resampling(**of_intervals), rest
 
 
@@ -98,11 +98,8 @@ class Resampler:
         self.cdfs = self._cdfs(self._bins[None])
         self._at_once = max(1, 2**19 // max(len(panel.values), self.cdfs.size * 4, n_pairs * 8))
         n_groups = len(panel.groups)
-        self._is_large = (
-            adjustment is None
-            and n_groups <= _FEW_GROUPS
-            and len(panel.values) >= _MANY_ROWS * n_groups
-        )
+        has_many_rows = len(panel.values) >= _MANY_ROWS * n_groups
+        self._is_large = adjustment is None and n_groups <= _FEW_GROUPS and has_many_rows
 
     @property
     def pooled(self) -> np.ndarray:
@@ -151,12 +148,11 @@ class Resampler:
         for n_draws in self._batches(n_resamples):
             multipliers = rng.standard_normal((n_draws, len(self._bins)), dtype=np.float32)
             if self._adjustment is not None:
-                yield np.array(
-                    [self._adjusted_errors(self._adjustment.residuals, k) for k in multipliers]
-                )
-                continue
-            sums = self._sums(np.broadcast_to(self._bins, multipliers.shape), multipliers)
-            yield (sums - self.cdfs * sums[..., -1:]) * widening
+                residuals = self._adjustment.residuals
+                yield np.array([self._adjusted_errors(residuals, each) for each in multipliers])
+            else:
+                sums = self._sums(np.broadcast_to(self._bins, multipliers.shape), multipliers)
+                yield (sums - self.cdfs * sums[..., -1:]) * widening
 
     def _bucketed_sums(self, rng: np.random.Generator, n_resamples: int) -> Iterator[np.ndarray]:
         """Let the rows of a random bucket share a multiplier, each with a random sign.
@@ -186,8 +182,7 @@ class Resampler:
         """
         panel, cdfs = self._panel, np.clip(self.cdfs[0, :, :-1], 0, 1)
         sizes = panel.terms.effective_size[panel.stratum, panel.groups, None]
-        above = upper_limit(cdfs, sizes, 1 - level)
-        below = lower_limit(cdfs, sizes, 1 - level)
+        above, below = upper_limit(cdfs, sizes, 1 - level), lower_limit(cdfs, sizes, 1 - level)
         return np.maximum(above - cdfs, cdfs - below)
 
     def _widening(self) -> np.ndarray | float:
@@ -255,9 +250,7 @@ def fair_draws(comparison: Comparison, n_resamples: int, seed: int = 0) -> np.nd
     permuted = _draws(comparison, seed, lambda each: each.permuted(n_resamples))
     if not has_uneven_weights(comparison):
         return permuted
-    errors = _draws(
-        comparison, seed, lambda each: (each.pooled + e for e in each.errors(n_resamples))
-    )
+    errors = _draws(comparison, seed, lambda k: (k.pooled + e for e in k.errors(n_resamples)))
     return np.where((noise_floor(errors.T) > noise_floor(permuted.T))[:, None], errors, permuted)
 
 
@@ -282,9 +275,7 @@ def critical_value(draws: np.ndarray, level: float) -> np.ndarray:
 
 
 def _draws(
-    comparison: Comparison,
-    seed: int,
-    source: Callable[[Resampler], Iterator[np.ndarray]],
+    comparison: Comparison, seed: int, source: Callable[[Resampler], Iterator[np.ndarray]]
 ) -> np.ndarray:
     draws = []
     for panel, statistic in zip(comparison.panels, statistics_of(comparison), strict=True):

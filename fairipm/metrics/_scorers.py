@@ -14,14 +14,7 @@ from fairipm._core.docs import documented
 from fairipm._core.sklearn import Scorer, accepts, candidate_parameters
 from fairipm._data.checks import check_option
 from fairipm._data.problem import Metadata, drop_weightless
-from fairipm._measure.binding import (
-    bind,
-    call_own_metric,
-    compare_model,
-    metadata_for,
-    respond,
-    varied_settings,
-)
+from fairipm._measure import binding
 from fairipm._measure.comparison import compare
 from fairipm._measure.rule import (
     ABOVE_MEDIAN,
@@ -49,13 +42,9 @@ class FairnessScorer(Scorer):
         params: dict[str, Any],
         control_columns: ColumnKeys = None,
     ) -> None:
-        self.metric = metric
-        self.response_method = response_method
-        self.sensitive_columns = sensitive_columns
-        self.control_columns = control_columns
-        self.params = params
-        columns = self.rule.columns
-        self._requests = {name: True for name in _ROUTED if name not in columns}
+        self.metric, self.response_method, self.params = metric, response_method, params
+        self.sensitive_columns, self.control_columns = sensitive_columns, control_columns
+        self._requests = {name: True for name in _ROUTED if name not in self.rule.columns}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(scorer_state(state))
@@ -63,12 +52,13 @@ class FairnessScorer(Scorer):
     @property
     def rule(self) -> Rule:
         """What this scorer states, and nothing that it leaves to the model."""
-        reading = Rule.of(
-            response_method=None if self.response_method == "auto" else self.response_method,
-            sensitive_columns=self.sensitive_columns,
-            control_columns=self.control_columns,
-        )
-        return Rule.of_metric(self.metric, **self.params).but(**reading.stated)
+        return Rule.of_metric(self.metric, **self.params).but(**self._reading())
+
+    def _reading(self) -> dict[str, Any]:
+        """Return the settings that say how to get the scores and the groups."""
+        method = None if self.response_method == "auto" else self.response_method
+        columns = {name: vars(self)[name] for name in ("sensitive_columns", "control_columns")}
+        return Rule.of(response_method=method, **columns).stated
 
     def __call__(
         self,
@@ -81,13 +71,15 @@ class FairnessScorer(Scorer):
         sample_weight: ArrayLike | None = None,
     ) -> float:
         stated = self.rule
-        rule = bind(estimator, stated, withheld=varied_settings(candidate_parameters()))
+        withheld = binding.varied_settings(candidate_parameters())
+        rule = binding.bind(estimator, stated, withheld=withheld)
         given = Metadata(sensitive_features, control_features, sample_weight)
-        metadata = metadata_for(estimator, X, given, rule, stated)
+        metadata = binding.metadata_for(estimator, X, given, rule, stated)
         metadata, (X, y_true) = drop_weightless(metadata, X=X, y_true=y_true)
         if callable(rule.metric):
-            return -call_own_metric(y_true, respond(estimator, X, rule, metadata), metadata, rule)
-        return -float(unfairness(compare_model(estimator, X, y_true, metadata, rule)).max())
+            y_pred = binding.respond(estimator, X, rule, metadata)
+            return -binding.call_own_metric(y_true, y_pred, metadata, rule)
+        return -float(unfairness(binding.compare_model(estimator, X, y_true, metadata, rule)).max())
 
     def metric_of_decisions(self, y_true: Any, y_pred: Any, **metadata: Any) -> float:
         """Serve `TunedThresholdClassifierCV`, which shows its scorer neither `X` nor the model."""
@@ -104,7 +96,7 @@ class FairnessScorer(Scorer):
                 "pos_label= to make_fairness_scorer."
             )
         if callable(rule.metric):
-            return call_own_metric(y_true, y_pred, rows, rule)
+            return binding.call_own_metric(y_true, y_pred, rows, rule)
         return float(unfairness(compare(y_true, y_pred, rows, rule)).max())
 
     def set_score_request(self, **requests: bool | str | None) -> Self:
@@ -122,12 +114,7 @@ class FairnessScorer(Scorer):
         return request
 
     def __repr__(self) -> str:
-        options = {
-            "response_method": None if self.response_method == "auto" else self.response_method,
-            "sensitive_columns": self.sensitive_columns,
-            "control_columns": self.control_columns,
-        }
-        shown = {name: value for name, value in options.items() if value is not None} | self.params
+        shown = self._reading() | self.params
         extra = "".join(f", {name}={value!r}" for name, value in shown.items())
         metric = getattr(self.metric, "__name__", repr(self.metric))
         return f"make_fairness_scorer({metric}{extra})"
@@ -174,17 +161,12 @@ def make_fairness_scorer(
     """
     # Checked now, because a search would turn a later error into NaN.
     if isinstance(metric, FairnessScorer):
-        raise TypeError(
-            f"{metric!r} is a scorer already. Use it as it is, or pass a metric's name."
-        )
+        raise TypeError(f"{metric!r} is a scorer already. Use it as it is, or pass a name.")
     metric = Rule.of_metric(metric).metric
     for name in metric_params:
         if isinstance(metric, str):
-            allowed = [
-                *SHARED,
-                *METRICS[metric].keywords,
-                *OF_DECISION * (metric in ("ratio", "kolmogorov")),
-            ]
+            allowed = [*SHARED, *METRICS[metric].keywords]
+            allowed += OF_DECISION if metric in ("ratio", "kolmogorov") else []
             check_option(f"A parameter of the {metric} metric", name, allowed)
         elif not accepts(metric, name):
             raise ValueError(f"The metric must take the keyword {name}; got {metric!r}.")

@@ -119,9 +119,8 @@ def kernel_unfairness(
     >>> round(kernel_unfairness(None, scores, sensitive_features=groups), 3)
     0.819
     """
-    return _worst(
-        "kernel", y_true, y_pred, sensitive_features, kernel=kernel, bandwidth=bandwidth, **params
-    )
+    params |= {"kernel": kernel, "bandwidth": bandwidth}
+    return _worst("kernel", y_true, y_pred, sensitive_features, **params)
 
 
 @_metric

@@ -16,12 +16,12 @@ from fairipm._budget import BudgetRule, frontier
 from fairipm._core import Columns, MatrixLike
 from fairipm._core.state import fitted_parameters
 from fairipm._data.checks import as_mapping
-from fairipm._data.problem import Metadata
+from fairipm._data.problem import Data, Metadata
 from fairipm._measure.binding import bind, metadata_for, respond, varied_settings
 from fairipm._measure.rule import Rule
 from fairipm._search import FairSearchCV
 from fairipm._selection.candidates import Evaluator
-from fairipm._selection.folds import Data, score_name
+from fairipm._selection.folds import score_name
 from fairipm.metrics._resampling import fair_draws, noise_floor
 from fairipm.metrics._scorers import FairnessScorer
 from fairipm.plot._group_cdf import AS_TYPED, pyplot
@@ -101,9 +101,7 @@ class FrontierDisplay:
         if X is not None and not isinstance(search, FairSearchCV):
             scorer = search.scorer_[unfairness or search.refit.unfairness]
             if not isinstance(scorer, FairnessScorer):
-                raise ValueError(
-                    "The noise floor needs a scorer from make_fairness_scorer. Leave out X."
-                )
+                raise ValueError("A noise floor needs a scorer from make_fairness_scorer. Omit X.")
             given = Metadata(sensitive_features, control_features)
             display.noise_floor = _noise_floor(search, scorer.rule, X, y, given, groups)
         return cls(**vars(display)).plot(ax=ax)
@@ -146,7 +144,7 @@ def _noise_floor(search: Any, stated: Rule, X: Any, y: Any, given: Metadata, gro
     model, withheld = search.best_estimator_, varied_settings(search.best_params_)
     rule = bind(model, stated, withheld=withheld).but(max_unfairness=1)
     data = Data.checked(X, y, metadata_for(model, X, given, rule, stated), groups)
-    evaluator, y_pred = Evaluator(rule, data, set()), respond(model, data.X, rule, data.metadata)
+    evaluator, y_pred = Evaluator(rule, data), respond(model, data.X, rule, data.metadata)
     splitter = check_cv(search.cv, data.y, classifier=is_classifier(search))
     draws = [
         fair_draws(evaluator.compare(test, y_pred[test]), 200, seed).max(axis=0)
@@ -189,9 +187,7 @@ def _read_fair_search(search: Any) -> FrontierDisplay:
         budget = {name: each for name, each in budget.items() if each != np.inf}
     if isinstance(budget, Mapping) and len(set(budget.values())) > 1:
         # Unequal budgets share an axis only as multiples of each one's own.
-        values = np.max(
-            [results[f"unfairness_{key}"] / each for key, each in budget.items()], axis=0
-        )
+        values = np.max([results[f"unfairness_{k}"] / each for k, each in budget.items()], axis=0)
         budget, floor, bounds, name = 1.0, np.nan, None, f"{name}, as a multiple of its budget"
     elif isinstance(budget, Mapping):
         budget = max(budget.values())

@@ -19,7 +19,7 @@ from fairipm._measure.binding import bind, compare_model, metadata_for
 from fairipm._measure.cdfs import Panel, Sample
 from fairipm._measure.comparison import Comparison, compare
 from fairipm._measure.distances import lp_norm, pair_values
-from fairipm._measure.rule import SHARED, Rule
+from fairipm._measure.rule import CUT_OFF, SHARED, Rule
 from fairipm.metrics._resampling import ROW_KEYWORDS, sorted_keywords
 
 if TYPE_CHECKING:
@@ -91,9 +91,7 @@ class GroupCDFDisplay:
     ) -> Self:
         """Plot a fitted estimator's scores on `X`, under its own rule for what you leave out."""
         given, _, settings = sorted_keywords(sensitive_features, params)
-        stated = (
-            Rule.of(**settings).of_whole_distributions().but(threshold=None, selection_rate=None)
-        )
+        stated = Rule.of(**settings).of_whole_distributions().but(**dict.fromkeys(CUT_OFF))
         rule = bind(estimator, stated)
         metadata = metadata_for(estimator, X, given, rule, stated)
         metadata, (X, y) = drop_weightless(metadata, X=X, y_true=y)
@@ -164,14 +162,12 @@ def _arguments(comparison: Comparison) -> dict[str, Any]:
     gaps = [_largest_gap(panel) for panel in comparison.panels]
     largest_first = np.argsort([low - high for _, low, high, *_ in gaps], kind="stable")
     shown = np.sort(largest_first[:_MOST_PANELS])
-    panels = [comparison.panels[index] for index in shown]
+    kept = [comparison.panels[index] for index in shown]
     return {
-        "curves": {
-            p.title: {p.label(k): _steps(s) for k, s in enumerate(p.samples)} for p in panels
-        },
-        "gaps": {panel.title: gaps[index] for panel, index in zip(panels, shown, strict=True)},
+        "curves": {p.title: {p.label(k): _steps(s) for k, s in enumerate(p.samples)} for p in kept},
+        "gaps": {panel.title: gaps[index] for panel, index in zip(kept, shown, strict=True)},
         "xlabel": comparison.quantity,
-        "attributes": {panel.title: panel.terms.attribute.name for panel in panels},
+        "attributes": {panel.title: panel.terms.attribute.name for panel in kept},
     }
 
 

@@ -266,3 +266,21 @@ def test_class_weights_leave_the_groups_as_they_are(kind):
     for wrong in {"yes": 2}, {True: 0}, "equal":
         with pytest.raises(ValueError, match="class_weight"):
             kind(0, class_weight=wrong).fit(X, y)
+
+
+def test_bands_follow_what_an_offset_leaves():
+    rng = np.random.default_rng(0)
+    age = rng.integers(18, 80, 8000)
+    years = 0.02 * (age - 15)
+    claims = rng.poisson(years * np.where(age < 25, 3, 1))
+    model = FairRegressor(0, loss="poisson", offset="years", hidden_layer_sizes=(), max_bins=2)
+    table = model.fit(pd.DataFrame({"age": age, "years": np.log(years)}), claims).effects_
+    assert table["level"][1] == "x ≤ 24"
+    assert table["relativity"][1] / table["relativity"][2] == pytest.approx(3, rel=0.15)
+
+
+def test_few_bands_leave_no_slivers():
+    rng = np.random.default_rng(0)
+    model = FairRegressor(0, hidden_layer_sizes=(), max_bins=8, max_iter=2)
+    shares = model.fit(rng.random((10_000, 1)), rng.normal(size=10_000)).effects_["share"]
+    assert shares[shares > 0].min() > 0.014

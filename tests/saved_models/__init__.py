@@ -26,7 +26,23 @@ LABEL = np.take(["low", "mid", "top"], np.digitize(VALUE, [-0.5, 0.5]))
 
 
 def make_models():
-    return first_models() | added_in_format_2() | added_in_format_3()
+    return first_models() | added_in_format_2() | added_in_format_3() | added_in_format_4()
+
+
+def added_in_format_4():
+    table = pd.DataFrame(X).assign(kind=np.where(X[:, 1] > 0, "up", ["Down", "down", "down"] * 100))
+    table = table.mask(np.eye(300, 4, dtype=bool)).to_numpy()
+    rule = make_fairness_scorer("ratio", selection_rate=0.7, favorable="low")
+    stated = {"max_unfairness": 0.5, "metric": rule, "margin": 0.5, "random_state": 0}
+    card = FairClassifier(hidden_layer_sizes=(), max_bins=3, monotonic_cst={1: 1}, **stated)
+    trees = FairBoostingClassifier(max_iter=20, class_weight={True: 2, False: 1}, **stated)
+    network = FairRegressor(hidden_layer_sizes=(3,), max_iter=30, random_state=0)
+    tolerant = FairSearchCV(network, max_score_loss=0.05, fairness_weights=2, cv=2)
+    return {
+        "scorecard": card.fit(table, VALUE > 0, sensitive_features=GROUP),
+        "cut_off": trees.fit(table, VALUE > 0, sensitive_features=GROUP),
+        "tolerant": tolerant.fit(table, VALUE, sensitive_features=GROUP),
+    }
 
 
 def added_in_format_3():

@@ -120,7 +120,7 @@ def test_a_sampler_is_refused_by_name(route):
     imblearn = pytest.importorskip("imblearn")
     sampler = imblearn.over_sampling.RandomOverSampler()
     pipeline = imblearn.pipeline.make_pipeline(sampler, FairClassifier(**QUICK))
-    with pytest.raises(ValueError, match="'randomoversampler' resamples.*sample_weight"):
+    with pytest.raises(ValueError, match="'randomoversampler' resamples.*class_weight"):
         route(pipeline, Y)
 
 

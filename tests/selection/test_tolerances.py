@@ -4,8 +4,9 @@ import pickle
 
 import numpy as np
 import pytest
+from sklearn.base import clone
 
-from fairipm import FairBoostingClassifier, FairClassifier, FairnessWarning, FairSearchCV
+from fairipm import FairBoostingClassifier, FairClassifier, FairnessWarning, FairSearchCV, Grouping
 from fairipm.audit import AuditReport
 from fairipm.metrics import make_fairness_scorer
 from fairipm.plot import FrontierDisplay
@@ -78,3 +79,14 @@ def test_the_fairest_model_within_a_tolerance_of_the_score(model, metric):
 def test_a_tolerance_has_no_budget_to_meet_or_certify(other):
     with pytest.raises(ValueError, match="no budget to meet or certify"):
         FairSearchCV(TREES, max_score_loss=0.01, **other).fit(*DATA, **BY)
+
+
+def test_a_tolerance_leaves_a_free_attribute_free():
+    people = {"sex": ROWS["sex"], "outcome": ROWS["label"]}
+    free = {"max_unfairness": {"sex": 0.2, "outcome": np.inf}, "grouping": Grouping("separate")}
+    options = {"max_score_loss": 0.01, "scoring": "roc_auc", "cv": 2}
+    both = FairSearchCV(clone(TREES).set_params(**free), **options)
+    both.fit(*DATA, sensitive_features=people)
+    assert both.best_estimator_.max_unfairness["outcome"] == np.inf
+    alone = FairSearchCV(TREES, **options).fit(*DATA, **BY)
+    assert both.best_unfairness_ == pytest.approx(alone.best_unfairness_, abs=0.05)

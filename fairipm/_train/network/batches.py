@@ -10,15 +10,9 @@ from fairipm._data.checks import as_shares
 from fairipm._data.features import column_counts, dense, is_wide_sparse, row_slices
 from fairipm._data.problem import Problem
 from fairipm._data.terms import Terms
-from fairipm._train.network.engine import (
-    Batch,
-    Blocks,
-    IndexedRows,
-    Layout,
-    Rates,
-    SparseRows,
-    on_device,
-)
+from fairipm._train.losses import Offset
+from fairipm._train.network import engine
+from fairipm._train.network.engine import Batch, Blocks, IndexedRows, Layout, Rates, SparseRows
 
 # A table that fits the cache is gathered faster on the device. A larger one is gathered faster on
 # the host, where its cache misses overlap with training.
@@ -59,7 +53,7 @@ class ResidentRows:
         # One shape for any number of rows. The rest is never read, so its memory stays untouched.
         table = _aligned((_RESIDENT_SIZE // width, width))
         _standardise(X, center, scale, table[: X.shape[0]])
-        self._table = on_device(table[None])
+        self._table = engine.on_device(table[None])
 
     def take(self, index: np.ndarray) -> IndexedRows:
         return IndexedRows(self._table, index.astype(np.uint32))
@@ -109,14 +103,9 @@ class SplitRows:
             out[used] = values
             return out
 
-        return SparseRows(
-            block,
-            self._columns[None],
-            padded(row, np.int32),
-            padded(column[rare], np.int32),
-            padded(value[rare], np.float32),
-            self._offset[None],
-        )
+        row, column = padded(row, np.int32), padded(column[rare], np.int32)
+        value = padded(value[rare], np.float32)
+        return SparseRows(block, self._columns[None], row, column, value, self._offset[None])
 
 
 # `row_size` counts a row's values in training, and `sent_size` what the row adds to a chunk.
@@ -163,32 +152,22 @@ class Draw(NamedTuple):
 
 
 def make_chunk(
-    draw: Draw,
-    rows: RowSource,
-    target: np.ndarray,
-    offset: np.ndarray | None,
-    rates: Rates,
-    capacity: int,
-    pulls: np.ndarray | None = None,
-) -> tuple[Batch, int]:
-    """Return a chunk of `capacity` batches, and how many of them are to be trained on."""
+    draw: Draw, rows: RowSource, target: np.ndarray, offset: Offset, rates: Rates, capacity: int
+) -> tuple[Batch, np.ndarray]:
+    """Return a chunk of `capacity` batches, padded by repeating the last, and their rows."""
 
     def padded(array: np.ndarray) -> np.ndarray:
         return array if len(array) == capacity else array.take(range(capacity), axis=0, mode="clip")
 
     index, blocks = padded(draw.rows), draw.blocks
     if blocks is not None and draw.layout_varies:
-        blocks = blocks._replace(
-            layout=Layout(*(a if a is None else padded(a) for a in blocks.layout))
-        )
+        layout = Layout(*(a if a is None else padded(a) for a in blocks.layout))
+        blocks = Blocks(blocks.weight, layout)
     table = np.stack(np.broadcast_arrays(*rates), dtype=np.float32)
     rates = Rates(*map(padded, table))
-    chunk = Batch(rows.take(index), target[index], padded(draw.loss_weight), blocks, rates)
-    if offset is not None:
-        chunk = chunk._replace(offset=offset[index])
-    if pulls is not None:
-        chunk = chunk._replace(blocks=None, pulls=pulls[:, index].swapaxes(0, 1))
-    return chunk, len(draw.rows)
+    offset = None if offset is None else offset[index]
+    weights = padded(draw.loss_weight)
+    return Batch(rows.take(index), target[index], weights, blocks, rates, offset), index
 
 
 class Pool(NamedTuple):
@@ -242,9 +221,7 @@ class Sampler:
 
         # Each row's chance to fill one place in a block.
         chances = [[0], *(f.weight / total * f.chances() / 2 for f in families)]
-        in_blocks = np.bincount(
-            self._rows, np.repeat(np.concatenate(chances), self._sizes) * within
-        )
+        in_blocks = np.bincount(self._rows, np.concatenate(chances).repeat(self._sizes) * within)
         shares, reserved = within[:n_rows], 0 if in_blocks.all() else 2
         self.batch_size = max(batch_size, 4 + reserved)
         room, longest = self.batch_size - reserved, _LONGEST_RUN[unbiased]

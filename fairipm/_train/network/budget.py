@@ -1,7 +1,7 @@
 """Train a network to a budget: pull all its layers toward it, and then solve for its last."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any
@@ -57,10 +57,8 @@ class PulledRun(NetworkRun):
         self._ordinary, self._smoother = trainer.ordinary, trainer.smoother
         super().__init__(trainer.plain, [0.0])
         self._constraint = partial(Constraint, trainer.reader, budgets, trainer.margin)
-        self._wide, self._start = (
-            self._constraint(is_wide=True),
-            trainer.plain.raw(_network(self._ordinary)),
-        )
+        self._wide = self._constraint(is_wide=True)
+        self._start = trainer.plain.raw(_network(self._ordinary))
         is_over = (trainer.reader.unfairness(self._start) > budgets).any()
         self._is_fair = not is_over and self._constraint().observe(self._start) <= 0
         self.n_rounds = 1 if self._is_fair else self.n_rounds
@@ -69,9 +67,7 @@ class PulledRun(NetworkRun):
         if not self._is_fair:
             super().advance(n_rounds, tick)
 
-    def _train(
-        self, start: int, stop: int, advance: Callable[[int], None], pulls: np.ndarray | None = None
-    ) -> np.ndarray:
+    def _train(self, start: int, stop: int, tick: Tick, pulls: Any = None) -> np.ndarray:
         trainer, histories = self._trainer, []
         n_steps = trainer.n_epochs * trainer.steps_per_epoch
         stride = PULLED_STEPS * math.ceil(n_steps / (_PASSES * PULLED_STEPS))
@@ -79,7 +75,7 @@ class PulledRun(NetworkRun):
             pulls = np.zeros(self._start.shape, np.float32)
             if first >= _UNPULLED * n_steps:
                 pulls[:] = self._slopes() * trainer.fit.loss.multiple / trainer.sampler.expected
-            histories.append(super()._train(first, min(first + stride, stop), advance, pulls))
+            histories.append(super()._train(first, min(first + stride, stop), tick, pulls))
         return np.concatenate(histories)
 
     def _slopes(self) -> np.ndarray:

@@ -69,10 +69,8 @@ def forward(layers: Sequence[Layer], x: Array | IndexedRows | SparseRows, n_rows
     first = layers[0]
     weight = first.weight.reshape(-1, first.weight.shape[-1])
     if isinstance(x, IndexedRows):
-        product = weight @ x.table.at[x.position].get(mode=_IN_BOUNDS).T
-    else:
-        product = weight @ x.T
-    out = product.reshape(*first.bias.shape, n_rows) + first.bias[:, :, None]
+        x = x.table.at[x.position].get(mode=_IN_BOUNDS)
+    out = (weight @ x.T).reshape(*first.bias.shape, n_rows) + first.bias[:, :, None]
     for layer in layers[1:]:
         out = jnp.einsum("moi,mir->mor", layer.weight, jax.nn.relu(out)) + layer.bias[:, :, None]
     return out
@@ -108,10 +106,8 @@ class Spec(NamedTuple):
     solver: str
 
     @classmethod
-    def of(cls, objective: Objective, unbiased: bool, solver: str) -> "Spec":
-        return cls(
-            objective.loss, objective.penalise_loss, objective.kernel, bool(unbiased), solver
-        )
+    def of(cls, goal: Objective, unbiased: bool, solver: str) -> "Spec":
+        return cls(goal.loss, goal.penalise_loss, goal.kernel, bool(unbiased), solver)
 
 
 class Layout(NamedTuple):
@@ -127,9 +123,8 @@ class Layout(NamedTuple):
     def of_two_runs(cls, run: int) -> "Layout":
         """Lay every block of a chunk out as `run` rows of one sample, then `run` of another."""
         group = np.repeat(np.arange(2, dtype=np.int32), run)[None]
-        return cls(
-            group, 0 * group, np.full(group.shape, run, np.float32), np.array([2], np.float32)
-        )
+        size = np.full(group.shape, run, np.float32)
+        return cls(group, 0 * group, size, np.array([2], np.float32))
 
     def pair_weights(self, unbiased: bool) -> Array:
         return pair_weights(*self, unbiased, jnp)
@@ -271,7 +266,7 @@ def train(
     fairness_weights: Sequence[float],
     bandwidth: float,
     spec: Spec,
-    advance: Callable[[int], None] = lambda n_steps: None,
+    advance: Callable[[int], None],
 ) -> tuple[State, np.ndarray]:
     """Train on the first `n_steps` batches of each `(chunk, n_steps)`.
 
@@ -294,7 +289,7 @@ def train(
             if running is None:
                 turns = _turns(chunk)
                 state = _turned(state, turns)
-            state, values = _run_chunk(state, chunk, np.int32(n_steps), *settings, spec)
+            state, values = _run_chunk(state, chunk, spec, np.int32(n_steps), *settings)
             # Waiting for the previous chunk only keeps the device busy and the queue short.
             if running is not None:
                 collect(*running)
@@ -314,19 +309,11 @@ def diverged() -> ValueError:
     )
 
 
-def _run_chunk(
-    state: State,
-    chunk: Batch,
-    n_steps: np.int32,
-    fairness_weights: np.ndarray,
-    bandwidth: np.float32,
-    spec: Spec,
-) -> tuple[State, Array]:
+def _run_chunk(state: State, chunk: Batch, spec: Spec, *numbers: Any) -> tuple[State, Array]:
     leaves, structure = jax.tree.flatten((state, chunk))
     n_weights = sum(layer.weight.size for layer in state.layers)
     small = chunk.target.shape[1] * n_weights <= _SMALL_STEP
-    program = _program(spec, small, (structure, *map(np.shape, leaves)))
-    return program(state, chunk, n_steps, fairness_weights, bandwidth)
+    return _program(spec, small, (structure, *map(np.shape, leaves)))(state, chunk, *numbers)
 
 
 @lru_cache(_MOST_PROGRAMS)

@@ -1,7 +1,7 @@
 """Train a stack of networks on a data set, one for each λ, and finish the linear ones."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,37 +16,19 @@ from fairipm._data.problem import Problem
 from fairipm._train import Fitted, Objective, Tick
 from fairipm._train.linear import Addition, Linear, Weights
 from fairipm._train.losses import LossOfRows
+from fairipm._train.network import engine
+from fairipm._train.network import settings as auto
 from fairipm._train.network.batches import Sampler, make_chunk, make_rows
-from fairipm._train.network.engine import (
-    Batch,
-    Rates,
-    Spec,
-    diverged,
-    initial_state,
-    steps_per_chunk,
-    train,
-)
+from fairipm._train.network.engine import Batch, Rates, Spec
 from fairipm._train.network.layers import Layer, Network, initial_layers, last_inputs, raw_output
-from fairipm._train.network.settings import (
-    DAMPING,
-    NetworkSettings,
-    auto_batch_size,
-    auto_epochs,
-    easing,
-    fit_schedule,
-    l2_weight,
-    measure_units,
-    optimiser_of,
-    peak_rate,
-    tightening,
-)
+from fairipm._train.network.settings import NetworkSettings, measure_units, optimiser_of
 from fairipm._train.network.stream import Progress
 from fairipm._train.penalty import Penalty
 
 MOST_TO_FINISH = 2_000_000  # rows, times classes if there are over two
 PULLED_STEPS = 32  # between two passes over all rows, under a budget
 _MOST_ALPHA = 0.2
-_OF_THE_FINISH = {"maxiter": 1000, "maxcor": 30, "gtol": 1e-7}
+_FINISH = {"maxiter": 1000, "maxcor": 30, "gtol": 1e-7}
 
 
 class NetworkTrainer:
@@ -66,27 +48,18 @@ class NetworkTrainer:
         self.signs = np.append(monotonic, 0)[design.input_sources]
         self.problem, self.objective, self.settings = problem, objective, settings
         loss, n_rows = objective.loss, len(problem.target)
-        self.units = units = measure_units(
-            problem.X, problem.target, problem.weights, loss, settings.standardize
-        )
+        self.units = units = measure_units(problem, loss, settings.standardize)
         self.fit = LossOfRows.of(loss, problem, units.scaling.y_center, units.scaling.y_scale)
         self.target = self.fit.target.astype(np.float32)
         self.offset = units.scaling.rescaled_offset(problem.offset)
-        batch_size = settings.batch_size
-        if isinstance(batch_size, str):
-            n_cells = sum(int(terms.compared.sum()) for terms in problem.terms)
-            batch_size = auto_batch_size(n_rows, n_cells, problem.X.shape[1])
-        self.sampler = Sampler(problem, batch_size, bool(settings.unbiased))
+        self.sampler = Sampler(problem, auto.batch_size(settings, problem), bool(settings.unbiased))
         self.steps_per_epoch = math.ceil(n_rows / self.sampler.batch_size)
-        n_epochs = settings.max_iter
-        if isinstance(n_epochs, str):
-            n_epochs = auto_epochs(n_rows, self.steps_per_epoch, optimiser_of(settings))
-        self.n_epochs = int(n_epochs)
-        self._rate = peak_rate(settings, units.variance, loss)
+        self.n_epochs = auto.n_epochs(settings, n_rows, self.steps_per_epoch)
+        self._rate = auto.peak_rate(settings, units.variance, loss)
         n_effective = effective_size(problem.loss_weights, n_rows)
-        self.alpha = l2_weight(settings, n_effective, units.variance, loss)
+        self.alpha = auto.l2_weight(settings, n_effective, units.variance, loss)
         damped = isinstance(settings.learning_rate, str) and problem.terms
-        self._damping = DAMPING if damped else 0.0
+        self._damping = auto.DAMPING if damped else 0.0
         if isinstance(settings.alpha, str):
             self._suit_alpha(table.X, design)
 
@@ -95,14 +68,13 @@ class NetworkTrainer:
         (loss, target, shares), signals = self.fit, self.fit.signals(self.offset)
         if self.settings.hidden_layer_sizes:
             residuals = np.transpose([each.residuals / shares for each in signals])
-            factor = tightening(self.problem.X, self.units, residuals, loss)
+            factor = auto.tightening(self.problem.X, self.units, residuals, loss)
             self.alpha = min(self.alpha * factor * loss.dispersion(target, shares), _MOST_ALPHA)
         for column in columns_of_small_levels(X, design.schema):
             codes = level_codes(X, column, design.schema)
             prior = min(1, *(prior_mass(codes, *each) for each in signals))
-            self.units.scaling.scale[design.input_sources == column] *= (
-                max(prior / self.alpha, 1) ** 0.5
-            )
+            factor = max(prior / self.alpha, 1) ** 0.5
+            self.units.scaling.scale[design.input_sources == column] *= factor
 
     def output(self, network: Network) -> np.ndarray:
         raw, offset = raw_output(*network, self.problem.X), self.problem.offset
@@ -128,9 +100,7 @@ class NetworkTrainer:
         if self.signs.any():  # rounding can leave a weight just beyond its bound
             coef[self.signs[:, None] * coef < 0] = 0
         network = Network([*coefs, coef], [*intercepts, intercept])
-        intercept += self.fit.loss.final_shift(
-            partial(self.output, network), self.problem.target, self.problem.weights
-        )
+        intercept += self.fit.loss.final_shift(partial(self.output, network), self.problem)
         return network
 
     def finished(self, network: Network, fairness_weight: float) -> Network:
@@ -147,11 +117,9 @@ class NetworkTrainer:
         if fairness_weight and self.problem.terms:
             penalty = self._penalty(model.start, fairness_weight / self.fit.loss.multiple)
             # The penalty's slope jumps a little at each row, so its gradient never quite vanishes.
-            result = model.minimise(model.origin, penalty, ftol=1e-10, **_OF_THE_FINISH)
+            result = model.minimise(model.origin, penalty, ftol=1e-10, **_FINISH)
         else:
-            result = model.minimise(
-                model.origin, lambda raw: (0, 0 * raw), ftol=1e-14, **_OF_THE_FINISH
-            )
+            result = model.minimise(model.origin, lambda raw: (0, 0 * raw), ftol=1e-14, **_FINISH)
         is_separated = self.fit.loss.bounded and not self.alpha and result.fun < 1e-5
         if is_separated or result.status == 1 or not np.isfinite(result.fun):
             cause = f"L-BFGS stopped after {result.nit} iterations"
@@ -178,10 +146,10 @@ class NetworkTrainer:
 
     def rates(self, steps: np.ndarray, is_pulled: bool = False) -> Rates:
         n_steps = self.n_epochs * self.steps_per_epoch
-        rate = self._rate * fit_schedule(steps, n_steps)
+        rate = self._rate * auto.fit_schedule(steps, n_steps)
         if is_pulled and self.settings.learning_rate == "auto":  # or the pulls would grow stale
             rate /= 2
-        return Rates(rate, self.alpha, easing(steps, n_steps), self._damping)
+        return Rates(rate, self.alpha, auto.easing(steps, n_steps), self._damping)
 
     def start(self, fairness_weights: Sequence[float]) -> "NetworkRun":
         return NetworkRun(self, fairness_weights)
@@ -205,30 +173,26 @@ class NetworkRun:
         # Padding lets folds share a compilation when one lacks a rare one-hot column. On large
         # data the memory matters more.
         padding = -n_features % 16 if n_rows * n_features < 2**26 else 0
-        self._rows = make_rows(
-            problem.X, scaling.center, scaling.scale, n_features + padding, revisited=True
-        )
+        width = n_features + padding
+        self._rows = make_rows(problem.X, scaling.center, scaling.scale, width, revisited=True)
         self._rng = make_rng(settings.random_state)
         sizes = [n_features, *settings.hidden_layer_sizes, loss.n_outputs]
         bias = loss.best_intercept(trainer.target, problem.loss_weights, trainer.offset)
         layers = initial_layers(self._rng, sizes, trainer.units.varies, bias)
-        layers[0] = layers[0]._replace(
-            weight=np.pad(layers[0].weight, [(0, 0)] * 2 + [(0, padding)])
-        )
+        layers[0] = Layer(np.pad(layers[0].weight, [(0, 0), (0, 0), (0, padding)]), layers[0].bias)
         signs = np.pad(trainer.signs, (0, padding)).astype(np.float32)
         self._signs = signs[None, None, None] if signs.any() else None
         n_models = len(fairness_weights)
         stack = [Layer(*(np.repeat(part, n_models, axis=0) for part in layer)) for layer in layers]
-        self._state = initial_state(stack, optimiser_of(settings))
+        self._state = engine.initial_state(stack, optimiser_of(settings))
         self._curves = np.zeros((0, 2, n_models))
 
     def advance(self, n_rounds: int, tick: Tick) -> None:
         trainer, objective = self._trainer, self._trainer.objective
         epoch = trainer.steps_per_epoch
         first = len(self._curves) * epoch
-        history = self._train(
-            first, first + n_rounds * epoch, lambda n: tick(n / (self.n_rounds * epoch))
-        )
+        n_steps = self.n_rounds * epoch
+        history = self._train(first, first + n_rounds * epoch, lambda done: tick(done / n_steps))
         by_epoch = history.reshape(n_rounds, epoch, 2, -1).mean(axis=1, dtype=float)
         self._curves = np.concatenate([self._curves, by_epoch])
         if len(self._curves) == self.n_rounds:
@@ -237,34 +201,30 @@ class NetworkRun:
             weights = trainer.problem.loss_weights
             constant = objective.loss.constant_loss(trainer.target, weights, trainer.offset)
             if last_loss.max() > 100 * constant + 10:
-                raise diverged()
+                raise engine.diverged()
 
-    def _train(
-        self, start: int, stop: int, advance: Callable[[int], None], pulls: np.ndarray | None = None
-    ) -> np.ndarray:
+    def _train(self, start: int, stop: int, tick: Tick, pulls: Any = None) -> np.ndarray:
         objective, settings = self._trainer.objective, self._trainer.settings
         spec = Spec.of(objective, settings.unbiased, optimiser_of(settings))
         chunks = self._chunks(start, stop, pulls)
-        self._state, history = train(
-            self._state, chunks, self._fairness_weights, objective.bandwidth, spec, advance
+        self._state, history = engine.train(
+            self._state, chunks, self._fairness_weights, objective.bandwidth, spec, tick
         )
         return history
 
-    def _chunks(
-        self, start: int, stop: int, pulls: np.ndarray | None
-    ) -> Iterator[tuple[Batch, int]]:
-        trainer = self._trainer
+    def _chunks(self, start: int, stop: int, pulls: Any) -> Iterator[tuple[Batch, int]]:
+        trainer, target, offset = self._trainer, self._trainer.target, self._trainer.offset
         sizes = self._rows.row_size, self._rows.sent_size
-        capacity = steps_per_chunk(self._state.layers, trainer.sampler.batch_size, *sizes)
+        capacity = engine.steps_per_chunk(self._state.layers, trainer.sampler.batch_size, *sizes)
         capacity = capacity if pulls is None else min(capacity, PULLED_STEPS)
         for first in range(start, stop, capacity):
             steps = np.arange(first, min(first + capacity, stop))
             draw = trainer.sampler.draw(self._rng, len(steps))
             rates = trainer.rates(steps, is_pulled=pulls is not None)
-            chunk, n_steps = make_chunk(
-                draw, self._rows, trainer.target, trainer.offset, rates, capacity, pulls
-            )
-            yield chunk._replace(signs=self._signs), n_steps
+            chunk, rows = make_chunk(draw, self._rows, target, offset, rates, capacity)
+            if pulls is not None:
+                chunk = chunk._replace(blocks=None, pulls=pulls[:, rows].swapaxes(0, 1))
+            yield chunk._replace(signs=self._signs), len(steps)
 
     def network(self, model: int) -> Network:
         return self._trainer.moved(self._trainer.units.scaling.to_user(self._state.layers, model))

@@ -1,8 +1,4 @@
-"""A network's parameters, what "auto" means, and what its first rows fix for all later training.
-
-`bounded` says that the scores are probabilities,
-whose loss has at most an eighth of the squared error's curvature.
-"""
+"""A network's parameters, what "auto" means, and what its first rows fix for all later training."""
 
 from __future__ import annotations
 
@@ -18,6 +14,7 @@ from sklearn.linear_model import RidgeCV
 from fairipm._core import Auto, Seed
 from fairipm._data.checks import check_count, check_number, check_option
 from fairipm._data.features import describe_columns
+from fairipm._data.problem import Problem
 from fairipm._train.losses import Loss
 from fairipm._train.network.layers import Scaling
 
@@ -72,9 +69,7 @@ class NetworkSettings:
 
 def network_settings(parameters: dict[str, Any]) -> NetworkSettings:
     """Return a checked copy of an estimator's settings."""
-    settings = NetworkSettings(
-        **{each.name: parameters[each.name] for each in fields(NetworkSettings)}
-    )
+    settings = NetworkSettings(**{k.name: parameters[k.name] for k in fields(NetworkSettings)})
     sizes: Any = settings.hidden_layer_sizes
     settings.hidden_layer_sizes = list(sizes) if np.iterable(sizes) else [sizes]
     for size in settings.hidden_layer_sizes:
@@ -104,29 +99,33 @@ class Units(NamedTuple):
     variance: float  # of all the rescaled columns together
 
 
-def measure_units(
-    X: Any, target: np.ndarray, weights: np.ndarray | None, loss: Loss, standardize: bool
-) -> Units:
-    n_features = X.shape[1]
+def measure_units(problem: Problem, loss: Loss, standardize: bool) -> Units:
+    target, weights, n_features = problem.target, problem.weights, problem.X.shape[1]
     if not standardize:
         # The total variance goes unmeasured, so the number of features stands in for it.
         scaling = Scaling(np.zeros(n_features), np.ones(n_features))
         return Units(scaling, np.ones(n_features, bool), min(n_features, 100))
-    center, std, scale, varies = describe_columns("X", X, weights)
+    center, std, scale, varies = describe_columns("X", problem.X, weights)
     variance = max(float(((std / scale)[varies] ** 2).sum()), 1)
     return Units(Scaling(center, scale, *loss.units(target, weights)), varies, variance)
 
 
-def auto_batch_size(n_rows: int, n_cells: int, n_features: int) -> int:
-    """A power of two from a few wide bands, so that folds rarely differ and recompile."""
+def batch_size(settings: NetworkSettings, problem: Problem) -> int:
+    """Choose a power of two from a few wide bands, so that folds rarely differ and recompile."""
+    if not isinstance(settings.batch_size, str):
+        return settings.batch_size
+    n_rows, n_features = problem.X.shape
+    n_cells = sum(int(terms.compared.sum()) for terms in problem.terms)
     by_rows = 256 if n_rows < 500_000 else 1024
     # Every step updates all the weights, which only a large batch repays when X is very wide.
     wanted = max(by_rows, 32 * min(n_cells, 16), min(n_features // 32, n_rows // 16, 4096))
     return 1 << (wanted - 1).bit_length()
 
 
-def auto_epochs(n_rows: int, steps_per_epoch: int, solver: str) -> int:
-    steps = min(max(25 * math.sqrt(n_rows), 1000), 20_000) * (1 if solver == "adam" else 4)
+def n_epochs(settings: NetworkSettings, n_rows: int, steps_per_epoch: int) -> int:
+    if not isinstance(settings.max_iter, str):
+        return int(settings.max_iter)
+    steps = min(max(25 * math.sqrt(n_rows), 1000), 20_000) * (4 if settings.solver == "sgd" else 1)
     return max(2, math.ceil(steps / steps_per_epoch))
 
 
@@ -148,10 +147,8 @@ def tightening(X: Any, units: Units, residuals: np.ndarray, loss: Loss) -> float
     It follows the share of the residuals that a ridge regression leaves, on rows that it left out.
     """
     step = len(residuals) // 1000 + 1
-    X, residuals = (
-        X[::step] @ sparse.diags_array(units.varies / units.scaling.scale),
-        residuals[::step],
-    )
+    X = X[::step] @ sparse.diags_array(units.varies / units.scaling.scale)
+    residuals = residuals[::step]
     if len(residuals) < 10 or not residuals.var(axis=0).any():
         return 1.0
     ridge = RidgeCV(len(residuals) * np.geomspace(1e-3, 10, 5)).fit(X, residuals)
@@ -167,6 +164,7 @@ def peak_rate(settings: NetworkSettings, variance: float, loss: Loss) -> float:
         # Adam moves each weight by about the rate, and logistic regression's must go farthest.
         return (0.05 if linear and bounded else 0.01) * min(1, 4 / math.sqrt(variance))
     # Plain SGD is stable below 2 / curvature, and the curvature is at most about the variance.
+    # That of the cross-entropy is at most an eighth of the squared error's.
     return min(0.05, 0.5 / variance) * (4 if bounded else 1)
 
 

@@ -9,30 +9,15 @@ from scipy import sparse
 
 from fairipm._core.warnings import warn
 from fairipm._data.checks import listed, make_rng
-from fairipm._data.features import Features, extremes
+from fairipm._data.features import extremes
+from fairipm._data.problem import Problem
 from fairipm._train import Objective, Tick
+from fairipm._train.network import engine
+from fairipm._train.network import settings as auto
 from fairipm._train.network.batches import Draw, make_chunk, make_rows
-from fairipm._train.network.engine import (
-    Batch,
-    Blocks,
-    Layout,
-    Rates,
-    Spec,
-    State,
-    diverged,
-    initial_state,
-    steps_per_chunk,
-    train,
-)
+from fairipm._train.network.engine import Batch, Blocks, Layout, Rates, Spec, State
 from fairipm._train.network.layers import Layer, Scaling, initial_layers
-from fairipm._train.network.settings import (
-    NetworkSettings,
-    l2_weight,
-    measure_units,
-    optimiser_of,
-    peak_rate,
-    stream_schedule,
-)
+from fairipm._train.network.settings import NetworkSettings, measure_units, optimiser_of
 
 AUTO_BATCH_SIZE = 64
 # Counted beyond batch_size. The first applies while nothing at all is being trained.
@@ -81,18 +66,10 @@ class Waiting(NamedTuple):
     offset: np.ndarray | None
 
     def after(self, start: int) -> "Waiting":
-        X, target, cells = (part[start:].copy() for part in (self.X, self.target, self.cells))
-        return Waiting(
-            X, target, cells, None if self.offset is None else self.offset[start:].copy()
-        )
+        return Waiting._make(None if part is None else part[start:].copy() for part in self)
 
     def then(self, more: "Waiting") -> "Waiting":
-        if not len(self.target):
-            return more
-        X, target, cells = map(_stack, self[:3], more[:3])
-        return Waiting(
-            X, target, cells, None if self.offset is None else _stack(self.offset, more.offset)
-        )
+        return Waiting._make(map(_stack, self, more)) if len(self.target) else more
 
 
 class StreamCells(NamedTuple):
@@ -115,60 +92,46 @@ class Stream(NamedTuple):
         size = self.settings.batch_size
         return AUTO_BATCH_SIZE if isinstance(size, str) else int(size)
 
-    def start(self, features: Features, target: np.ndarray) -> Progress:
+    def start(self, first: Problem) -> Progress:
         """Return an untrained model, in the units of the first chunk."""
         loss, settings = self.objective.loss, self.settings
-        units = measure_units(features.X, target, None, loss, settings.standardize)
-        offset = units.scaling.rescaled_offset(features.offset)
+        units = measure_units(first, loss, settings.standardize)
+        offset = units.scaling.rescaled_offset(first.offset)
         # A classifier's offset is a score already, but a regressor's centre has the target's mean.
         bias = 0.0
         if offset is not None and settings.standardize and not loss.bounded:
             bias = -float(offset.mean())
-        sizes = [features.X.shape[1], *settings.hidden_layer_sizes, loss.n_outputs]
+        sizes = [first.X.shape[1], *settings.hidden_layer_sizes, loss.n_outputs]
         layers = initial_layers(make_rng(settings.random_state), sizes, units.varies, bias)
-        coefs, intercepts = units.scaling.to_user(layers, 0)
-        return Progress(
-            coefs_=coefs,
-            intercepts_=intercepts,
-            seen={"steps": 0, "rows": 0},
-            scaling=units.scaling.state(),
-            variance=units.variance,
-            **self._empty(layers, features.X),
-        )
+        network, seen = units.scaling.to_user(layers, 0), {"steps": 0, "rows": 0}
+        saved = self._empty(layers, first.X)
+        return Progress(*network, [], [], 0, units.scaling.state(), units.variance, seen, saved)
 
     def learn(
-        self,
-        progress: Progress,
-        features: Features,
-        target: np.ndarray,
-        cells: np.ndarray,
-        fairness_weight: float,
-        tick: Tick,
+        self, progress: Progress, chunk: Problem, cells: np.ndarray, strength: float, tick: Tick
     ) -> Progress:
         """Train on every batch that these rows close, and keep the rest waiting."""
         scaling = Scaling.from_state(progress.scaling)
         if progress.stream is None:  # the stream continues a `fit`
             layers = scaling.to_engine(progress.coefs_, progress.intercepts_)
-            progress = progress._replace(**self._empty(layers, features.X))
-        target = self.objective.loss.rescaled(target, scaling.y_center, scaling.y_scale)
-        self._check_range(features.X, target, scaling)
+            saved = self._empty(layers, chunk.X)
+            progress = progress._replace(stream=saved, loss_curve_=[], penalty_curve_=[], n_iter_=0)
+        target = self.objective.loss.rescaled(chunk.target, scaling.y_center, scaling.y_scale)
+        self._check_range(chunk.X, target, scaling)
         saved, seen = progress.stream or {}, progress.seen
-        offset = scaling.rescaled_offset(features.offset)
+        offset = scaling.rescaled_offset(chunk.offset)
         waited = Waiting(*(saved[key] for key in _WAITING_KEYS))
-        rows = waited.then(Waiting(features.X, target.astype(np.float32), cells, offset))
+        rows = waited.then(Waiting(chunk.X, target.astype(np.float32), cells, offset))
         bounds = np.append(0, batch_ends(rows.cells, len(self.cells.names), self.batch_size))
         self._check_waiting(rows.cells, bounds, len(waited.cells), progress.n_iter_)
 
-        lengths, used = np.diff(bounds), int(bounds[-1])
+        lengths, total, used = np.diff(bounds), len(bounds) - 1, int(bounds[-1])
         state = State([Layer(*layer) for layer in saved["layers"]], saved["moments"])
         if used:
-            state, history = train(
-                state,
-                self._chunks(progress, state, rows, bounds, saved["recent_lengths"]),
-                [fairness_weight],
-                self.objective.bandwidth,
-                Spec.of(self.objective, self.settings.unbiased, optimiser_of(self.settings)),
-                lambda n_steps: tick(n_steps / len(lengths)),
+            chunks = self._chunks(progress, state, rows, bounds)
+            spec = Spec.of(self.objective, self.settings.unbiased, optimiser_of(self.settings))
+            state, history = engine.train(
+                state, chunks, [strength], self.objective.bandwidth, spec, lambda n: tick(n / total)
             )
             self._check_weights(state.layers)
             losses, penalties = history[-CURVE_LENGTH:, :, 0].T.tolist()
@@ -187,53 +150,40 @@ class Stream(NamedTuple):
         )
 
     def _empty(self, layers: list[Layer], X: Any) -> dict[str, Any]:
-        state = initial_state(layers, optimiser_of(self.settings))
-        recent = np.zeros(WINDOW, int)
+        state = engine.initial_state(layers, optimiser_of(self.settings))
         nobody = Waiting(X[:0].copy(), np.zeros(0, np.float32), np.zeros(0, int), None)
-        saved = _saved(state, recent, nobody)
-        return {"stream": saved, "loss_curve_": [], "penalty_curve_": [], "n_iter_": 0}
+        return _saved(state, np.zeros(WINDOW, int), nobody)
 
     def _chunks(
-        self,
-        progress: Progress,
-        state: State,
-        waiting: Waiting,
-        bounds: np.ndarray,
-        recent: np.ndarray,
+        self, progress: Progress, state: State, waiting: Waiting, bounds: np.ndarray
     ) -> Iterator[tuple[Batch, int]]:
         scaling, X = Scaling.from_state(progress.scaling), waiting.X[: bounds[-1]]
         rows = make_rows(X, scaling.center, scaling.scale, X.shape[1], revisited=False)
         starts, lengths = bounds[:-1], np.diff(bounds)
-        padded = padded_lengths(lengths, recent, self.batch_size)
+        padded = padded_lengths(lengths, (progress.stream or {})["recent_lengths"], self.batch_size)
+        options: dict[str, Any] = {"shape": self.cells.shape, "reference": self.cells.reference}
+        options |= {"batch_size": self.batch_size, "unbiased": self.settings.unbiased}
         for run in equal_runs(padded):
             length = int(padded[run.start])
-            capacity = steps_per_chunk(state.layers, length, rows.row_size, rows.sent_size)
+            capacity = engine.steps_per_chunk(state.layers, length, rows.row_size, rows.sent_size)
             # Rounded down, since a sparse row's size varies from call to call.
             capacity = 1 << (capacity.bit_length() - 1)
             for first in run[::capacity]:
                 steps = np.arange(first, min(first + capacity, run.stop))
-                draw = lay_out(
-                    waiting.cells,
-                    starts[steps],
-                    lengths[steps],
-                    length,
-                    shape=self.cells.shape,
-                    batch_size=self.batch_size,
-                    unbiased=bool(self.settings.unbiased),
-                    reference=self.cells.reference,
-                )
+                draw = lay_out(waiting.cells, starts[steps], lengths[steps], length, **options)
                 rates = self._rates(progress, steps, bounds[steps + 1])
-                yield make_chunk(draw, rows, waiting.target, waiting.offset, rates, capacity)
+                chunk, _ = make_chunk(draw, rows, waiting.target, waiting.offset, rates, capacity)
+                yield chunk, len(steps)
 
     def _rates(self, progress: Progress, steps: np.ndarray, ends: np.ndarray) -> Rates:
         """Follow the schedules by the batches' place in the whole stream, not in this call."""
         seen, variance, loss = progress.seen, progress.variance, self.objective.loss
-        rate = np.full(len(steps), peak_rate(self.settings, variance, loss), dtype=float)
+        rate = np.full(len(steps), auto.peak_rate(self.settings, variance, loss), dtype=float)
         if isinstance(self.settings.learning_rate, str):
-            rate *= stream_schedule(seen["steps"] + steps)
+            rate *= auto.stream_schedule(seen["steps"] + steps)
         # The rule for alpha would crush a model that has seen only a handful of rows.
         n_rows = np.maximum(seen["rows"] + ends, 1000)
-        return Rates(rate, l2_weight(self.settings, n_rows, variance, loss))
+        return Rates(rate, auto.l2_weight(self.settings, n_rows, variance, loss))
 
     def _check_range(self, X: Any, target: np.ndarray, scaling: Scaling) -> None:
         """Stop a row that would overflow now, before it waits and spoils every later call."""
@@ -252,7 +202,7 @@ class Stream(NamedTuple):
         # Training can ruin a model without overflowing. Only a raw target can justify such weights.
         has_no_units = self.settings.standardize or self.objective.loss.link != "identity"
         if has_no_units and max(np.abs(layer.weight).max() for layer in layers) > 1e4:
-            raise diverged()
+            raise engine.diverged()
 
     def _check_waiting(
         self, cells: np.ndarray, bounds: np.ndarray, n_waited: int, n_batches: int
@@ -283,15 +233,13 @@ class Stream(NamedTuple):
 
 
 def _saved(state: State, recent_lengths: np.ndarray, waiting: Waiting) -> dict[str, Any]:
-    return {
-        "layers": [list(layer) for layer in state.layers],
-        "moments": state.moments,
-        "recent_lengths": recent_lengths,
-        **dict(zip(_WAITING_KEYS, waiting, strict=True)),
-    }
+    saved = {"layers": [list(layer) for layer in state.layers], "moments": state.moments}
+    return saved | dict(zip(_WAITING_KEYS, waiting, strict=True), recent_lengths=recent_lengths)
 
 
 def _stack(first: Any, second: Any) -> Any:
+    if first is None:
+        return None
     if sparse.issparse(first) or sparse.issparse(second):
         return sparse.vstack([sparse.csr_array(first), sparse.csr_array(second)], format="csr")
     return np.concatenate([first, second])

@@ -12,6 +12,8 @@ import numpy as np
 from scipy import sparse
 from threadpoolctl import ThreadpoolController
 
+from fairipm._data.features import dense
+
 if TYPE_CHECKING:
     from lightgbm import Booster, Dataset
 
@@ -138,9 +140,8 @@ def raw_output(booster: "Booster", X: Any, n_threads: int) -> np.ndarray:
 
 def shap_values(booster: "Booster", X: Any, n_threads: int) -> np.ndarray:
     """Return each column's contribution, of shape (rows, outputs, columns)."""
-    dense = X.toarray() if sparse.issparse(X) else X
-    values = np.asarray(booster.predict(dense, pred_contrib=True, num_threads=n_threads))
-    return values.reshape(len(dense), -1, dense.shape[1] + 1)[:, :, :-1]  # without the base value
+    values = np.asarray(booster.predict(dense(X), pred_contrib=True, num_threads=n_threads))
+    return values.reshape(X.shape[0], -1, X.shape[1] + 1)[:, :, :-1]  # without the base value
 
 
 def count_leaves(booster: "Booster") -> int:
@@ -152,12 +153,8 @@ def from_text(text: str) -> "Booster":
     # them wrong, and threads would hang a forked process.
     booster = _lightgbm().Booster(model_str=re.sub(r"(?m)^tree_sizes=.*\n", "", text, count=1))
     # LightGBM 4.6 leaves this out, and SHAP would then take a classifier for a regressor.
-    booster.params["objective"] = objective_of(text)
+    booster.params["objective"] = text.split("\nobjective=", 1)[1].split(maxsplit=1)[0]
     return booster
-
-
-def objective_of(text: str) -> str:
-    return text.split("\nobjective=", 1)[1].split(maxsplit=1)[0]
 
 
 def to_text(booster: "Booster") -> str:

@@ -14,7 +14,8 @@ from fairipm._train.outcome import outcome, worst_resolved
 from fairipm._train.reading import Reader
 from fairipm._train.solve import Solver
 from fairipm._train.trees.context import TreeContext
-from fairipm._train.trees.forest import Forest, Stage
+from fairipm._train.trees.export import Stage
+from fairipm._train.trees.forest import Forest
 
 # The first trees give few distinct scores, which no pull can part. They stay the ordinary model's.
 _SHARED_ROUNDS = 0.1
@@ -46,7 +47,7 @@ class BudgetTrainer:
 
     @cached_property
     def early(self) -> Stage:
-        forest = Forest(self.context, sees_groups=False, keeps_parts=True)
+        forest = Forest(self.context, sees_groups=False, in_parts=True)
         return forest.ordinary(int(_SHARED_ROUNDS * self.context.n_rounds))
 
     @cached_property
@@ -61,9 +62,7 @@ class BudgetRun:
         # A model that is twice over its budget early on is taken to stay over it.
         is_far_over = self._constraint().observe(trainer.early.raw) > 1
         self._ordinary = None if is_far_over else self._ordinary_if_fair()
-        self._forest = Forest(
-            self._context, sees_groups=True, start=trainer.early, keeps_parts=True
-        )
+        self._forest = Forest(trainer.context, sees_groups=True, start=trainer.early, in_parts=True)
         self._done, n_left = 0, self._context.n_rounds - self._forest.size
         self.n_rounds = 1 if self._ordinary else n_left
 
@@ -72,10 +71,8 @@ class BudgetRun:
 
     def _ordinary_if_fair(self) -> Attempt | None:
         stage, constraint = self._trainer.ordinary, self._constraint()
-        if (
-            constraint.observe(stage.raw) > 0
-            or abs(constraint.reader.fit.levelling(stage.raw)).max() > 0.01
-        ):
+        is_biased = abs(constraint.reader.fit.levelling(stage.raw)).max() > 0.01
+        if constraint.observe(stage.raw) > 0 or is_biased:
             return None
         attempt = self._finished(Forest(self._context, sees_groups=False), stage, constraint)
         return None if attempt.fitted.is_over else attempt
@@ -88,14 +85,9 @@ class BudgetRun:
             tick(1 / self.n_rounds)
 
     def _gradient(self) -> np.ndarray:
-        point, wide = self._forest.point, self._wide
+        point, wide, context = self._forest.point, self._wide, self._context
         if self._done % _ROUNDS_UNOBSERVED == 0:
-            wide.follow(
-                point.raw,
-                point.hessian,
-                self._context.learning_rate,
-                self._context.smoother.expected,
-            )
+            wide.follow(point.raw, point.hessian, context.learning_rate, context.smoother.expected)
         slopes = wide(point.raw, _PULL, _KEEP)[1]
         return (point.loss_gradient + slopes.shape[1] * slopes).astype(np.float32)
 

@@ -3,14 +3,13 @@
 import json
 import re
 import struct
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fairipm._data.table import Schema
+from fairipm._train.trees.settings import TreeColumns
 
 # The bits of a split's `decision_type`.
 _IS_CATEGORICAL, _NAN_GOES_LEFT, _KNOWS_NAN = 1, 2, 8
@@ -26,13 +25,31 @@ class Encoding(NamedTuple):
     values: np.ndarray  # the last is for a level that is missing or new
 
 
-@dataclass(frozen=True, kw_only=True)
-class ModelColumns:
-    """What the finished model must know of its columns."""
+class Stage(NamedTuple):
+    """A forest as it stood after some rounds. It can be pickled, and grown further."""
 
-    names: list[str]
-    schema: Schema
+    trees: list[str]
+    raw: np.ndarray  # on the training rows, with the offset
+    losses: list[float]
+    penalties: list[float]
+    # For each run of rounds: the number of trees at its end, and what it added to the output.
+    parts: list[tuple[int, np.ndarray]]
+    factors: np.ndarray | float = 1.0  # on each tree
+    shifts: np.ndarray | float = 0.0  # of each output
+
+    def reweighted(self, steps: np.ndarray, shifts: np.ndarray, raw: np.ndarray) -> "Stage":
+        """Multiply each part's trees by 1 plus its step, of shape (outputs, parts)."""
+        n_rounds = np.diff([0, *(n_trees for n_trees, _ in self.parts)]) // len(raw)
+        factors = 1 + np.repeat(steps.T, n_rounds, axis=0).ravel()
+        return self._replace(raw=raw, factors=factors if factors.size else 1.0, shifts=shifts)
+
+
+class Served(NamedTuple):
+    """What the finished model must know besides its trees."""
+
+    columns: TreeColumns
     encodings: dict[int, Encoding]  # by the position at which the trees saw them
+    objective: str
 
 
 def trees_of(text: str) -> list[str]:
@@ -40,49 +57,38 @@ def trees_of(text: str) -> list[str]:
     return [tree.split("\n", 1)[1].strip() for tree in body.split("\nTree=")[1:]]
 
 
-def standalone(
-    text: str,
-    trees: list[str],
-    columns: ModelColumns,
-    *,
-    objective: str,
-    scales: np.ndarray | float,
-    intercepts: np.ndarray,
-) -> str:
-    """Return a model whose raw output is `scales @ trees + intercepts`, with the objective's link.
+def standalone(text: str, trees: list[str], served: Served, scales: Any, shifts: np.ndarray) -> str:
+    """Return a model whose raw output is `scales @ trees + shifts`, with the objective's link.
 
     `text` is any model that was grown on these columns, and lends its header and parameters.
     """
     # The first round has one tree for each output. A callback can ask for a model before it.
-    trees = trees or [_LEAF] * len(intercepts)
-    parts = [_header(re.split("\nTree=|\nend of trees\n", text, maxsplit=1)[0], columns, objective)]
-    complete = set(columns.schema.complete)
-    for index, (lines, scale) in enumerate(
-        zip(trees, np.broadcast_to(scales, len(trees)).tolist(), strict=True)
-    ):
-        tree = _parsed(lines)
-        _rescale(tree, scale, float(intercepts[index]) if index < len(intercepts) else 0.0)
+    trees = trees or [_LEAF] * len(shifts)
+    parts = [_header(re.split("\nTree=|\nend of trees\n", text, maxsplit=1)[0], served)]
+    schema, objective = served.columns.schema, served.objective
+    complete = set(schema.complete)
+    for index, scale in enumerate(np.broadcast_to(scales, len(trees)).tolist()):
+        tree = _parsed(trees[index])
+        _rescale(tree, scale, float(shifts[index]) if index < len(shifts) else 0.0)
         if tree["num_leaves"] != "1":
-            _reroute(tree, columns, complete)
+            _reroute(tree, served, complete)
         parts.append(f"Tree={index}\n" + "".join(f"{k}={v}\n" for k, v in tree.items()) + "\n")
     parameters = text[text.rindex("\nparameters:\n") : text.rindex("pandas_categorical:")]
     parameters = re.sub(r"(?m)^\[objective: .*", f"[objective: {objective.split()[0]}]", parameters)
     # Whoever serves the model should not inherit the threads that trained it.
     parameters = re.sub(r"(?m)^\[num_threads: .*", "[num_threads: 0]", parameters)
-    if columns.encodings:  # these speak of the columns that the trees saw
-        parameters = re.sub(
-            r"(?m)^\[(\w+_constraints|categorical_feature|feature_contri): .*\n", "", parameters
-        )
-    categories = [labels for labels in columns.schema.categories if labels is not None]
-    return "\n".join(
-        [*parts, "end of trees", f"{parameters}pandas_categorical:{json.dumps(categories)}\n"]
-    )
+    if served.encodings:  # these speak of the columns that the trees saw
+        stale = r"(?m)^\[(\w+_constraints|categorical_feature|feature_contri): .*\n"
+        parameters = re.sub(stale, "", parameters)
+    categories = json.dumps([labels for labels in schema.categories if labels is not None])
+    return "\n".join([*parts, "end of trees", f"{parameters}pandas_categorical:{categories}\n"])
 
 
-def feature_names(names: Sequence[str]) -> list[str]:
+def _feature_names(names: Sequence[Hashable]) -> list[str]:
     """Replace the characters that the text cannot hold, and keep the names distinct."""
     result: dict[str, None] = {}
-    for position, name in enumerate(names):
+    for position, given in enumerate(names):
+        name = given if isinstance(given, str) else f"Column_{given}"
         name = re.sub(r'[\s\x00-\x1f",:\[\]{}\\=]', "_", name)
         while not name or name in result:
             name += f"_{position}"
@@ -90,16 +96,16 @@ def feature_names(names: Sequence[str]) -> list[str]:
     return list(result)
 
 
-def _header(text: str, columns: ModelColumns, objective: str) -> str:
+def _header(text: str, served: Served) -> str:
     title, lines = text.strip().split("\n", 1)
-    header, n_columns = _parsed(lines), len(columns.names)
+    header, n_columns = _parsed(lines), len(served.columns.names)
     ranges = header["feature_infos"].split()[:n_columns]
-    for column, values in columns.encodings.values():
+    for column, values in served.encodings.values():
         ranges[column] = ":".join(map(str, range(-1, len(values) - 1)))
     header |= {
-        "objective": objective,
+        "objective": served.objective,
         "max_feature_idx": str(n_columns - 1),
-        "feature_names": " ".join(columns.names),
+        "feature_names": " ".join(_feature_names(served.columns.names)),
         "feature_infos": " ".join(ranges),
     }
     if signs := header.get("monotone_constraints"):
@@ -121,7 +127,7 @@ def _rescale(tree: Tree, scale: float, shift: float) -> None:
             tree[name] = " ".join(repr(float(v) * scale + shift) for v in tree[name].split())
 
 
-def _reroute(tree: Tree, columns: ModelColumns, complete: set[int]) -> None:
+def _reroute(tree: Tree, served: Served, complete: set[int]) -> None:
     """Split on the levels in place of their encodings, and give NaN a way where it has none.
 
     LightGBM would read that NaN as 0. As in scikit-learn, it goes to the child with more rows.
@@ -136,12 +142,10 @@ def _reroute(tree: Tree, columns: ModelColumns, complete: set[int]) -> None:
     for split, column in enumerate(feature):
         is_larger = counts[left[split]] >= counts[right[split]]
         nan_goes_left = column in complete and is_larger
-        if column in columns.encodings:
-            feature[split], values = columns.encodings[column]
+        if column in served.encodings:
+            feature[split], values = served.encodings[column]
             goes_left = values <= float(thresholds[split])
-            levels = int.from_bytes(
-                np.packbits(goes_left[:-1], bitorder="little").tobytes(), "little"
-            )
+            levels = int.from_bytes(np.packbits(goes_left[:-1], bitorder="little").data, "little")
             nan_goes_left = bool(goes_left[-1])
         elif kind[split] & _IS_CATEGORICAL:
             own = words[bounds[int(thresholds[split])] : bounds[int(thresholds[split]) + 1]]
@@ -151,7 +155,7 @@ def _reroute(tree: Tree, columns: ModelColumns, complete: set[int]) -> None:
                 kind[split] = _KNOWS_NAN | (_NAN_GOES_LEFT if is_larger else 0)
             continue
         # `levels` has a bit for each level that goes left. LightGBM sends a missing one right.
-        n_levels = len(columns.schema.categories[feature[split]] or [])
+        n_levels = len(served.columns.schema.categories[feature[split]] or [])
         if nan_goes_left:
             left[split], right[split] = right[split], left[split]
             levels ^= (1 << n_levels) - 1
@@ -159,12 +163,8 @@ def _reroute(tree: Tree, columns: ModelColumns, complete: set[int]) -> None:
         n_words = n_levels // 32 + 1
         sets.append(list(struct.unpack(f"<{n_words}I", levels.to_bytes(4 * n_words, "little"))))
 
-    lists = {
-        "split_feature": feature,
-        "decision_type": kind,
-        "left_child": left,
-        "right_child": right,
-    }
+    lists = {"split_feature": feature, "decision_type": kind}
+    lists |= {"left_child": left, "right_child": right}
     if sets:
         lists["cat_boundaries"] = [0, *accumulate(map(len, sets))]
         lists["cat_threshold"] = [word for each in sets for word in each]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from fairipm._train.kernels import KERNELS
 from fairipm._train.penalty import Penalty
 from fairipm._train.trees import backend, export
 from fairipm._train.trees.context import TreeContext
+from fairipm._train.trees.export import Stage
 
 _MOST_PARTS = 50  # runs of rounds that get a weight each. More would cost memory, and memorise.
 
@@ -48,9 +49,8 @@ class Gradient(NamedTuple):
         loss = self.objective.loss
         with np.errstate(over="ignore", invalid="ignore"):
             scores, row_losses, first, second = loss.expand(raw, self.target)
-            mean_loss = float(
-                (row_losses if self.weights is None else row_losses * self.weights).mean()
-            )
+            weighted = row_losses if self.weights is None else row_losses * self.weights
+            mean_loss = float(weighted.mean())
         if not mean_loss < 1e15:
             raise ValueError(
                 "Training diverged: the loss has grown without bound. Lower learning_rate or "
@@ -65,30 +65,8 @@ class Gradient(NamedTuple):
         if self.weights is not None or loss.multiple != 1:
             factor = (1.0 if self.weights is None else self.weights) / loss.multiple
             first, second = first * factor, second * factor
-        first = first.astype(raw.dtype, copy=False)
-        second = second.astype(raw.dtype, copy=False)
+        first, second = (each.astype(raw.dtype, copy=False) for each in (first, second))
         return Point(raw, mean_loss, penalty, first, slopes, second)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Stage:
-    """A forest as it stood after some rounds. It can be pickled, and grown further."""
-
-    trees: list[str]
-    raw: np.ndarray  # on the training rows, with the offset
-    losses: list[float]
-    penalties: list[float]
-
-    # For each run of rounds: the number of trees at its end, and what it added to the output.
-    parts: list[tuple[int, np.ndarray]] = field(default_factory=list)
-    factors: np.ndarray | float = 1.0  # on each tree
-    shifts: np.ndarray | float = 0.0  # of each output
-
-    def reweighted(self, steps: np.ndarray, shifts: np.ndarray, raw: np.ndarray) -> "Stage":
-        """Multiply each part's trees by 1 plus its step, of shape (outputs, parts)."""
-        n_rounds = np.diff([0, *(n_trees for n_trees, _ in self.parts)]) // len(raw)
-        factors = 1 + np.repeat(steps.T, n_rounds, axis=0).ravel()
-        return replace(self, raw=raw, factors=factors if factors.size else 1.0, shifts=shifts)
 
 
 class Forest:
@@ -101,15 +79,15 @@ class Forest:
         sees_groups: bool,
         penalty: Penalty | None = None,
         start: Stage | None = None,
-        keeps_parts: bool = False,
+        in_parts: bool = False,
     ) -> None:
         self._context, self._sees_groups = context, sees_groups
-        self._start = start or Stage(trees=[], raw=context.start, losses=[], penalties=[])
+        self._start = start or Stage([], context.start, losses=[], penalties=[], parts=[])
         self._gradient = Gradient(context.objective, context.target, context.weights, penalty)
         self.point = self._gradient.at(self._start.raw)
         self._losses, self._penalties = list(self._start.losses), list(self._start.penalties)
         self._parts, self._last_raw = list(self._start.parts), self._start.raw
-        self._part_size = keeps_parts * math.ceil(context.n_rounds / _MOST_PARTS)
+        self._part_size = in_parts * math.ceil(context.n_rounds / _MOST_PARTS)
 
     @cached_property
     def _grower(self) -> backend.Grower:
@@ -119,9 +97,6 @@ class Forest:
     def size(self) -> int:
         """The number of rounds so far."""
         return len(self._losses)
-
-    def count_trees(self) -> int:
-        return len(self._start.trees) + self._grower.count_trees()
 
     def grow(self, gradient: np.ndarray, damping: float = 1.0) -> None:
         hessian = self.point.hessian if damping == 1 else self.point.hessian * damping
@@ -141,50 +116,39 @@ class Forest:
     def _parts_so_far(self) -> list[tuple[int, np.ndarray]]:
         if not self._part_size or self.point.raw is self._last_raw:
             return self._parts
-        return [*self._parts, (self.count_trees(), self.point.raw - self._last_raw)]
+        n_trees = len(self._start.trees) + self._grower.count_trees()
+        return [*self._parts, (n_trees, self.point.raw - self._last_raw)]
 
     def stage(self) -> Stage:
-        grown = export.trees_of(self._grower.text())
-        return Stage(
-            trees=self._start.trees + grown,
-            raw=self.point.raw,
-            losses=list(self._losses),
-            penalties=list(self._penalties),
-            parts=self._parts_so_far(),
-        )
+        trees = self._start.trees + export.trees_of(self._grower.text())
+        curves = list(self._losses), list(self._penalties)
+        return Stage(trees, self.point.raw, *curves, self._parts_so_far())
 
     def as_served(self, stage: Stage) -> Stage:
         """Replace the outputs that training saw by those of the finished trees."""
         context, header = self._context, self._grower.header()
-        starts = [0, *(n_trees for n_trees, _ in stage.parts)]
-        parts = [
-            (stop, context.output_of_trees(header, stage.trees[start:stop]))
-            for start, stop in pairwise(starts)
-        ]
-        return replace(stage, parts=parts, raw=context.start + sum(part for _, part in parts))
+        ends = [0, *(n_trees for n_trees, _ in stage.parts)]
+        parts = [(b, context.output_of_trees(header, stage.trees[a:b])) for a, b in pairwise(ends)]
+        return stage._replace(parts=parts, raw=context.start + sum(part for _, part in parts))
 
     def fitted(self, stage: Stage) -> dict[str, Any]:
         """Return the fitted attributes of this forest at one of its stages."""
-        context, header = self._context, self._grower.header()
         return {
-            "booster_": context.to_booster(
-                header, stage.trees, stage.raw, self._sees_groups, stage.factors, stage.shifts
-            ),
+            "booster_": self._context.to_booster(self._grower.header(), stage, self._sees_groups),
             "loss_curve_": list(stage.losses),
             "penalty_curve_": list(stage.penalties),
             "n_iter_": len(stage.losses),
         }
 
 
+@dataclass
 class PenaltyTrainer:
-    stacks = False
-
-    def __init__(self, context: TreeContext) -> None:
-        self._context = context
+    context: TreeContext
+    stacks: bool = False
 
     def start(self, fairness_weights: Sequence[float]) -> "PenaltyRun":
         (fairness_weight,) = fairness_weights
-        return PenaltyRun(self._context, fairness_weight if self._context.problem.terms else 0.0)
+        return PenaltyRun(self.context, fairness_weight if self.context.problem.terms else 0.0)
 
 
 class PenaltyRun:
@@ -192,11 +156,7 @@ class PenaltyRun:
         self._fairness_weight, self.n_rounds = float(fairness_weight), context.n_rounds
         objective, terms, penalty = context.objective, context.problem.terms, None
         if terms:
-            expected = (
-                [context.smoother.expected(k) for k in range(len(terms))]
-                if fairness_weight
-                else None
-            )
+            expected = [context.smoother.expected(k) for k in range(len(terms)) if fairness_weight]
             penalty = Penalty(terms, objective.kernel, objective.bandwidth, expected)
         self._forest = Forest(context, sees_groups=fairness_weight > 0, penalty=penalty)
         self._steepness = KERNELS[objective.kernel].steepness(objective.bandwidth)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, fields
 from itertools import combinations
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -13,8 +13,8 @@ import numpy as np
 from fairipm._core import Auto, Seed
 from fairipm._data.checks import LIMITS, check_count, check_number, check_option, effective_size
 from fairipm._data.groups import column_position
-from fairipm._data.table import is_collection
-from fairipm._train.losses import Loss
+from fairipm._data.table import Schema, is_collection
+from fairipm._train.losses import Loss, Masses
 
 # Each setting at some numbers of informative rows. Between them it is linear in the log.
 _ROWS = (1000, 10_000, 30_000, 150_000, 1_000_000)
@@ -71,7 +71,9 @@ class TreeSettings:
     random_state: Seed = None
 
 
-def check_tree_settings(settings: TreeSettings) -> None:
+def tree_settings(parameters: dict[str, Any]) -> TreeSettings:
+    """Return a checked copy of an estimator's settings."""
+    settings = TreeSettings(**{each.name: parameters[each.name] for each in fields(TreeSettings)})
     check_option("smooth_groups", settings.smooth_groups, (True, False))
     check_number("learning_rate", settings.learning_rate, strict=True, also="auto")
     check_count("max_iter", settings.max_iter, also="auto")
@@ -83,95 +85,71 @@ def check_tree_settings(settings: TreeSettings) -> None:
     check_number("l2_regularization", settings.l2_regularization, also="auto")
     check_number("max_features", settings.max_features, strict=True)
     if settings.max_features > 1:
-        raise ValueError(
-            f"max_features is a share of the columns, at most 1; got {settings.max_features!r}."
-        )
-    if settings.n_jobs is not None and (
-        not isinstance(settings.n_jobs, Integral) or not settings.n_jobs
-    ):
-        raise ValueError(
-            f"n_jobs must be None or an integer other than 0; got {settings.n_jobs!r}."
-        )
+        raise ValueError(f"max_features is a share, at most 1; got {settings.max_features!r}.")
+    if (n_jobs := settings.n_jobs) == 0 or not isinstance(n_jobs, Integral | None):
+        raise ValueError(f"n_jobs must be None or an integer other than 0; got {n_jobs!r}.")
+    return settings
 
 
 def lightgbm_settings(
-    settings: TreeSettings, n_rows: int, auto: dict[str, Any]
+    settings: TreeSettings, loss: Loss, target: np.ndarray, weights: Masses
 ) -> tuple[int, dict[str, Any]]:
-    """Return the number of rounds, and LightGBM's parameters."""
-    rate, n_rounds, n_leaves, l2 = (
-        auto[name] if isinstance(value := getattr(settings, name), str) else value
-        for name in ("learning_rate", "max_iter", "max_leaf_nodes", "l2_regularization")
-    )
+    """Return the number of rounds and LightGBM's parameters, given the rescaled target."""
+    n_rows, noise = len(target), loss.dispersion(target, weights)
+    size = np.log(effective_size(weights, n_rows) / noise)
+    rate, rounds, leaves = (np.interp(size, np.log(_ROWS), v) for v in (_RATE, _ROUNDS, _LEAVES))
+
+    def unless_given(name: str, auto: float) -> Any:
+        return auto if isinstance(value := getattr(settings, name), str) else value
+
+    n_leaves = unless_given("max_leaf_nodes", round(leaves))
     # LightGBM reserves memory for every leaf that is allowed, even if no tree can have so many.
     depth = min(settings.max_depth or n_rows, n_rows)
     possible = min(max(n_rows // settings.min_samples_leaf, 2), 2 ** min(depth, 30))
-    return int(n_rounds), {
-        "learning_rate": float(rate),
+    return int(unless_given("max_iter", round(rounds))), {
+        "learning_rate": float(unless_given("learning_rate", rate)),
         "num_leaves": int(min(n_leaves or LIMITS["max_leaf_nodes"], possible)),
         "max_depth": int(depth) if settings.max_depth else -1,
         "min_data_in_leaf": int(min(settings.min_samples_leaf, n_rows)),
         # Otherwise a split of categories needs 100 rows a side, whatever the line above says.
         "min_data_per_group": int(min(settings.min_samples_leaf, n_rows)),
-        "lambda_l2": float(l2),
+        "lambda_l2": float(unless_given("l2_regularization", noise)),
         "feature_fraction_bynode": float(settings.max_features),
         # The default of 32 makes a column of hundreds of categories cost many more splits.
         "max_cat_threshold": 128,
     }
 
 
-def auto_settings(loss: Loss, target: np.ndarray, weights: np.ndarray | None) -> dict[str, Any]:
-    """Return what "auto" stands for, given the target in the loss's units."""
-    noise = loss.dispersion(target, weights)
-    size = np.log(effective_size(weights, len(target)) / noise)
-    rate, rounds, leaves = (np.interp(size, np.log(_ROWS), v) for v in (_RATE, _ROUNDS, _LEAVES))
-    return {
-        "learning_rate": rate,
-        "max_iter": round(rounds),
-        "max_leaf_nodes": round(leaves),
-        "l2_regularization": noise,
-    }
+class TreeColumns(NamedTuple):
+    """What the trees must know of the user's columns, apart from any offset's."""
 
-
-class Constraints(NamedTuple):
+    names: list[Hashable]
+    schema: Schema
     monotonic: np.ndarray  # -1, 0 or 1 for each column, as it acts on the raw output
     interactions: list[list[int]]  # the sets of columns that may share a branch; empty for any
 
-    def as_params(self, sources: list[int]) -> dict[str, Any]:
+    def constraints(self, sources: list[int]) -> dict[str, Any]:
         """Return LightGBM's parameters for columns that come from these of the user's."""
-        params: dict[str, Any] = {}
-        if self.monotonic.any():
-            params["monotone_constraints"] = self.monotonic[sources].tolist()
-        if self.interactions:
-            params["interaction_constraints"] = [
-                np.flatnonzero(np.isin(sources, each)).tolist() for each in self.interactions
-            ]
-        return params
+        signs = self.monotonic[sources].tolist() if self.monotonic.any() else []
+        sets = [np.flatnonzero(np.isin(sources, each)).tolist() for each in self.interactions]
+        params = {"monotone_constraints": signs, "interaction_constraints": sets}
+        return {name: value for name, value in params.items() if value}
 
 
-def read_interactions(
-    constraint: Any, names: Sequence[Hashable], offset: int | None
-) -> list[list[int]]:
+def read_interactions(given: Any, names: list[Hashable], offset: int | None) -> list[list[int]]:
     """Return the sets by their positions among the columns that are not the offset's."""
-    position = len(names) if offset is None else offset
-    sets = _read_sets(constraint, names)
-    sets = [[k - (k > position) for k in each if k != position] for each in sets]
-    return [each for each in sets if each]
-
-
-def _read_sets(constraint: Any, names: Sequence[Hashable]) -> list[list[int]]:
-    columns = range(len(names))
-    if constraint is None:
+    columns, position = range(len(names)), len(names) if offset is None else offset
+    if given is None:
         return []
-    if isinstance(constraint, str) and constraint in ("no_interactions", "pairwise"):
-        return [list(each) for each in combinations(columns, 2 if constraint == "pairwise" else 1)]
-    if not is_collection(constraint) or not all(map(is_collection, constraint)):
+    if isinstance(given, str) and given in ("no_interactions", "pairwise"):
+        sets = [set(each) for each in combinations(columns, 2 if given == "pairwise" else 1)]
+    elif is_collection(given) and all(map(is_collection, given)):
+        sets = [{column_position(names, k, "interaction_cst", "X") for k in keys} for keys in given]
+        sets.append(set(columns).difference(*sets))  # LightGBM never uses a column that is in none
+    else:
         raise ValueError(
             "interaction_cst must be 'pairwise', 'no_interactions', or a list of lists of columns, "
-            f"such as [['age', 'debt'], ['income']]; got {constraint!r}."
+            f"such as [['age', 'debt'], ['income']]; got {given!r}."
         )
-    sets = [
-        {column_position(names, k, "interaction_cst", "X") for k in keys} for keys in constraint
-    ]
-    # LightGBM would never use a column that is in no set.
-    sets.append(set(columns).difference(*sets))
-    return list(map(sorted, sets))
+    others = (sorted(each - {position}) for each in sets)
+    return [[k - (k > position) for k in each] for each in others if each]

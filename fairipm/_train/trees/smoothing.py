@@ -7,9 +7,9 @@ from a model that saw that row.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse, special
@@ -71,18 +71,30 @@ class Smoother:
             signals = list(self._signals)
             for terms in self._problem.terms if sees_groups and self.small_levels else []:
                 signals += group_signals(terms)
-            self._tables[sees_groups] = encoded_table(
-                self._problem.X, self._schema, self.small_levels, signals, self._seed
-            )
+            self._tables[sees_groups] = self._encoded(signals)
         return self._tables[sees_groups]
+
+    def _encoded(self, signals: list[Signal]) -> "Table":
+        """The first signal takes each column's place. The others follow the columns, in order."""
+        X, schema, columns = self._problem.X, self._schema, self.small_levels
+        if not columns:
+            return Table(X, schema.unordered, {})
+        table = np.empty((len(X), X.shape[1] + len(columns) * (len(signals) - 1)), order="F")
+        table[:, : X.shape[1]] = X
+        folds, encodings = np.random.default_rng(self._seed).permutation(len(X)) % _N_FOLDS, {}
+        positions = [*columns, *range(X.shape[1], table.shape[1])]
+        for position, (signal, column) in zip(positions, product(signals, columns), strict=True):
+            codes, labels = level_codes(X, column, schema), schema.categories[column] or []
+            table[:, position], values = _effects(codes, len(labels) + 1, signal, folds)
+            encodings[position] = Encoding(column, values)
+        return Table(table, [k for k in schema.unordered if k not in columns], encodings)
 
     def expected(self, attribute: int) -> np.ndarray | None:
         """Return the expected memberships, of shape (groups, rows), or None for too many groups."""
         terms = self._problem.terms[attribute]
         if terms.n_groups <= self._most_groups and attribute not in self._expected:
-            self._expected[attribute] = self._memberships(
-                terms, np.random.default_rng([self._seed, attribute])
-            )
+            rng = np.random.default_rng([self._seed, attribute])
+            self._expected[attribute] = self._memberships(terms, rng)
         return self._expected.get(attribute)
 
     def _memberships(self, terms: Terms, rng: np.random.Generator) -> np.ndarray:
@@ -90,9 +102,8 @@ class Smoother:
             chance = self._chance(terms, 1, rng).astype(np.float32)
             expected = np.stack([1 - chance, chance])
         else:
-            expected = np.array(
-                [self._chance(terms, k, rng) for k in range(terms.n_groups)], np.float32
-            )
+            chances = [self._chance(terms, group, rng) for group in range(terms.n_groups)]
+            expected = np.array(chances, np.float32)
             expected /= np.maximum(expected.sum(axis=0), 1e-30)
         probabilities = terms.attribute.probabilities
         if probabilities is None or terms.adjustment is not None:
@@ -126,23 +137,17 @@ class Smoother:
 
         n_folds = int(np.clip(self._most_rows // (2 * len(rows)), 2, 5))
         size = np.interp(len(rows), [30_000, _ROWS], [1, 2])
-        params = _PARAMS | {
-            "num_threads": self.n_threads,
-            "seed": self._seed,
-            "num_leaves": round(8 * size),
-        }
+        params = _PARAMS | {"num_threads": self.n_threads, "seed": self._seed}
+        params["num_leaves"] = round(8 * size)
         folds = rng.integers(n_folds, size=len(codes), dtype=np.int8)
         start = logits[rows]
         for fold in range(n_folds):
             seen = folds[rows] != fold
             if np.count_nonzero(seen) < 40:  # too few for any split
                 continue
-            fields = {
-                "label": label[rows[seen]],
-                "weight": weights[seen],
-                "init_score": start[seen],
-            }
-            dataset = backend.make_dataset(features(rows[seen]), categorical, params, **fields)
+            own = rows[seen]
+            fields = {"label": label[own], "weight": weights[seen], "init_score": start[seen]}
+            dataset = backend.make_dataset(features(own), categorical, params, **fields)
             model = backend.train(dataset, params, round(30 * size))
             unseen = np.flatnonzero(counted & (folds == fold))
             for first in range(0, len(unseen), _CHUNK):
@@ -154,9 +159,7 @@ class Smoother:
         self, known: np.ndarray, is_member: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return some known rows, with all that fit of the rarer side, and weights to undo that."""
-        rare, common = sorted(
-            (np.flatnonzero(known & side) for side in (is_member, ~is_member)), key=len
-        )
+        rare, common = sorted(map(np.flatnonzero, (known & is_member, known & ~is_member)), key=len)
         n_rare = min(len(rare), self._most_rows // 2)
         sides = [(rare, n_rare), (common, min(len(common), self._most_rows - n_rare))]
         rows = np.concatenate([rng.choice(side, n, replace=False) for side, n in sides])
@@ -174,8 +177,7 @@ def _features(X: Any, context: list[np.ndarray], rows: np.ndarray) -> Any:
     return sparse.hstack(parts, "csr") if sparse.issparse(X) else np.hstack(parts)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Table:
+class Table(NamedTuple):
     """The columns that the trees see."""
 
     X: Any
@@ -189,28 +191,6 @@ class Table:
         return [self.encodings[k].column if k in self.encodings else k for k in columns]
 
 
-def encoded_table(
-    X: Any, schema: Schema, columns: list[int], signals: list[Signal], seed: int
-) -> Table:
-    """The first signal takes each column's place. The others follow the columns, in their order."""
-    if not columns:
-        return Table(X=X, categorical=schema.unordered, encodings={})
-    table = np.empty((len(X), X.shape[1] + len(columns) * (len(signals) - 1)), order="F")
-    table[:, : X.shape[1]] = X
-    folds, encodings = np.random.default_rng(seed).permutation(len(X)) % _N_FOLDS, {}
-    positions = iter([*columns, *range(X.shape[1], table.shape[1])])
-    for signal in signals:
-        for column in columns:
-            position = next(positions)
-            n_levels = len(schema.categories[column] or []) + 1
-            table[:, position], values = _effects(
-                level_codes(X, column, schema), n_levels, signal, folds
-            )
-            encodings[position] = Encoding(column, values)
-    categorical = [column for column in schema.unordered if column not in columns]
-    return Table(X=table, categorical=categorical, encodings=encodings)
-
-
 def group_signals(terms: Terms) -> Iterator[Signal]:
     plain = terms.unadjusted or terms
     is_known = (terms.attribute.codes >= 0) & (terms.stratum >= 0)
@@ -219,9 +199,7 @@ def group_signals(terms: Terms) -> Iterator[Signal]:
     n_given = 1 if terms.n_groups == 2 else _MOST_GROUP_SIGNALS
     for group in np.argsort(-plain.size.sum(axis=0), kind="stable")[:n_given]:
         members = terms.chance_of(group)
-        usual = np.bincount(block, masses * members) / np.maximum(
-            np.bincount(block, masses), 1e-300
-        )
+        usual = np.bincount(block, masses * members) / np.bincount(block, masses).clip(1e-300)
         yield Signal(masses * (members - usual[block]), masses)
 
 

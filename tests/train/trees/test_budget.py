@@ -219,7 +219,7 @@ def test_an_offset_that_no_feature_can_cancel_is_named():
         ({"max_unfairness": {"age": 0.1}}, "needs a budget for each"),
         ({"max_unfairness": 0}, "above 0"),
         ({"margin": -1}, "margin must be"),
-        ({"max_unfairness": None, "margin": 1}, "margin says how far"),
+        ({"max_unfairness": None, "margin": 1}, "margin goes with max_unfairness"),
         ({"metric": rule(sensitive_columns=0)}, "pass the groups to fit"),
         ({"metric": rule(criterion="risk_parity", loss="zero_one")}, "another loss"),
     ],
