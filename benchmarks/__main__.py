@@ -10,19 +10,9 @@ from sklearn.exceptions import ConvergenceWarning
 from benchmarks.output import Output
 from fairipm import FairnessWarning
 
-PAPER = ["paper.hiring", "paper.biased_labels", "paper.online", "paper.drug"]
-MODELS = ["tradeoff", "budgets", "rules", "trees", "pricing", "batches", "search", "criteria"]
-NAMES = [
-    "holding",
-    *MODELS,
-    "speed",
-    "scale",
-    "coverage",
-    "verdicts",
-    "proxies",
-    "certificate",
-    *PAPER,
-]
+OF_MODELS = ["holding", "budgets", "speed", "scale", "tradeoff", "trees"]
+OF_INTERVALS = ["coverage", "verdicts", "certificate", "proxies"]
+NAMES = [*OF_MODELS, *OF_INTERVALS, "paper.hiring", "paper.biased_labels"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

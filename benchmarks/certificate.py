@@ -73,7 +73,7 @@ def trials(case, seeds, confidence_level):
 
 
 def run(output):
-    rows, n_draws = [], 2 if output.quick else 200
+    rows, n_draws = [], 2 if output.quick else 100
     for name, case in list(CASES.items())[1:2] if output.quick else CASES.items():
         print(name, file=sys.stderr, flush=True)
         (certified, truth, score), (_, plain_truth, plain_score) = (

@@ -145,13 +145,14 @@ def simulate(output):
             for seed in range(n_runs)
         )
         covered = holds(reports["ci_low"], np.tile(truth, n_runs), reports["ci_high"])
-        row = {"Case": name}
-        for title, hits in {"Coverage": covered, "p ≤ 0.05": reports["p_value"] <= 0.05}.items():
+        row, is_fair = {"Case": name}, not np.any(truth)
+        alarms = {"False alarms, of fair models": reports["p_value"] <= 0.05} if is_fair else {}
+        for title, hits in {"Coverage": covered, **alarms}.items():
             by_metric = hits.groupby(level=0).mean()
             ends = dict.fromkeys(f"{end:.1%}" for end in (by_metric.min(), by_metric.max()))
             row[title] = " to ".join(ends)
         rows.append(row)
-    output.table("coverage", rows)
+    output.ranges("coverage", rows)
 
 
 def simulate_groups(output):
@@ -229,7 +230,7 @@ def simulate_groups(output):
         lambda own, other: 0,
         np.ones(2),
     )
-    output.table("group-coverage", rows)
+    output.ranges("group-coverage", rows)
 
 
 def holds(low, truth, high):

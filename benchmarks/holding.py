@@ -11,26 +11,29 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks import tasks
 from benchmarks.budgets import metadata
-from benchmarks.peers import reductions
+from benchmarks.measure import auc
+from benchmarks.peers import ours, reductions
 from benchmarks.populations import HELD_BACK, TUNED, draw
-from benchmarks.rules import auc
-from fairipm import FairBoostingClassifier, FairBoostingRegressor, FairnessWarning, FairSearchCV
+from fairipm import FairBoostingClassifier, FairnessWarning, FairSearchCV
 from fairipm.metrics import make_fairness_scorer, ratio_unfairness
 
 SETTINGS = TUNED | HELD_BACK
 N_FITS, N_SEARCHES, SEARCH_ROWS = 10, 3, 10_000
+MODELS = {"Trees": {"n_jobs": 1}, "Scorecard": {"hidden_layer_sizes": (), "max_bins": 8}, "MLP": {}}
+EXACT, SEARCHES = "Trees, `margin=0`", ("Trees, search of the budget", "Trees, search of λ")
 
 
 def make_model(method, setting, seed):
-    kind = FairBoostingClassifier if setting.score is auc else FairBoostingRegressor
-    rule, own = make_fairness_scorer(**setting.rule), {"random_state": seed, "n_jobs": 1}
+    name, rule = method.split(",")[0], make_fairness_scorer(**setting.rule)
+    model = ours.estimator(setting.score is not auc, name == "Trees", **MODELS[name])
+    model.set_params(random_state=seed, **setting.params)
     stated = {"max_unfairness": setting.budget, "metric": rule}
     search = {"scoring": "roc_auc" if setting.score is auc else None, "cv": 3, "random_state": seed}
-    if method == "search of λ":
+    if method == SEARCHES[1]:
         shared = {k: setting.rule[k] for k in ("criterion", "grouping") if k in setting.rule}
-        return FairSearchCV(kind(**own, **shared, **setting.params), **stated, **search)
-    model = kind(**stated, **own, **setting.params, margin=0 if method == "margin=0" else "auto")
-    return FairSearchCV(model, **search) if method == "search of the budget" else model
+        return FairSearchCV(model.set_params(**shared), **stated, **search)
+    model.set_params(**stated, margin=0 if method == EXACT else "auto")
+    return FairSearchCV(model, **search) if method == SEARCHES[0] else model
 
 
 def trial(method, name, n_rows, seed):
@@ -62,10 +65,9 @@ def trials(quick):
     for name, setting in list(SETTINGS.items())[: 1 if quick else None]:
         print(name, file=sys.stderr, flush=True)
         sizes, n_fits = ([3000], 1) if quick else (setting.sizes, N_FITS)
-        plan = [(m, n, k) for m in ("default", "margin=0") for n in sizes for k in range(n_fits)]
+        plan = [(m, n, k) for m in (*MODELS, EXACT) for n in sizes for k in range(n_fits)]
         if not quick:
-            searches = "search of the budget", "search of λ"
-            plan += [(m, SEARCH_ROWS, k) for m in searches for k in range(N_SEARCHES)]
+            plan += [(m, SEARCH_ROWS, k) for m in SEARCHES for k in range(N_SEARCHES)]
         if not quick and reductions.can_state(setting):
             plan += [("fairlearn", SEARCH_ROWS, k) for k in range(N_FITS // 2)]
         yield from Parallel(1 if quick else -1)(delayed(trial)(m, name, n, k) for m, n, k in plan)
@@ -86,7 +88,7 @@ def summary(fits):
             "Method": method,
             "Met on the training rows": share(own["met"]),
             "Held on new rows": share(resolved["held"]),
-            "The same, in the held-back settings": share(
+            "The same, held-back settings": share(
                 resolved["held"][resolved["name"].isin(HELD_BACK)]
             ),
             "Held where the rows are too few": share(own["held"][~own["resolved"]]),
@@ -96,15 +98,11 @@ def summary(fits):
 
 def by_setting(fits):
     for name, own in fits.groupby("name", sort=False):
-        default, exact = (own[own["method"] == k] for k in ("default", "margin=0"))
-        yield {
-            "Population and rule": name,
-            "Budget": SETTINGS[name].budget,
-            "Held": count(default["held"][default["resolved"]]),
-            "Held with `margin=0`": count(exact["held"][exact["resolved"]]),
-            "Held with too few rows": count(default["held"][~default["resolved"]]),
-            "Score that the margin costs": f"{exact['score'].mean() - default['score'].mean():.3f}",
-        }
+        resolved = own[own["resolved"]]
+        held = {k: count(resolved["held"][resolved["method"] == k]) for k in (*MODELS, EXACT)}
+        scores = own.groupby("method")["score"].mean()
+        cost = {"Cost of the trees' margin": f"{scores[EXACT] - scores['Trees']:.3f}"}
+        yield {"Population and rule": name, "Budget": SETTINGS[name].budget} | held | cost
 
 
 def mortgages(quick):
@@ -127,7 +125,7 @@ def mortgages(quick):
                     [(a & ~b).sum() / a.sum() for a, b in combinations(declined, 2)]
                 ),
             }
-            for rate in 0.6, 0.65, 0.7, 0.75, 0.8:
+            for rate in 0.6, 0.7, 0.8:
                 at = {"selection_rate": rate, "favorable": "low", "sensitive_features": test.group}
                 row[f"Ratio at {rate:.0%}"] = np.mean(
                     [1 - ratio_unfairness(None, k, **at) for k in risks]
@@ -138,10 +136,11 @@ def mortgages(quick):
 
 def run(output):
     fits = pd.DataFrame(trials(output.quick))
-    # Every method is judged on the samples in which the default fit found enough rows.
+    # A model's default fit says whether a sample has enough rows. The trees' speaks for the rest.
     keys = ["name", "rows", "seed"]
-    resolved = ~fits[fits["method"] == "default"].set_index(keys)["too few"]
+    resolved = ~fits[fits["method"] == "Trees"].set_index(keys)["too few"]
     fits = fits.join(resolved.rename("resolved"), on=keys)
+    fits["resolved"] = fits["resolved"].where(~fits["method"].isin(MODELS), ~fits["too few"])
     output.table("holding", list(summary(fits)))
     output.table("holding by setting", list(by_setting(fits)))
     output.table("mortgages", list(mortgages(output.quick)))

@@ -1,8 +1,21 @@
-"""Summaries of a method's (unfairness, score) points, and timers."""
+"""Scores, the best score within a budget, and timers."""
 
 import time
 
 import numpy as np
+from sklearn.metrics import d2_tweedie_score, roc_auc_score
+
+
+def own_score(model, rows):
+    return model.score(rows.X, rows.y)
+
+
+def auc(model, rows):
+    return roc_auc_score(rows.y, model.predict_proba(rows.X)[:, 1])
+
+
+def poisson_d2(model, rows):
+    return d2_tweedie_score(rows.y, model.predict(rows.X), sample_weight=rows.weight, power=1)
 
 
 def score_at_budget(unfairness, score, budget):
@@ -14,13 +27,6 @@ def score_at_budget(unfairness, score, budget):
     u, s = unfairness[inside, None], score[inside, None]
     between = s + (score[outside] - s) * (budget - u) / (unfairness[outside] - u)
     return float(max(s.max(), between.max(initial=-np.inf)))
-
-
-def area(unfairness, score):
-    """The area under the best score so far, over unfairness from 0 to 1, and 0 at first."""
-    order = np.argsort(unfairness)
-    widths = np.diff(np.asarray(unfairness)[order], append=1)
-    return float(np.maximum.accumulate(np.asarray(score)[order]) @ widths)
 
 
 def race(contenders, repeats):

@@ -29,6 +29,14 @@ class Output:
         self._write(name, f"{text}\n\n{_machine()}" if timed else text)
         self._write("software", _software())
 
+    def ranges(self, name, rows):
+        """Print every case, and put only the range of each column's percentages in the docs."""
+        cases = pd.DataFrame(rows).set_index("Case")
+        print(f"\n{cases.to_string()}")
+        found = {k: cases[k].str.findall(r"[\d.]+(?=%)").explode().astype(float) for k in cases}
+        spans = {k: f"{each.min():.1f}% to {each.max():.1f}%" for k, each in found.items()}
+        self.table(name, [{"Cases": len(cases), **spans}])
+
     def _write(self, name, text):
         start = f"<!-- table: {name} -->"
         (page,) = (page for page in DOCS.glob("*.md") if start in page.read_text("utf-8"))
@@ -52,18 +60,7 @@ def _machine():
 
 
 def _software():
-    names = (
-        "jax",
-        "numpy",
-        "scipy",
-        "scikit-learn",
-        "lightgbm",
-        "fairlearn",
-        "fairgbm",
-        "fairret",
-        "oxonfair",
-        "torch",
-    )
+    names = "jax", "scikit-learn", "lightgbm", "fairlearn", "fairgbm", "oxonfair"
     software = ", ".join(f"{name} {_version(name)}" for name in names)
     return f"The figures are for Python {platform.python_version()}, {software}."
 

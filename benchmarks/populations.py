@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import tasks
-from benchmarks.rules import auc, own_score, poisson_d2
+from benchmarks.measure import auc, own_score, poisson_d2
 from benchmarks.tasks import Rows
 from fairipm import Grouping
 

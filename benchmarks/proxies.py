@@ -27,7 +27,7 @@ def people(rng, n_rows, score_follows, separation=1.5):
     return 1 * target, rng.normal(size=n_rows) + target - 0.8 * cause, group, np.c_[1 - p, p]
 
 
-def measure(rng, n_rows, reading, criterion, world):
+def measure(rng, n_rows, reading, world):
     """Return the Kolmogorov gap, its interval, and whether there was a warning."""
     target, scores, _, probabilities = people(rng, n_rows, *world)
     if reading == "likeliest":
@@ -38,7 +38,7 @@ def measure(rng, n_rows, reading, criterion, world):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FairnessWarning)
         report = unfairness_report(
-            target, scores, **groups, criterion=criterion, n_resamples=N_RESAMPLES, random_state=rng
+            target, scores, **groups, n_resamples=N_RESAMPLES, random_state=rng
         )
     warned = any(each.category is FairnessWarning for each in caught)
     return *report.loc["kolmogorov", ["value", "ci_low", "ci_high"]], warned
@@ -46,21 +46,17 @@ def measure(rng, n_rows, reading, criterion, world):
 
 def run(output):
     n_runs, n_rows, n_truth = (2, 500, 10**4) if output.quick else (100, 5000, 2 * 10**6)
-    parity, odds = "statistical_parity", "equalized_odds"
-    both = ["linear", "weighted"]
     cases = [
-        ("the score follows the group", ("group",), parity, READINGS),
-        ("the score follows the proxy's input", ("clue",), parity, READINGS),
-        ("equalized odds, the score follows the group", ("group",), odds, both),
-        ("equalized odds, the score follows the proxy's input", ("clue",), odds, both),
-        ("a proxy of AUC 0.53, the score follows the group", ("group", 0.1), parity, both),
+        ("the score follows the group", ("group",), READINGS),
+        ("the score follows the proxy's input", ("clue",), READINGS),
+        ("a proxy of AUC 0.53, the score follows the group", ("group", 0.1), ["linear"]),
     ]
     rows, rng = [], np.random.default_rng(0)
-    for name, world, criterion, readings in cases:
+    for name, world, readings in cases:
         target, scores, group, _ = people(rng, n_truth, *world)
-        truth = kolmogorov_unfairness(target, scores, sensitive_features=group, criterion=criterion)
+        truth = kolmogorov_unfairness(target, scores, sensitive_features=group)
         for reading in readings:
-            runs = [measure(rng, n_rows, reading, criterion, world) for _ in range(n_runs)]
+            runs = [measure(rng, n_rows, reading, world) for _ in range(n_runs)]
             value, low, high, warned = np.array(runs, dtype=float).T
             rows.append(
                 {

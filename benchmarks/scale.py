@@ -4,30 +4,41 @@ import json
 import re
 import subprocess
 import sys
+import warnings
 from functools import partial
 from pathlib import Path
 
+import lightgbm
 import numpy as np
 from scipy import sparse
 
 from benchmarks.measure import timed
-from fairipm import FairBoostingClassifier, FairClassifier
+from fairipm import FairBoostingClassifier, FairClassifier, FairnessWarning
+from fairipm.metrics import make_fairness_scorer
+
+RULE = {"max_unfairness": 0.2, "metric": make_fairness_scorer("ratio", selection_rate=(0.3, 0.6))}
+TREES = {"max_iter": 100, "max_leaf_nodes": 31}
+MODELS = {
+    "LightGBM": lightgbm.LGBMClassifier(verbose=-1),
+    "Trees, by λ": FairBoostingClassifier(3, **TREES),
+    "Trees, to a rule": FairBoostingClassifier(**RULE, **TREES),
+    "Scorecard, to a rule": FairClassifier(**RULE, hidden_layer_sizes=(), max_bins=8),
+    "MLP, by λ": FairClassifier(3),
+    "MLP, by λ, 100,000 sparse columns": FairClassifier(3),
+}
+SIZES = (30_000, 2), (300_000, 2), (300_000, 64)  # rows and groups
 
 
-def make_data(n_rows, n_columns, n_groups):
+def make_data(n_rows, n_groups, is_sparse):
+    """A row has 20 values, and its group follows one of them."""
     rng = np.random.default_rng(0)
-    if n_columns <= 50:
-        X = rng.standard_normal((n_rows, n_columns), dtype=np.float32)
-        size = X.nbytes
-    else:  # 20 values a row, one in each twentieth of the columns
-        columns = rng.integers(n_columns // 20, size=(n_rows, 20), dtype=np.int32)
-        columns += np.arange(0, n_columns, n_columns // 20, dtype=np.int32)
-        starts = np.arange(0, columns.size + 1, 20, dtype=np.int32)
-        values = rng.standard_normal(columns.size, dtype=np.float32)
-        X = sparse.csr_array((values, columns.ravel(), starts), shape=(n_rows, n_columns))
-        size = values.nbytes + columns.nbytes + starts.nbytes
-    signal = X @ rng.standard_normal(n_columns, dtype=np.float32)
-    return X, signal > 0, rng.integers(n_groups, size=n_rows), size
+    X = rng.standard_normal((n_rows, 20), dtype=np.float32)
+    y = X[:, :5].sum(axis=1) + rng.logistic(size=n_rows) > 0
+    groups = (X[:, 0] + rng.normal(size=n_rows)).argsort().argsort() * n_groups // n_rows
+    if is_sparse:
+        columns = rng.integers(5000, size=X.shape) + np.arange(0, 10**5, 5000)
+        X = sparse.csr_array((X.ravel(), columns.ravel(), np.arange(0, X.size + 1, 20)))
+    return X, y, groups
 
 
 def peak_memory():
@@ -35,69 +46,25 @@ def peak_memory():
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def trees(n_rows, is_ours):
-    """Both grow 100 trees of 31 leaves."""
-    X, y, _, _ = make_data(n_rows, 20, 2)
-    if is_ours:
-        model = FairBoostingClassifier(3, max_iter=100, max_leaf_nodes=31, random_state=0)
-        fit = partial(model.fit, X, y, sensitive_features=X[:, 0] + X[:, 1] > 0.5)
-    else:
-        import lightgbm
-
-        fit = partial(lightgbm.LGBMClassifier(verbose=-1).fit, X, y)
-    seconds = timed(fit)
-    return {
-        "Model": f"{'Fair boosting' if is_ours else 'LightGBM'}, {n_rows:,} rows",
-        "Fit, s": f"{seconds:.1f}",
-        "µs a row": f"{seconds / n_rows * 1e6:.1f}",
-        "Peak, GB": f"{peak_memory() / 1e9:.2f}",
-    }
-
-
-def network(n_rows, n_columns, n_groups, batch_size, n_epochs):
-    X, y, groups, size = make_data(n_rows, n_columns, n_groups)
-
-    def fit(max_iter):
-        model = FairClassifier(batch_size=batch_size, max_iter=max_iter, random_state=0)
-        return model.fit(X, y, sensitive_features=groups)
-
-    model = fit(1)  # also compiles
-    short, long = (timed(partial(fit, max_iter)) for max_iter in (1, 1 + n_epochs))
-    epoch = (long - short) / n_epochs
-    predict = timed(partial(model.predict_proba, X))
-    return {
-        "Rows": f"{n_rows:,}",
-        "Columns": f"{n_columns:,}" + (", sparse" if sparse.issparse(X) else ""),
-        "Groups": n_groups,
-        "Batch": batch_size,
-        "Set-up, s": f"{max(short - epoch, 0):.1f}",
-        "Epoch, s": f"{epoch:.3f}",
-        "ns a row": f"{epoch / n_rows * 1e9:,.0f}",
-        "Predict, s": f"{predict:.2f}",
-        "Peak, GB": f"{peak_memory() / 1e9:.2f}",
-        "X, GB": f"{size / 1e9:.2f}",
-    }
+def measure(name, n_rows, n_groups):
+    X, y, groups = make_data(n_rows, n_groups, "sparse" in name)
+    metadata = {} if name == "LightGBM" else {"sensitive_features": groups}
+    with warnings.catch_warnings(action="ignore", category=FairnessWarning):
+        seconds = timed(partial(MODELS[name].set_params(random_state=0).fit, X, y, **metadata))
+    return f"{seconds:.1f} s, {peak_memory() / 1e9:.2f} GB"
 
 
 def run(output):
-    sizes = 10**5, 10**6, 10**7
-    cases = [
-        *((n, 50, 2, 1024, 6 * 10**7 // n) for n in sizes),
-        *((n, 10**5, 2, 4096, 2 * 10**6 // n) for n in sizes[:2]),
-        *((10**6, 50, n_groups, 2048, 40) for n_groups in (2, 16, 256)),
-    ]
-    if output.quick:
-        cases = [(10**4, 2000, 16, 1024, 3)]
-    output.table("scale", [in_new_process(network, case) for case in cases], timed=True)
-    cases = [(n, is_ours) for n in ([10**4] if output.quick else sizes) for is_ours in (1, 0)]
-    output.table("scale-trees", [in_new_process(trees, case) for case in cases], timed=True)
-
-
-def in_new_process(function, arguments):
-    command = [sys.executable, "-m", __name__, function.__name__, *map(str, arguments)]
-    return json.loads(subprocess.check_output(command))
+    rows = []
+    for name in list(MODELS)[: 2 if output.quick else None]:
+        rows.append({"Model": name})
+        for size in [(3000, 2)] if output.quick else SIZES:
+            command = [sys.executable, "-m", __name__, json.dumps([name, *size])]
+            rows[-1]["{:,} rows, {} groups".format(*size)] = subprocess.check_output(
+                command, text=True
+            ).strip()
+    output.table("scale", rows, timed=True)
 
 
 if __name__ == "__main__":
-    function = {"network": network, "trees": trees}[sys.argv[1]]
-    print(json.dumps(function(*map(int, sys.argv[2:]))))
+    print(measure(*json.loads(sys.argv[1])))

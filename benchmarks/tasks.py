@@ -15,7 +15,6 @@ from docs.examples.adult import read_adult
 from fairipm import TreeBinEncoder
 
 REGRESSION = ("crime_reg", "student_por", "student_mat", "motor", "census")
-TASKS = ("adult", "adult_sex_white", "compas", "drug", "crime", "credit", *REGRESSION)
 
 
 class Rows(NamedTuple):
@@ -161,20 +160,19 @@ def split(rows, seed):
     return rows.take(train), rows.take(test)
 
 
-def make_encoder(tree_bins=False, *, sparse=False):
+def make_encoder(tree_bins=False):
     return make_column_transformer(
         (
-            OneHotEncoder(handle_unknown="ignore", sparse_output=sparse),
+            OneHotEncoder(handle_unknown="ignore", sparse_output=False),
             make_column_selector(dtype_exclude="number"),
         ),
         remainder=TreeBinEncoder() if tree_bins else StandardScaler(),
-        sparse_threshold=1 if sparse else 0,
     )
 
 
-def encode(train, test, *, aware=False, tree_bins=False, sparse=False):
+def encode(train, test, *, aware=False):
     """Encode both parts by the training rows. `aware` adds the group as a column."""
-    encoder = make_encoder(tree_bins, sparse=sparse).fit(train.X, train.y)
+    encoder = make_encoder().fit(train.X, train.y)
 
     def encoded(rows):
         X = encoder.transform(rows.X)

@@ -1,7 +1,6 @@
 """The best test score within a fairness budget, against the peers."""
 
 import sys
-import time
 from functools import cache
 from importlib import import_module
 
@@ -10,23 +9,22 @@ import numpy as np
 from sklearn.metrics import r2_score
 
 from benchmarks import tasks
-from benchmarks.measure import area, score_at_budget
+from benchmarks.measure import score_at_budget
 from fairipm.metrics import kolmogorov_unfairness
 
 # The adapter and its options, by column.
 METHODS = {
     "Boosting": ("ours", {"trees": True}),
     "Network": ("ours", {}),
-    "Network, tree bins": ("ours", {}),
-    "PyTorch": ("eager_torch", {}),
+    "Network, 32 bins": ("ours", {"max_bins": 32}),
     "EG, linear": ("exponentiated_gradient", {"trees": False}),
     "EG, trees": ("exponentiated_gradient", {"trees": True}),
     "OxonFair": ("oxonfair", {}),
     "Post, linear": ("post", {"trees": False}),
     "Post, trees": ("post", {"trees": True}),
 }
-SLOW = ("PyTorch", "EG, trees", "OxonFair")
-ADULT_ONLY = ("Network, tree bins", "PyTorch", "EG, trees")
+SLOW = ("EG, trees", "OxonFair")
+ADULT_ONLY = ("Network, 32 bins", "EG, trees")
 # Rows of (task, measure, budget), by whether the group is a feature.
 ROWS = {
     False: [
@@ -37,7 +35,6 @@ ROWS = {
         ("drug", "gap", 0.05),
         ("crime_reg", "KS", 0.20),
         ("student_por", "KS", 0.20),
-        ("student_mat", "KS", 0.20),
     ],
     True: [
         ("adult", "gap", 0.05),
@@ -59,24 +56,20 @@ def applies(method, task, aware):
 
 
 def sweep(method, task, aware, seeds):
-    """Return the mean test score, gap and KS of each setting, and the mean seconds a setting."""
+    """Return the mean test score, gap and KS of each setting."""
     regression, (adapter, options) = task in tasks.REGRESSION, METHODS[method]
     if adapter == "post":
         adapter = "barycenter" if regression else "threshold_optimizer"
     frontier = import_module(f"benchmarks.peers.{adapter}").frontier
     print(f"{task}, {'aware' if aware else 'blind'}: {method}", file=sys.stderr, flush=True)
-    points, seconds = [], []
+    points = []
     for split in tasks.splits(task, seeds):
-        if method == "Boosting":
+        if adapter == "ours":
             train, test = (r._replace(X=r.X.assign(group=r.group)) if aware else r for r in split)
         else:
-            train, test = tasks.encode(*split, aware=aware, tree_bins="bins" in method)
-        start = time.perf_counter()
-        outputs = list(frontier(train, test, regression, **options))
-        seconds.append((time.perf_counter() - start) / len(outputs))
-        points.append([measured(test, *output) for output in outputs])
-    curve = dict(zip(("score", "gap", "KS"), np.mean(points, axis=0).T, strict=True))
-    return curve, np.mean(seconds)
+            train, test = tasks.encode(*split, aware=aware)
+        points.append([measured(test, *k) for k in frontier(train, test, regression, **options)])
+    return dict(zip(("score", "gap", "KS"), np.mean(points, axis=0).T, strict=True))
 
 
 def measured(test, scores, decisions):
@@ -115,21 +108,15 @@ def run(output):
     methods = [m for m in METHODS if not (output.quick and m in SLOW)]
     seeds = range(1 if output.quick else 5)
     figure, axes = plt.subplots(3, 4, figsize=(15, 10), layout="constrained")
-    panels, areas, times, lines = iter(axes.flat), {}, {}, {}
+    panels, lines = iter(axes.flat), {}
     swept = cache(sweep)  # Adult has a row for each of two measures
     for aware, rows in ROWS.items():
         setting, table = "aware" if aware else "blind", []
         for task, measure, budget in rows:
             if output.quick and task not in ("compas", "crime_reg"):
                 continue
-            results = {m: swept(m, task, aware, seeds) for m in methods if applies(m, task, aware)}
-            curves = {m: curve for m, (curve, _) in results.items()}
+            curves = {m: swept(m, task, aware, seeds) for m in methods if applies(m, task, aware)}
             title = f"{task}, {setting}"
-            if task == "adult" or output.quick:
-                times[title] = {m: f"{seconds:.2f}" for m, (_, seconds) in results.items()}
-            areas.setdefault(
-                title, {m: f"{area(c[measure], c['score']):.3f}" for m, c in curves.items()}
-            )
             score = "R²" if task in tasks.REGRESSION else "accuracy"
             cells = bold_best({m: cell(curve, measure, budget) for m, curve in curves.items()})
             name = f"{task}, {score} at {measure} {budget:.2f}"
@@ -139,7 +126,7 @@ def run(output):
             ax.set(title=title, xlabel=f"Test {measure}", ylabel=f"Test {score}")
             lines |= draw(ax, curves, measure, budget)
         output.table(setting, table)
-    output.table("area", [{"Task": title, **row} for title, row in areas.items()])
-    output.table("seconds", [{"Task": title, **row} for title, row in times.items()], timed=True)
+    for ax in panels:
+        ax.remove()
     figure.legend(lines.values(), lines, loc="outside upper center", ncols=len(lines))
     output.figure("tradeoff", figure)

@@ -1,14 +1,16 @@
-"""Boosting against ordinary boosting, against FairGBM, and with and without smoothing."""
+"""Our models against ordinary ones when there is no rule, and boosting against FairGBM."""
 
 import lightgbm
 import numpy as np
 from sklearn import ensemble
+from sklearn.linear_model import Ridge
 from sklearn.metrics import d2_tweedie_score, r2_score, roc_auc_score
+from sklearn.pipeline import make_pipeline
 
 from benchmarks import tasks
 from benchmarks.peers import ours
-from fairipm import FairBoostingClassifier, fairness_path
-from fairipm.metrics import kolmogorov_unfairness, unfairness_report
+from fairipm import FairBoostingClassifier, FairRegressor, fairness_path
+from fairipm.metrics import kolmogorov_unfairness
 
 
 def contenders(task):
@@ -62,7 +64,7 @@ def unpenalised(names):
 def equalized_odds(quick):
     ((train, test),) = tasks.splits("adult")
     model = FairBoostingClassifier(criterion="equalized_odds", random_state=0)
-    values = [0] if quick else [0, 3, 10, 30]
+    values = [0] if quick else [0, 10]
     path = fairness_path(
         model, train.X, train.y, sensitive_features=train.group, fairness_weights=values
     )
@@ -73,7 +75,7 @@ def equalized_odds(quick):
     if not quick:
         from benchmarks.peers import fairgbm
 
-        tolerances = 0, 0.01, 0.05
+        tolerances = 0.01, 0.05
         points = fairgbm.frontier(*tasks.encode(train, test), False, tolerances)
         for tolerance, (scores, _) in zip(tolerances, points, strict=True):
             outputs[f"FairGBM, tolerance {tolerance}"] = scores
@@ -89,27 +91,20 @@ def equalized_odds(quick):
         }
 
 
-def smoothing(quick):
-    """Adult with all its men, and 1,000 of its women, to train on."""
-    ((train, test),) = tasks.splits("adult")
-    women = np.random.default_rng(0).permutation(np.flatnonzero(train.group == 0))
-    train = train.take(np.setdiff1d(np.arange(len(train.y)), women[1000:]))
-    for smooth in True, False:
-        model = FairBoostingClassifier(smooth_groups=smooth, random_state=0)
-        values = [0, 10] if quick else [0, 1, 3, 10, 30, 100]
-        row = {"Model": f"`smooth_groups={smooth}`"}
-        for each in fairness_path(
-            model, train.X, train.y, sensitive_features=train.group, fairness_weights=values
-        ):
-            scores = each.predict_proba(test.X)[:, 1]
-            report = unfairness_report(None, scores, sensitive_features=test.group, random_state=0)
-            ks, floor = report.loc["kolmogorov", ["value", "noise_floor"]]
-            row[f"λ = {each.fairness_weight}"] = f"{ks:.3f} / {each.score(test.X, test.y):.3f}"
-        yield row | {"Noise floor": f"{floor:.3f}"}
+def on_few_rows(quick):
+    """Portuguese grades, without the two earlier grades that give the last away."""
+    rows, scores = tasks.student("por"), []
+    for seed in range(1 if quick else 8):
+        train, test = tasks.split(rows._replace(X=rows.X.drop(columns=["G1", "G2"])), seed)
+        ridge = make_pipeline(tasks.make_encoder(), Ridge())
+        models = FairRegressor(0, random_state=seed), ridge
+        scores.append([each.fit(train.X, train.y).score(test.X, test.y) for each in models])
+    names = "`FairRegressor` at λ = 0", "`Ridge`"
+    return {name: f"{score:.3f}" for name, score in zip(names, np.mean(scores, 0), strict=True)}
 
 
 def run(output):
-    names = ["compas"] if output.quick else [t for t in tasks.TASKS if t != "adult_sex_white"]
+    names = ["compas"] if output.quick else ["adult", "compas", "credit", "motor", "census"]
     output.table("unpenalised", list(unpenalised(names)))
     output.table("odds", list(equalized_odds(output.quick)))
-    output.table("smoothing", list(smoothing(output.quick)))
+    output.table("small", [on_few_rows(output.quick)])

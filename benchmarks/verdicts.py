@@ -4,12 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from scipy import special
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.measure import timed
-from fairipm import FairBoostingClassifier, Grouping
+from fairipm import Grouping
 from fairipm._data.problem import Metadata
 from fairipm._measure.comparison import compare
 from fairipm._measure.statistics import unfairness
@@ -205,28 +203,6 @@ ADJUSTED = {
 }
 
 
-def page_seconds(n_rows):
-    """Time a page with every section, for boosted trees on 20 columns."""
-    rng = np.random.default_rng(0)
-    people = pd.DataFrame(
-        {"sex": rng.integers(2, size=n_rows), "age": rng.integers(4, size=n_rows)}
-    )
-    X = rng.normal(size=(n_rows, 20)) + 0.2 * people[["sex"]].to_numpy()
-    y = X[:, :3].sum(axis=1) + rng.logistic(size=n_rows) > 0
-    old, new = (
-        FairBoostingClassifier(weight, grouping=Grouping("separate"), random_state=0).fit(
-            X[:30_000], y[:30_000], sensitive_features=people[:30_000]
-        )
-        for weight in (0, 3)
-    )
-    options = {"baseline": old, "period": np.arange(n_rows) % 12, "max_unfairness": 0.1}
-    return timed(
-        lambda: AuditReport.from_estimator(
-            new, X, y, sensitive_features=people, **options
-        )._repr_html_()
-    )
-
-
 def run(output):
     n_trials, first = (2, 1) if output.quick else (400, None)
     rows = []
@@ -238,14 +214,14 @@ def run(output):
         rows.append(
             dict(zip(["Case", "Holds", "Fails", "Coverage"], [name, *figures], strict=True))
         )
-    output.table("verdicts", rows)
+    output.ranges("verdicts", rows)
     rows = [
         {"Case": name} | {k: f"{v:.1%}" for k, v in change_coverage(case, n_trials).items()}
         for name, case in list(CHANGES.items())[:first]
     ]
-    output.table("changes", rows)
+    output.ranges("changes", rows)
     rows = []
     for name, case in list(ADJUSTED.items())[:first]:
-        covered, found = adjusted_gap(*case, 2 * n_trials)
-        rows.append({"Case": name, "Coverage": f"{covered:.1%}", "Gap found": f"{found:.1%}"})
-    output.table("adjusted", rows)
+        covered, _ = adjusted_gap(*case, 2 * n_trials)
+        rows.append({"Case": name, "Coverage": f"{covered:.1%}"})
+    output.ranges("adjusted", rows)

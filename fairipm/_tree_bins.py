@@ -13,7 +13,6 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fairipm._core.state import VersionedEstimator, unchanged_on_failure
-from fairipm._data.bands import find_splits, make_tree
 from fairipm._data.checks import (
     MOST_CLASSES,
     check_count,
@@ -25,6 +24,7 @@ from fairipm._data.checks import (
     take_rows,
     to_pandas,
 )
+from fairipm._data.design import find_splits, make_tree
 from fairipm._data.features import describe_columns
 from fairipm._data.problem import Metadata, drop_weightless
 

@@ -45,7 +45,7 @@ def filings(people, hiring, figures, **_):
     assert hiring.query("attribute == 'sex'")["n_selected"].sum() == is_above.sum()
     medians = people.groupby("sex")["pay"].median()
     assert figures["median gap"] == pytest.approx(1 - medians["female"] / medians["male"])
-    assert pd.read_csv("hiring.csv")["group"].str.startswith("'").all()
+    assert {"female", "female, A", "'(missing)"} <= set(pd.read_csv("hiring.csv")["group"])
 
 
 def pay(by_sex, **_):
@@ -120,7 +120,7 @@ def test_the_reference_lists_every_public_name():
 def test_every_size_limit_is_listed():
     page = (ROOT / "docs/inputs.md").read_text("utf-8")
     for name, limit in LIMITS.items():
-        assert re.search(rf"^\| `{name}` \| {limit:,}(?!,?\d)", page, re.M), name
+        assert re.search(rf"`{name}`\D*{limit:,}(?!,?\d)", page), name
 
 
 def test_signatures_are_readable_in_help():

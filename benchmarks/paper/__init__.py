@@ -1,4 +1,4 @@
-"""The four results of *Metrizing Fairness*, through the public API alone."""
+"""Two results of *Metrizing Fairness*, through the public API alone."""
 
 import matplotlib.pyplot as plt
 import numpy as np

@@ -15,9 +15,8 @@ from fairipm._core import Columns, MatrixLike
 from fairipm._core.docs import documented
 from fairipm._core.estimator import FairEstimator, SearchSubset
 from fairipm._core.state import fitted_parameters, unchanged_on_failure
-from fairipm._data.bands import check_no_codes
 from fairipm._data.checks import check_alignment, check_target, quoted
-from fairipm._data.design import Design, learn_design
+from fairipm._data.design import Design, check_no_codes, learn_design
 from fairipm._data.features import Features
 from fairipm._data.groups import (
     SENSITIVE,

@@ -41,22 +41,26 @@ _SAFE = 2.25
 _MOST_TIGHTENING = 64
 
 
+def _make_evaluator(settings: Any, rule: Rule, data: Data) -> Evaluator:
+    metric, has_budget = settings.metric, settings.max_score_loss is None
+    unwanted = declined(metric, "score") if isinstance(metric, FairnessScorer) else set()
+    # A tolerance ignores the estimator's budgets, but not which attributes they leave free.
+    own = None if has_budget else as_mapping(fair_step(settings.estimator).max_unfairness)
+    free = [name for name in own if own[name] == np.inf] if isinstance(own, Mapping) else []
+    evaluator = (OwnEvaluator if callable(rule.metric) else Evaluator)(rule, data, unwanted, free)
+    if has_budget and np.isinf(evaluator.budgets).all():
+        raise ValueError("FairSearchCV needs a finite max_unfairness, for some attribute.")
+    return evaluator
+
+
 class Search:
     def __init__(self, settings: Any, rule: Rule, data: Data, cv: Any) -> None:
         """`settings` has the parameters of `FairSearchCV`, and `cv` splits the rows of `data`."""
-        self.given_weights, metric = given_weights(settings.fairness_weights), settings.metric
+        self.given_weights = given_weights(settings.fairness_weights)
         self.max_score_loss, self._n_jobs = settings.max_score_loss, settings.n_jobs
         seed = settings.random_state
         seed = 0 if seed is None else int(make_rng(seed).integers(2**31))
-        unwanted = declined(metric, "score") if isinstance(metric, FairnessScorer) else set()
-        kind = Evaluator if isinstance(rule.metric, str) else OwnEvaluator
-        estimator = clone(settings.estimator)
-        fair = fair_step(estimator)
-        own = {} if self.max_score_loss is None else as_mapping(fair.max_unfairness)
-        free = [name for name in own if own[name] == np.inf] if isinstance(own, Mapping) else []
-        self._evaluator = evaluator = kind(rule, data, unwanted, free)
-        if self.max_score_loss is None and np.isinf(evaluator.budgets).all():
-            raise ValueError("FairSearchCV needs a finite max_unfairness, for some attribute.")
+        self._evaluator = evaluator = _make_evaluator(settings, rule, data)
         if evaluator.encoded.controls is not None and data.metadata.control_features is None:
             # The model must train within the control_columns that the metric reads.
             controls = evaluator.metadata.control_features
@@ -68,6 +72,8 @@ class Search:
             self._rows = self.certifier.training_rows
             cv, training = self.certifier.for_training_rows(cv), data.take(self._rows)
 
+        estimator = clone(settings.estimator)
+        fair = fair_step(estimator)
         self.parameter = swept_parameter(fair)
         margin = standard_errors(fair.margin if settings.margin == "auto" else settings.margin)
         if settings.margin != "auto" and self.parameter == "max_unfairness":

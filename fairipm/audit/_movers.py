@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fairipm._data.bands import readable_edges
 from fairipm._data.checks import as_shares, make_rng, numeric_columns, runs_against, to_pandas
-from fairipm._data.design import band_names
+from fairipm._data.design import band_names, readable_edges
 from fairipm._data.labels import read_labels
 from fairipm._data.strata import quantile_edges
 from fairipm.audit._baseline import Baseline
