@@ -18,7 +18,7 @@ from fairipm import FairBoostingClassifier, FairnessWarning, FairSearchCV
 from fairipm.metrics import make_fairness_scorer, ratio_unfairness
 
 SETTINGS = TUNED | HELD_BACK
-N_FITS, N_SEARCHES, SEARCH_ROWS = 10, 3, 10_000
+N_FITS, N_NETWORKS, N_SEARCHES, SEARCH_ROWS = 10, 6, 3, 10_000
 MODELS = {"Trees": {"n_jobs": 1}, "Scorecard": {"hidden_layer_sizes": (), "max_bins": 8}, "MLP": {}}
 EXACT, SEARCHES = "Trees, `margin=0`", ("Trees, search of the budget", "Trees, search of λ")
 
@@ -36,6 +36,16 @@ def make_model(method, setting, seed):
     return FairSearchCV(model, **search) if method == SEARCHES[0] else model
 
 
+def fitted(model, train):
+    """A network refuses a far value, such as a mortgage's income, and names the remedy."""
+    try:
+        return model.fit(train.X, train.y, **metadata(train))
+    except ValueError as error:
+        if "pass max_bins" not in str(error):
+            raise
+        return model.set_params(max_bins=32).fit(train.X, train.y, **metadata(train))
+
+
 def trial(method, name, n_rows, seed):
     """Unfairness is given as a multiple of the budget."""
     setting = SETTINGS[name]
@@ -46,7 +56,7 @@ def trial(method, name, n_rows, seed):
         if method == "fairlearn":
             model, rule = reductions.within_ratio(setting, train, seed)
         else:
-            model = make_model(method, setting, seed).fit(train.X, train.y, **metadata(train))
+            model = fitted(make_model(method, setting, seed), train)
         messages = " ".join(str(each.message) for each in caught)
         own, new = (-rule(model, k.X, k.y, **metadata(k)) / setting.budget for k in (train, test))
     return found | {
@@ -65,7 +75,8 @@ def trials(quick):
     for name, setting in list(SETTINGS.items())[: 1 if quick else None]:
         print(name, file=sys.stderr, flush=True)
         sizes, n_fits = ([3000], 1) if quick else (setting.sizes, N_FITS)
-        plan = [(m, n, k) for m in (*MODELS, EXACT) for n in sizes for k in range(n_fits)]
+        counts = dict.fromkeys(MODELS, min(n_fits, N_NETWORKS)) | {"Trees": n_fits, EXACT: n_fits}
+        plan = [(m, n, k) for m, count in counts.items() for n in sizes for k in range(count)]
         if not quick:
             plan += [(m, SEARCH_ROWS, k) for m in SEARCHES for k in range(N_SEARCHES)]
         if not quick and reductions.can_state(setting):

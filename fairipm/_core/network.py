@@ -130,14 +130,12 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
         return table
 
     def _learn_design(self, problem: Problem) -> Design:
-        schema, names = Schema.from_state(self._schema), self._feature_names()
+        schema = Schema.from_state(self._schema)
         if self.max_bins and problem.offset is not None and np.ptp(problem.target):
             # Bands must follow what the offset leaves.
             left, masses = LossOfRows.of(self._loss(), problem, 0, 1).signals(problem.offset)[0]
             problem = replace(problem, target=left / masses.clip(1e-300), loss_weights=masses)
         design = learn_design(problem, schema, self._monotonic(), self.max_bins)
-        if self.standardize:  # whose scale a code would set
-            check_no_codes(problem.X, design.slopes, names)
         self._design: dict[str, Any] = design.state()
         return design
 
@@ -149,6 +147,7 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
         if subset is not None and subset.n_all_rows * self._loss().n_outputs > MOST_TO_FINISH:
             settings.solver = optimiser_of(settings)  # a fold must train what the refit trains
         design = self._learn_design(problem)
+        check_no_codes(problem.X, design.slopes, self._feature_names())
         trainer = NetworkTrainer(problem, design, self._monotonic(), self._objective(), settings)
         if self.max_unfairness is None:
             return trainer
@@ -230,7 +229,9 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
 
     def _start_stream(self, rows: Features, target: np.ndarray, labels: list[Any] | None) -> None:
         self._check_offset(rows.offset, target, None)
-        self._learn_design(Problem(*rows, target))
+        design = self._learn_design(Problem(*rows, target))
+        if self.standardize:  # otherwise the first chunk is like any other
+            check_no_codes(rows.X, design.slopes, self._feature_names())
         needs = {
             "the scaling; or pass standardize=False and scale the data yourself": self.standardize,
             "the quantile bins of y": self.criterion == "equalized_odds" and is_regressor(self),

@@ -269,8 +269,8 @@ def check_no_codes(X: Any, columns: np.ndarray, names: list[Hashable]) -> None:
                 raise ValueError(
                     f"The column {names[position]!r} of X runs from {low:,.6g} to {high:,.6g}, but "
                     f"{is_code.sum():,} row(s) hold a code such as {column[rows[0]]:,.12g}, which "
-                    "would flatten the effect of its real values. Replace the code with NaN, or "
-                    "pass max_bins to give it a band of its own."
+                    "would flatten the effect of the rest. Make a code NaN, cap an outlier, "
+                    "or pass max_bins to give it a band of its own."
                 )
 
 

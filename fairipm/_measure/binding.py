@@ -50,9 +50,10 @@ def bind(
     model that is not fitted yet, and `withheld` names settings that the model may not state.
     """
     outputs = _rule_of_outputs(model, classes)
-    own, asked = list(_rules_of(model, withheld)), merged(*stated).pos_label
-    if asked is not None and len(outputs.classes or []) == 2:
-        is_other = spelling(asked) != spelling(merged(*own, outputs).positive_label)
+    own, asked = list(_rules_of(model, withheld)), merged(*stated)
+    inherits_cut_off = not asked.has_cut_off and asked.response_method != "predict"
+    if asked.pos_label is not None and inherits_cut_off and len(outputs.classes or []) == 2:
+        is_other = spelling(asked.pos_label) != spelling(merged(*own, outputs).positive_label)
         own = [rule.for_other_class() if is_other else rule for rule in own]
     rules = [*stated, *own]
     if is_classifier(model):  # whose decisions have their own cut-off

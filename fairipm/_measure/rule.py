@@ -289,7 +289,7 @@ class Rule:
 
     def for_other_class(self) -> Rule:
         """State the same decisions by the score of the other of two classes."""
-        if not (self.has_cut_off or "favorable" in self.given):
+        if not self.has_cut_off:
             return self
         rule = self.but(favorable="low" if self.favorable == "high" else "high")
         if (threshold := self.fixed_threshold) is None:

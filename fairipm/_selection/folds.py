@@ -168,10 +168,11 @@ class Fold(NamedTuple):
     path: PreparedPath | None = None
 
     def run(self, values: Sequence[Budget], keep: bool) -> tuple[PreparedPath | None, list[Result]]:
-        (train, test), results = map(self.data.take, self.split), []
+        (train, rows), results = self.split, []
+        test = self.data.take(rows)
         # What matters in a fold's warnings comes up again in the refit.
         with held_warnings():
-            path = self.path or PreparedPath(self.estimator, train, self.subset)
+            path = self.path or PreparedPath(self.estimator, self.data.take(train), self.subset)
             X = transformed(path.template, test.X, test.metadata)
             for fair in path.fit(values):
                 whole = path.whole(fair)

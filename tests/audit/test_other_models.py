@@ -7,7 +7,7 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
 
 from fairipm import FairBoostingClassifier, Grouping
-from fairipm.metrics import make_fairness_scorer
+from fairipm.metrics import make_fairness_scorer, ratio_unfairness
 from tests.audit.pages import BOOSTING, MODEL, PROBA, SEX, VALUE, X, Y, audit, audit_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::fairipm.FairnessWarning")
@@ -66,3 +66,10 @@ def test_a_regression_adjusts_no_median_and_claims_no_gap_in_shares():
 def test_two_single_rows_give_no_certain_gap():
     row = audit([30_000.5, 44_000.0], ["f", "m"]).report.groups.iloc[0]
     assert row["mean_gap_low"] < 0 < row["mean_gap_high"]
+
+
+def test_a_cut_off_that_is_stated_anew_is_not_turned_round():
+    model = to_a_rule(selection_rate=0.3)
+    asked = {"selection_rate": 0.5, "pos_label": 0}
+    expected = ratio_unfairness(Y, model.predict_proba(X), sensitive_features=SEX, **asked)
+    assert -make_fairness_scorer("ratio", **asked)(model, X, Y, sensitive_features=SEX) == expected

@@ -279,6 +279,12 @@ def test_bands_follow_what_an_offset_leaves():
     assert table["relativity"][1] / table["relativity"][2] == pytest.approx(3, rel=0.15)
 
 
+def test_a_far_code_is_refused_without_scaling_too():
+    X = np.r_[np.linspace(0, 1, 200), [999_999] * 6][:, None]
+    with pytest.raises(ValueError, match="pass max_bins"):
+        FairRegressor(0, standardize=False).fit(X, X[:, 0].clip(0, 1))
+
+
 def test_few_bands_leave_no_slivers():
     rng = np.random.default_rng(0)
     model = FairRegressor(0, hidden_layer_sizes=(), max_bins=8, max_iter=2)
