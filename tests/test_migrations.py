@@ -45,7 +45,7 @@ def test_round_trips_in_a_new_process(tmp_path):
     assert loaded == [[*map(outputs, models.values()), outputs(continued(models["stream"]))]] * 3
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_models_saved_by_every_release_load_whole(version, models):
     folder = Path(__file__).with_name("saved_models") / f"format_{version}"
     expected = json.loads((folder / "expected.json").read_text())
@@ -127,9 +127,10 @@ SAVED_KEYS = {
         "_stream": "layers moments recent_lengths X target cells offset",
     },
     "boosting": {
-        "_schema": "categories unordered complete empty",
+        "_schema": "categories unordered complete empty spellings",
         "_coverage": "attributes control_columns control_levels is_weighted",
     },
+    "scorecard": {"_design": "columns edges totals"},
     "budgeted": {"_rule": "metric max_unfairness target_type selection_rate"},
 }
 
@@ -141,7 +142,7 @@ def test_the_saved_keys_are_the_formats(name, models):
         assert set(state[key]) == set(inner.split())
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_an_older_model_saves_again_with_skops(version):
     folder = Path(__file__).with_name("saved_models") / f"format_{version}"
     for file in folder.glob("*.pickle"):
