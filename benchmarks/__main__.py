@@ -12,7 +12,7 @@ from fairipm import FairnessWarning
 
 OF_MODELS = ["holding", "budgets", "speed", "scale", "tradeoff", "trees"]
 OF_INTERVALS = ["coverage", "verdicts", "certificate", "proxies"]
-NAMES = [*OF_MODELS, *OF_INTERVALS, "paper.hiring", "paper.biased_labels"]
+NAMES = [*OF_MODELS, *OF_INTERVALS, "hiring"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -76,7 +76,7 @@ def run(output):
     rows, n_draws = [], 2 if output.quick else 100
     for name, case in list(CASES.items())[1:2] if output.quick else CASES.items():
         print(name, file=sys.stderr, flush=True)
-        (certified, truth, score), (_, plain_truth, plain_score) = (
+        (certified, truth, score), (*_, plain_score) = (
             np.concatenate(
                 Parallel(1 if output.quick else 2)(
                     delayed(trials)(case, range(half, n, 2), level) for half in (0, 1)
@@ -90,7 +90,6 @@ def run(output):
                 "Certified": f"{certified.mean():.1%}",
                 "Certified falsely": f"{(certified * (truth > case.budget)).mean():.1%}",
                 "True R²": f"{score.mean():.3f}",
-                "Plain search: over the budget": f"{(plain_truth > case.budget).mean():.0%}",
                 "Plain search: true R²": f"{plain_score.mean():.3f}",
             }
         )

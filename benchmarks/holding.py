@@ -110,10 +110,10 @@ def summary(fits):
 def by_setting(fits):
     for name, own in fits.groupby("name", sort=False):
         resolved = own[own["resolved"]]
-        held = {k: count(resolved["held"][resolved["method"] == k]) for k in (*MODELS, EXACT)}
+        held = {k: count(resolved["held"][resolved["method"] == k]) for k in MODELS}
         scores = own.groupby("method")["score"].mean()
         cost = {"Cost of the trees' margin": f"{scores[EXACT] - scores['Trees']:.3f}"}
-        yield {"Population and rule": name, "Budget": SETTINGS[name].budget} | held | cost
+        yield {"Population and rule": name} | held | cost
 
 
 def mortgages(quick):

@@ -10,6 +10,7 @@ import pytest
 from fairipm import Grouping
 from fairipm._core.warnings import held_warnings
 from fairipm._data.groups import encode_groups
+from fairipm._data.problem import Problem
 from fairipm._data.strata import make_strata
 from fairipm._data.terms import make_terms
 from fairipm._train.losses import SquaredError
@@ -31,13 +32,17 @@ def population(sizes):
     return X.astype("f"), (rng.normal(size=len(cells)) - cells).astype("f"), cells
 
 
+def rows_of(terms, weights, n_rows):
+    return Problem(None, None, np.zeros(n_rows), weights, weights, terms=terms)
+
+
 def sampler_of(cells, n_groups, weights, batch_size, unbiased):
     stratum, group = np.divmod(cells, n_groups)
     with held_warnings():
         encoded = encode_groups(np.where(cells < 0, 0, group), None, Grouping(), len(cells))
         strata = make_strata("equalized_odds", stratum, None, classes=range(stratum.max() + 1))
         terms = make_terms(encoded, strata, stratum, weights, cells >= 0)
-    return Sampler(terms, weights, len(cells), batch_size, unbiased)
+    return Sampler(rows_of(terms, weights, len(cells)), batch_size, unbiased)
 
 
 def gradients(draw, X, y, spec):
@@ -168,7 +173,7 @@ def test_fit_batches_of_any_terms(grouping, controlled, weighted, unbiased):
     encoded = encode_groups(people, levels if controlled else None, grouping, 40)
     strata = make_strata("statistical_parity", None, None, classes=None)
     terms = make_terms(encoded, strata, None, weights if weighted else None)
-    draw = Sampler(terms, terms[0].weights, 40, 11, unbiased).draw(rng, 100_000)
+    draw = Sampler(rows_of(terms, terms[0].weights, 40), 11, unbiased).draw(rng, 100_000)
     sampled = gradients(draw, X, y, Spec(SquaredError(), False, "energy", unbiased, "sgd"))
     z = z_against(sampled, naive_objective(X, y, weights, attributes, levels))
     assert z.max() < 4 if unbiased else z.max() > 8

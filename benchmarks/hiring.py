@@ -1,13 +1,24 @@
 """Parity can cost accuracy: the risk rises from 1/24 to 1/16."""
 
+import matplotlib.pyplot as plt
 import numpy as np
 
-from benchmarks.paper import band, lambda_axis, panels, spread
 from fairipm import FairRegressor, fairness_path
 from fairipm.datasets import make_hiring
 
 WEIGHTS = [0, 0.1, 0.3, 1, 3, 10, 30, 100]
 GRID = np.linspace(0, 1, 51)
+
+
+def band(ax, x, runs, label, **style):
+    """Draw the mean over seeds, which is the first axis of `runs`, and one deviation around it."""
+    mean, deviation = np.mean(runs, axis=0), np.std(runs, axis=0)
+    (line,) = ax.plot(x, mean, label=label, **style)
+    ax.fill_between(x, mean - deviation, mean + deviation, color=line.get_color(), alpha=0.2)
+
+
+def spread(runs, digits=3):
+    return f"{np.mean(runs):.{digits}f} ± {np.std(runs):.{digits}f}"
 
 
 def run(output):
@@ -29,12 +40,12 @@ def run(output):
             [[path[k].predict(np.c_[GRID, 0 * GRID + g]) for g in (0, 1)] for k in (0, -1)]
         )
 
-    figure, (left, *others) = panels(3)
+    figure, (left, *others) = plt.subplots(1, 3, figsize=(15, 3.8), layout="constrained")
     band(left, WEIGHTS, risks, "Test risk")
     for level, style in (24, ":"), (16, "--"):
         left.axhline(1 / level, color="black", linestyle=style, label=f"1/{level}")
-    lambda_axis(left)
-    left.set_ylabel("Mean squared error")
+    left.set_xscale("symlog", linthresh=0.1)
+    left.set(xlabel="λ", xlim=(0, None), ylabel="Mean squared error")
     for k, ax in enumerate(others):
         for g in 0, 1:
             band(ax, GRID, np.array(curves)[:, k, g], f"Group {g}")
