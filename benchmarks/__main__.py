@@ -10,7 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 from benchmarks.output import Output
 from fairipm import FairnessWarning
 
-OF_MODELS = ["holding", "budgets", "speed", "scale", "tradeoff", "trees"]
+OF_MODELS = ["holding", "decisions", "constants", "budgets", "speed", "scale", "tradeoff", "trees"]
 OF_INTERVALS = ["coverage", "verdicts", "certificate", "proxies"]
 NAMES = [*OF_MODELS, *OF_INTERVALS, "hiring"]
 
@@ -23,7 +23,7 @@ if __name__ == "__main__":
         parser.error(f"unknown benchmark {unknown}; choose from {NAMES}")
     matplotlib.use("Agg")
     # Sweeps go past the point of collapse, and timed fits stop early, on purpose.
-    warnings.filterwarnings("ignore", ".*collapsed", FairnessWarning)
+    warnings.filterwarnings("ignore", ".*(collapsed|rule costs)", FairnessWarning)
     warnings.filterwarnings("ignore", category=ConvergenceWarning)
     output = Output(arguments.quick)
     for name in arguments.names or NAMES:

@@ -1,20 +1,22 @@
 """The price of a rule: training to a budget, against a path of λ."""
 
-import sys
+import warnings
 from typing import NamedTuple
 
+import numpy as np
+from joblib import Parallel, delayed
 from sklearn.base import clone
 
 from benchmarks import tasks
-from benchmarks.measure import auc, own_score, poisson_d2, score_at_budget
+from benchmarks.measure import auc, metadata, own_score, poisson_d2, precision, score_at_budget
 from benchmarks.peers import ours
-from fairipm import Grouping, fairness_path
+from fairipm import FairnessWarning, Grouping, fairness_path
 from fairipm.metrics import make_fairness_scorer
 
 SEPARATE = Grouping("separate")
 APPROVAL = make_fairness_scorer("ratio", selection_rate=(0.3, 0.9), favorable="low")
 # Of the budget. The test rows differ from the training rows, so some fits land on either side.
-FACTORS = [1.3, 1.15, 1, 0.85, 0.7, 0.5]
+FACTORS = [1.1, 0.9, 0.7, 0.5]
 
 
 class Case(NamedTuple):
@@ -62,24 +64,27 @@ CASES = {
 }
 
 
-def metadata(rows):
-    return {
-        "sensitive_features": rows.group,
-        "sample_weight": rows.weight,
-        "control_features": rows.control,
-    }
-
-
 def price(case, quick):
+    warnings.simplefilter("ignore", FairnessWarning)  # sweeps go past what is sensible, on purpose
     ((train, test),) = tasks.splits(case.task)
     train = train.take(slice(3000 if quick else None))
     model = ours.estimator(case.task in tasks.REGRESSION, case.trees, **case.params)
     grouping = case.params.get("grouping")
     rule = make_fairness_scorer(case.rule.metric, **case.rule.params, grouping=grouping)
 
-    def frontier(models):
-        unfairness = [-rule(each, test.X, test.y, **metadata(test)) for each in models]
-        return unfairness, [case.score(each, test) for each in models]
+    if case.trees:
+        model.set_params(n_jobs=1)  # the cases run side by side
+
+    def measured(model):
+        """Return the unfairness, the score, and under a rule with a cut-off the precision."""
+        figures = [-rule(model, test.X, test.y, **metadata(test)), case.score(model, test)]
+        if "selection_rate" in case.rule.params:
+            figures.append(precision(model.decision_function(test.X), test.y, case.rule.params))
+        return figures
+
+    def within_budget(points):
+        unfairness, *scores = np.transpose(points)
+        return [score_at_budget(unfairness, each, case.budget) for each in scores]
 
     def trained_to(budget):
         fresh = clone(model).set_params(max_unfairness=budget, metric=case.rule, margin=0)
@@ -87,21 +92,19 @@ def price(case, quick):
 
     n_weights = 2 if quick else 16
     path = fairness_path(model, train.X, train.y, fairness_weights=n_weights, **metadata(train))
-    fits = {factor: trained_to(factor * case.budget) for factor in ([1] if quick else FACTORS)}
-    unfairness, scores = frontier(path)
-    by_weight = score_at_budget(unfairness, scores, case.budget)
-    by_budget = score_at_budget(*frontier([path[0], *fits.values()]), case.budget)
-    return {
-        "No rule": f"{scores[0]:.3f} at {unfairness[0]:.2f}",
-        "λ": f"{by_weight:.3f}",
-        "Budget": f"{by_budget:.3f}",
-        "Price saved": f"{(by_budget - by_weight) / (scores[0] - by_weight):.0%}",
+    fits = [trained_to(factor * case.budget) for factor in ([1] if quick else FACTORS)]
+    ordinary, *by_weight = map(measured, path)
+    columns = {
+        "No rule": ordinary[1:],
+        "λ": within_budget([ordinary, *by_weight]),
+        "Budget": within_budget([ordinary, *map(measured, fits)]),
     }
+    texts = {name: " / ".join(f"{k:.3f}" for k in scores) for name, scores in columns.items()}
+    return {"Unfairness with no rule": f"{ordinary[0]:.2f}", **texts}
 
 
 def run(output):
-    rows = []
-    for name, case in list(CASES.items())[: 1 if output.quick else None]:
-        print(name, file=sys.stderr, flush=True)
-        rows.append({"Task and rule": name, **price(case, output.quick)})
-    output.table("price", rows)
+    names = list(CASES)[: 1 if output.quick else None]
+    jobs = (delayed(price)(CASES[name], output.quick) for name in names)
+    rows = Parallel(1 if output.quick else -1)(jobs)
+    output.table("price", [{"Task and rule": k, **row} for k, row in zip(names, rows, strict=True)])

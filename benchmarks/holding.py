@@ -2,25 +2,23 @@
 
 import sys
 import warnings
-from itertools import combinations
 
 import numpy as np
 import pandas as pd
 from joblib import Parallel, delayed
-from sklearn.metrics import roc_auc_score
 
-from benchmarks import tasks
-from benchmarks.budgets import metadata
-from benchmarks.measure import auc
+from benchmarks.measure import auc, metadata
 from benchmarks.peers import ours, reductions
 from benchmarks.populations import HELD_BACK, TUNED, draw
-from fairipm import FairBoostingClassifier, FairnessWarning, FairSearchCV
-from fairipm.metrics import make_fairness_scorer, ratio_unfairness
+from fairipm import FairnessWarning, FairSearchCV
+from fairipm.metrics import make_fairness_scorer
 
 SETTINGS = TUNED | HELD_BACK
-N_FITS, N_NETWORKS, N_SEARCHES, SEARCH_ROWS = 10, 6, 3, 10_000
 MODELS = {"Trees": {"n_jobs": 1}, "Scorecard": {"hidden_layer_sizes": (), "max_bins": 8}, "MLP": {}}
 EXACT, SEARCHES = "Trees, `margin=0`", ("Trees, search of the budget", "Trees, search of λ")
+# The number of samples of every size, and of the size 10,000 alone.
+AT_EVERY_SIZE = {"Trees": 5, "Scorecard": 5, "MLP": 3}
+AT_ONE_SIZE = {EXACT: 2, SEARCHES[0]: 1, SEARCHES[1]: 1, "fairlearn": 2}
 
 
 def make_model(method, setting, seed):
@@ -38,19 +36,24 @@ def make_model(method, setting, seed):
 
 def fitted(model, train):
     """A network refuses a far value, such as a mortgage's income, and names the remedy."""
+    arguments = metadata(train) | {"groups": train.person}
     try:
-        return model.fit(train.X, train.y, **metadata(train))
+        return model.fit(train.X, train.y, **arguments)
     except ValueError as error:
         if "pass max_bins" not in str(error):
             raise
-        return model.set_params(max_bins=32).fit(train.X, train.y, **metadata(train))
+        return model.set_params(max_bins=32).fit(train.X, train.y, **arguments)
 
 
 def trial(method, name, n_rows, seed):
     """Unfairness is given as a multiple of the budget."""
     setting = SETTINGS[name]
     train, test = draw(setting, n_rows, seed)
-    rule, found = make_fairness_scorer(**setting.rule), {"method": method, "name": name}
+    rule = make_fairness_scorer(**setting.rule)
+
+    def on_new_rows(model):
+        return -rule(model, test.X, test.y, **metadata(test)) / setting.budget
+
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FairnessWarning)
         if method == "fairlearn":
@@ -58,30 +61,44 @@ def trial(method, name, n_rows, seed):
         else:
             model = fitted(make_model(method, setting, seed), train)
         messages = " ".join(str(each.message) for each in caught)
-        own, new = (-rule(model, k.X, k.y, **metadata(k)) / setting.budget for k in (train, test))
-    return found | {
+        new, ordinary = on_new_rows(model), np.inf
+        if new > 1 and method in MODELS:
+            free = {"max_unfairness": None, "metric": "kolmogorov", "fairness_weight": 0}
+            ordinary = on_new_rows(
+                fitted(make_model(method, setting, seed).set_params(**free), train)
+            )
+    cut_off = setting.rule.get("selection_rate", setting.rule.get("threshold", ()))
+    return {
+        "method": method,
+        "name": name,
         "rows": n_rows,
         "seed": seed,
-        "met": own <= 1,
+        "new": new,
         "held": new <= 1,
-        "far over": new > 1.5,
+        "worse": new > ordinary + 0.01,  # and not just the same model
+        "one cut-off": np.ndim(cut_off) == 0,
         "too few": "too few to resolve" in messages or "noise floor" in messages,
         "warned": "budget" in messages or "max_unfairness" in messages,
-        "score": np.nan if method == "fairlearn" else setting.score(model, test),
+        "expected less new": getattr(model, "expected_unfairness_", np.nan) / setting.budget - new,
     }
 
 
+def plan(setting):
+    for method, n_samples in AT_EVERY_SIZE.items():
+        yield from ((method, n, seed) for n in setting.sizes for seed in range(n_samples))
+    for method, n_samples in AT_ONE_SIZE.items():
+        if 10_000 in setting.sizes and (method != "fairlearn" or reductions.can_state(setting)):
+            yield from ((method, 10_000, seed) for seed in range(n_samples))
+
+
 def trials(quick):
-    for name, setting in list(SETTINGS.items())[: 1 if quick else None]:
-        print(name, file=sys.stderr, flush=True)
-        sizes, n_fits = ([3000], 1) if quick else (setting.sizes, N_FITS)
-        counts = dict.fromkeys(MODELS, min(n_fits, N_NETWORKS)) | {"Trees": n_fits, EXACT: n_fits}
-        plan = [(m, n, k) for m, count in counts.items() for n in sizes for k in range(count)]
-        if not quick:
-            plan += [(m, SEARCH_ROWS, k) for m in SEARCHES for k in range(N_SEARCHES)]
-        if not quick and reductions.can_state(setting):
-            plan += [("fairlearn", SEARCH_ROWS, k) for k in range(N_FITS // 2)]
-        yield from Parallel(1 if quick else -1)(delayed(trial)(m, name, n, k) for m, n, k in plan)
+    if quick:
+        yield from (trial(method, next(iter(SETTINGS)), 3000, 0) for method in [*MODELS, EXACT])
+        return
+    jobs = [(m, name, n, k) for name, setting in SETTINGS.items() for m, n, k in plan(setting)]
+    for fit in Parallel(-1, return_as="generator")(delayed(trial)(*job) for job in jobs):
+        print(*fit.values(), sep=";", file=sys.stderr, flush=True)
+        yield fit
 
 
 def count(flags):
@@ -94,64 +111,30 @@ def share(flags):
 
 def summary(fits):
     for method, own in fits.groupby("method", sort=False):
-        resolved = own[own["resolved"]]
+        resolved = own[~own["too few"]]
         yield {
             "Method": method,
-            "Met on the training rows": share(own["met"]),
-            "Held on new rows": share(resolved["held"]),
-            "The same, held-back settings": share(
-                resolved["held"][resolved["name"].isin(HELD_BACK)]
-            ),
-            "Held where the rows are too few": share(own["held"][~own["resolved"]]),
-            "Over by half, with no warning": share(own["far over"] & ~own["warned"]),
+            "Held, of all fits": share(own["held"]),
+            "Held, held-back settings": share(own["held"][own["name"].isin(HELD_BACK)]),
+            "Held, with enough rows": share(resolved["held"]),
+            "The same, at one cut-off": share(resolved["held"][resolved["one cut-off"]]),
+            "Over by half, with no warning": share((own["new"] > 1.5) & ~own["warned"]),
+            "Over, and worse than no rule": share(own["worse"]) if method in MODELS else "",
         }
 
 
 def by_setting(fits):
-    for name, own in fits.groupby("name", sort=False):
-        resolved = own[own["resolved"]]
-        held = {k: count(resolved["held"][resolved["method"] == k]) for k in MODELS}
-        scores = own.groupby("method")["score"].mean()
-        cost = {"Cost of the trees' margin": f"{scores[EXACT] - scores['Trees']:.3f}"}
-        yield {"Population and rule": name} | held | cost
-
-
-def mortgages(quick):
-    """How many of the declined change with the seed, and what the ratio is beside the cut-off."""
-    rule = SETTINGS["mortgages, ratio, 70%"].rule
-    stated = {"max_unfairness": 0.2, "metric": make_fairness_scorer(**rule)}
-    for name, params in ("No rule", {"fairness_weight": 0}), ("Four fifths at 70%", stated):
-        rows = []
-        for split in range(1 if quick else 6):
-            train, test = tasks.split(tasks.mortgages(), split)
-            models = [FairBoostingClassifier(random_state=k, **params) for k in range(3 - quick)]
-            risks = [
-                m.fit(train.X, train.y, **metadata(train)).predict_proba(test.X)[:, 1]
-                for m in models
-            ]
-            declined = [risk > np.quantile(risk, 0.7) for risk in risks]
-            row = {
-                "AUC": np.mean([roc_auc_score(test.y, risk) for risk in risks]),
-                "Declines that change with the seed": np.mean(
-                    [(a & ~b).sum() / a.sum() for a, b in combinations(declined, 2)]
-                ),
-            }
-            for rate in 0.6, 0.7, 0.8:
-                at = {"selection_rate": rate, "favorable": "low", "sensitive_features": test.group}
-                row[f"Ratio at {rate:.0%}"] = np.mean(
-                    [1 - ratio_unfairness(None, k, **at) for k in risks]
-                )
-            rows.append(row)
-        yield {"Model": name, **pd.DataFrame(rows).mean().map("{:.3f}".format)}
+    for name, own in fits[fits["method"].isin(MODELS)].groupby("name", sort=False):
+        by_method = own.groupby("method")
+        yield {
+            "Population and rule": name,
+            **{method: count(by_method.get_group(method)["held"]) for method in MODELS},
+            "All three, with enough rows": count(own["held"][~own["too few"]]),
+            "Expected less true, in budgets": f"{own['expected less new'].mean():+.2f}",
+        }
 
 
 def run(output):
     fits = pd.DataFrame(trials(output.quick))
-    # A model's default fit says whether a sample has enough rows. The trees' speaks for the rest.
-    keys = ["name", "rows", "seed"]
-    resolved = ~fits[fits["method"] == "Trees"].set_index(keys)["too few"]
-    fits = fits.join(resolved.rename("resolved"), on=keys)
-    fits["resolved"] = fits["resolved"].where(~fits["method"].isin(MODELS), ~fits["too few"])
     output.table("holding", list(summary(fits)))
     output.table("holding by setting", list(by_setting(fits)))
-    output.table("mortgages", list(mortgages(output.quick)))

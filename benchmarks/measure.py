@@ -6,12 +6,28 @@ import numpy as np
 from sklearn.metrics import d2_tweedie_score, roc_auc_score
 
 
+def metadata(rows):
+    return {
+        "sensitive_features": rows.group,
+        "sample_weight": rows.weight,
+        "control_features": rows.control,
+    }
+
+
 def own_score(model, rows):
     return model.score(rows.X, rows.y)
 
 
 def auc(model, rows):
-    return roc_auc_score(rows.y, model.predict_proba(rows.X)[:, 1])
+    return roc_auc_score(rows.y, model.predict_proba(rows.X)[:, 1], sample_weight=rows.weight)
+
+
+def precision(scores, y, rule):
+    """The share of positives above the cut-off of a rule's keywords, or the middle of its range."""
+    rate = np.mean(rule["selection_rate"])
+    return y[
+        scores >= np.quantile(scores, rate if rule.get("favorable") == "low" else 1 - rate)
+    ].mean()
 
 
 def poisson_d2(model, rows):

@@ -23,6 +23,7 @@ class Rows(NamedTuple):
     group: pd.DataFrame | np.ndarray  # codes from 0, or a column of labels for each attribute
     weight: np.ndarray | None = None
     control: np.ndarray | None = None
+    person: np.ndarray | None = None  # whose row it is, if people have several
 
     def take(self, positions):
         """Return the rows at these positions, or in this slice."""
@@ -94,6 +95,13 @@ def mortgages():
     table = table[table["Race"].isin(["White", "Black", "Asian"])]
     X = table.loc[:, "Loan Amount":"Product Type"]
     return Rows(X, 1 - table["Low-Priced"].to_numpy(), table["Race"].to_numpy(dtype=str))
+
+
+def mortgages_for_card():
+    """All the loans, without their state, and with three attributes that can each be unknown."""
+    table = pd.read_csv(data_file("hmda.csv.gz"), na_values="Unknown")
+    X = table.loc[:, "Loan Amount":"Product Type"].drop(columns="State")
+    return Rows(X, 1 - table["Low-Priced"].to_numpy(), table[["Race", "Sex", "Age >= 62"]])
 
 
 def lending(n_rows=24_000):

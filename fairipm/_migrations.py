@@ -11,7 +11,7 @@ import numpy as np
 
 from fairipm._core.sklearn import fit_mark, innermost
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 State = dict[str, Any]
 _SHARED = {"criterion", "grouping", "n_strata", "pos_label"}  # by an estimator and its metric
 
@@ -23,8 +23,16 @@ def migrated(estimator: object, state: State, version: int) -> State:
             f"This {type(estimator).__name__} was saved in format version {version} by a newer "
             f"fairipm; this one reads up to version {FORMAT_VERSION}. Upgrade fairipm."
         )
-    if version == FORMAT_VERSION:
-        return state
+    if version < 4:
+        state = _as_format_4(estimator, state, version)
+    if version < 5 and "training_unfairness_" in state:
+        # These fits measured only their own rows, which are all that a margin of 0 speaks of.
+        is_known = state["_parameters"]["margin"] == 0
+        state["expected_unfairness_"] = state["training_unfairness_"] if is_known else np.nan
+    return state
+
+
+def _as_format_4(estimator: object, state: State, version: int) -> State:
     # A parameter that came later takes its default.
     defaults = {name: each.default for name, each in signature(type(estimator)).parameters.items()}
     state = defaults | state

@@ -48,9 +48,10 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
     one holds on validation rows, with a margin for new ones. Around any other it searches λ.
 
     Unfairness is measured under the estimator's own criterion and grouping: first on the folds'
-    validation rows, and then on the refitted model itself. The larger figure counts. Scores that
-    differ only by noise are ranked by validation loss. If a budget cannot be met, the search warns,
-    and takes the best model that meets the other budgets and comes nearest to that one.
+    validation rows, and then on the refitted model, as far as it can be judged on the rows that it
+    was fitted on. The larger figure counts. Scores that differ only by noise are ranked by
+    validation loss. If a budget cannot be met, the search warns, and takes the best model that
+    meets the other budgets and comes nearest to that one.
 
     That makes the budget an estimate. With `confidence_level` it becomes a guarantee.
 
@@ -132,9 +133,9 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         - `fairness_weight` or `max_unfairness`, `params`, and `outcome`, which says why it was or
           was not chosen;
         - `mean_test_score`, `std_test_score`, `split<k>_test_score` and `mean_test_loss`;
-        - `validation_unfairness`, `training_unfairness` (NaN unless it was refitted), and
-          `unfairness`, the larger of the two. With several attributes, each also has its
-          `unfairness_<attribute>`;
+        - `validation_unfairness`, and `unfairness`, which is larger if a refit showed more. With
+          several attributes, each also has its `unfairness_<attribute>`;
+        - `training_unfairness`, of the refit on its own rows, or NaN if there was none;
         - `margin`, which `unfairness` had to leave below the budget, or 0 if it was far over;
         - `unfairness_bound`, which is NaN unless it was tested on the rows held out.
 
@@ -189,8 +190,8 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         sample_weight : array of shape (n_samples,), default=None
             Weighs training, the score and the unfairness.
         groups : array of shape (n_samples,), default=None
-            The splitter's groups, such as a customer's ID, whose rows stay in one fold. These are
-            not the sensitive groups.
+            The splitter's groups, such as a customer's ID, whose rows stay in one fold. The
+            estimator gets them too. These are not the sensitive groups.
 
         Returns
         -------

@@ -26,8 +26,8 @@ LAYERS = [
     "_train penalty datasets",
     "_budget",
     "_measure",
-    "_train/trees _train/network _train/reading _train/margins _train/constraint _train/solve "
-    "_train/outcome",
+    "_train/budget",
+    "_train/trees _train/network",
     "_core/estimator _core/columns _core/tasks _core/network "
     "_classifier _regressor _boosting _tree_bins",
     "metrics",
@@ -135,6 +135,8 @@ assert "<table" in AuditReport.from_estimator(models["search"], X, VALUE, **grou
 boosted = pickle.loads(sys.stdin.buffer.read())
 refitted = fairipm.FairBoostingClassifier(**boosted.get_params()).fit(X, LABEL, **groups)
 assert outputs(refitted) == outputs(boosted)
+card = fairipm.FairRegressor(max_unfairness=0.4, margin=0, hidden_layer_sizes=(), max_bins=4)
+assert len(card.fit(X, VALUE, **groups).binding_)
 with pytest.raises(ImportError, match="jax"):
     fairipm.FairRegressor().fit(X, VALUE, **groups)
 """

@@ -29,6 +29,9 @@ print(json.dumps([[*map(outputs, m.values()), outputs(continued(m["stream"]))] f
 """
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:(The rule costs|.*may not hold on new rows)")
+
+
 @pytest.fixture(scope="module")
 def models():
     return make_models()
@@ -158,3 +161,14 @@ def test_an_older_classifier_decides_at_a_half_and_was_fitted_with_no_margin(ver
     loaded = [pickle.loads(file.read_bytes()) for file in folder.glob("*.pickle")]
     assert {each.threshold_ for each in loaded if hasattr(each, "classes_")} == {0.5}
     assert not any(k.cv_results_["margin"].any() for k in loaded if hasattr(k, "cv_results_"))
+
+
+def test_an_older_fit_to_a_budget_claims_nothing_about_rows_that_it_never_measured():
+    def load(version, name):
+        file = Path(__file__).with_name("saved_models") / f"format_{version}" / f"{name}.pickle"
+        return pickle.loads(file.read_bytes())
+
+    with_no_margin = load(3, "budgeted").best_estimator_
+    assert with_no_margin.expected_unfairness_ == with_no_margin.training_unfairness_
+    assert np.isnan(load(4, "scorecard").expected_unfairness_)
+    assert not hasattr(load(4, "classifier"), "expected_unfairness_")

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -14,6 +16,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import clone
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
+from threadpoolctl import ThreadpoolController
 
 from fairipm._core import Auto, Budget, Columns, Criterion, MatrixLike
 from fairipm._core.columns import TableEstimator
@@ -30,7 +33,14 @@ from fairipm._core.state import remember_parameters, unchanged_on_failure
 from fairipm._core.warnings import warn
 from fairipm._data.checks import check_number, check_option, check_target, check_weights
 from fairipm._data.features import Features
-from fairipm._data.problem import Metadata, Problem, drop_weightless
+from fairipm._data.problem import (
+    Data,
+    Metadata,
+    Problem,
+    drop_weightless,
+    read_clusters,
+    warn_of_sites,
+)
 from fairipm._data.strata import CRITERIA, Strata
 from fairipm._data.table import read_monotonic
 from fairipm._data.terms import make_terms
@@ -39,10 +49,10 @@ from fairipm._measure.binding import bind, coverage_of
 from fairipm._measure.comparison import strata_of
 from fairipm._measure.rule import MetricLike, Rule
 from fairipm._train import Fitted, Objective, Run, Tick, Trainer, progress_bar
+from fairipm._train.budget.comparisons import standard_errors
+from fairipm._train.budget.reading import Reader
 from fairipm._train.kernels import KERNELS
 from fairipm._train.losses import Loss
-from fairipm._train.margins import standard_errors
-from fairipm._train.reading import Reader
 
 # Scores that vary less than this, relative to the target, are as good as constant.
 _COLLAPSED = 0.05
@@ -87,15 +97,20 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
     group_labels_ : array, dict of arrays or None
         The sorted groups, as tuples if columns were crossed, and by attribute if there are several.
         None without groups.
+    expected_unfairness_ : float
+        Under a budget, the estimate of the metric on new rows, at the worst attribute that has a
+        budget. It comes from scores that the model had not fitted. With `margin=0` it is
+        `training_unfairness_`.
     training_unfairness_ : float
-        Under a budget, the metric on the training rows, at the worst attribute that has one.
+        The same metric on the training rows. The model has partly memorised those, so this can be
+        over the budget unless `margin` is 0.
     binding_ : DataFrame
         Under a budget, a row for each `attribute`, `stratum` and `group` that held the model back:
         the `direction` in which it was moved, and from which cut-off to which, as shares of the
         rows selected (`rate_low`, `rate_high`), and its largest `margin`, in the metric's units.
     """
 
-    __metadata_request__fit = {"sensitive_features": True, "control_features": True}
+    __metadata_request__fit = {"sensitive_features": True, "control_features": True, "groups": True}
 
     fairness_weight: float = 1.0
     _: KW_ONLY
@@ -160,6 +175,7 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         sensitive_features: Columns | None = None,
         control_features: Columns | None = None,
         sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
     ) -> Self:
         """Train a new model. If this fails or is interrupted, the previous one is kept.
 
@@ -167,12 +183,16 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         ----------
         X : array, data frame or sparse matrix of shape (n_samples, n_features)
         y : array of shape (n_samples,)
+        groups : array of shape (n_samples,), default=None
+            Whose row it is, such as a patient's ID, if people have several rows. These are not the
+            sensitive groups. Folds keep a person's rows together, and a margin counts people.
 
         Returns
         -------
         self
         """
-        return self._fit(X, y, Metadata(sensitive_features, control_features, sample_weight), None)
+        metadata = Metadata(sensitive_features, control_features, sample_weight)
+        return self._fit(Data(X, y, metadata, groups), None)
 
     @available_if(lambda self: not np.size(getattr(self, "hidden_layer_sizes", ())))
     def contributions(self, X: MatrixLike) -> pd.DataFrame:
@@ -206,24 +226,25 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         return pd.DataFrame(self._binding)
 
     @with_callbacks
-    def _fit(self, X: Any, y: Any, metadata: Metadata, subset: SearchSubset | None) -> Self:
+    def _fit(self, data: Data, subset: SearchSubset | None) -> Self:
         # The context is opened first because scikit-learn tears it down even after a failure.
         context = callback_context(self)
-        with unchanged_on_failure(self):
-            problem = self._prepare(X, y, metadata, subset)
+        with unchanged_on_failure(self), blas_for(self):
+            problem = self._prepare(data, subset)
             run = self._make_trainer(problem, subset).start([getattr(self, swept_parameter(self))])
             with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
                 if context is None:
                     run.advance(run.n_rounds, tick)
                 else:
-                    self._train_with_callbacks(run, tick, context, X, y, metadata)
+                    self._train_with_callbacks(run, tick, context, data)
             self._adopt(run.fitted(0), problem, subset)
         return self
 
-    def _prepare(self, X: Any, y: Any, metadata: Metadata, subset: SearchSubset | None) -> Problem:
+    def _prepare(self, data: Data, subset: SearchSubset | None) -> Problem:
         """Validate everything, and record the parameters, columns, classes, groups and strata."""
         self._begin()
-        metadata, (X, y) = drop_weightless(metadata, X=X, y=y)
+        arrays = {"X": data.X, "y": data.y, "groups": data.clusters}
+        metadata, (X, y, groups) = drop_weightless(data.metadata, **arrays)
         X, offset = self._learn_X(X)
         y = check_target(y, X.shape[0], type(self).__name__)
         weights = check_weights(metadata.sample_weight, len(y))
@@ -244,13 +265,16 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
             raise ValueError("control_features needs sensitive_features: the groups to compare.")
         self._check_has_groups("fit")
         loss_weights = self._loss_weights(target, weights)
-        return Problem(X, offset, target, weights, loss_weights, encoded, terms)
+        clusters = read_clusters(groups, len(y))
+        if self.max_unfairness is not None and clusters is not None:
+            warn_of_sites(clusters)
+        return Problem(X, offset, target, weights, loss_weights, encoded, terms, clusters)
 
     def _begin(self) -> None:
         self._check_params()
         remember_parameters(self)
         self._stated_budget = None  # which only a search sets
-        for name in "training_unfairness_", "_binding":  # of an earlier fit
+        for name in "training_unfairness_", "expected_unfairness_", "_binding":  # of an earlier fit
             self.__dict__.pop(name, None)
 
     def _learn_strata(self, target: np.ndarray, weights: np.ndarray | None) -> Strata:
@@ -282,9 +306,8 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
             )
         return sign * self._directions()
 
-    def _train_with_callbacks(
-        self, run: Run, tick: Tick, context: Any, X: Any, y: Any, metadata: Metadata
-    ) -> None:
+    def _train_with_callbacks(self, run: Run, tick: Tick, context: Any, data: Data) -> None:
+        X, y, metadata, _ = data
         # A monitor hands all metadata to all its scorers, so only the weights can go that way. Our
         # scorers find the groups on the model that they are shown.
         weights = Metadata(sample_weight=metadata.sample_weight).given() or None
@@ -307,8 +330,11 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
     def _adopt(self, fitted: Fitted, problem: Problem, subset: SearchSubset | None) -> None:
         self.__dict__.update(fitted.attributes)
         self._learn_cut_off(bind(self) if subset is None else subset.rule, problem, fitted.raw)
-        if subset is None:  # a search checks the user's budget, and not its own
+        if subset is None:
             warn(*fitted.misses)
+        else:  # the search takes this away, and checks it against the user's budget
+            self._measured = fitted.measured
+        warn(*fitted.cautions)
         self._warn_if_collapsed(Features(problem.X, problem.offset), problem.target)
 
     def _check_params(self) -> None:
@@ -343,15 +369,15 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
     def _warn_if_collapsed(self, features: Features, target: np.ndarray) -> None:
         if self.group_labels_ is None or not self.fairness_weight or not self._has_left_the_start():
             return
-        if hasattr(self, "_binding") and not self._binding["group"]:  # the ordinary model
+        if self.max_unfairness is not None:  # whose fit reports what the rule cost
             return
         rows = np.linspace(0, len(target) - 1, min(len(target), 1000)).astype(int)
         spread = self._loss().relative_spread(self._output(features.take(rows)), target[rows])
         if spread < _COLLAPSED:
-            name = swept_parameter(self)
             warn(
-                f"With {name}={getattr(self, name)!r} the scores have collapsed: their spread is "
-                f"{spread:.1%} of the target's, so the model is nearly constant, and useless; "
+                f"With fairness_weight={self.fairness_weight!r} the scores have collapsed: their "
+                f"spread is {spread:.1%} of the target's, so the model is nearly constant, and "
+                "useless; "
                 "a threshold may still separate the groups. Ask for less. "
                 "If an ordinary model's spread is as small, the features do not predict the target."
             )
@@ -400,14 +426,12 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
 class Path:
     """An estimator made ready for some rows, so that each further model costs only its training."""
 
-    def __init__(
-        self, estimator: Any, X: Any, y: Any, metadata: Metadata, subset: SearchSubset | None
-    ) -> None:
+    def __init__(self, estimator: Any, data: Data, subset: SearchSubset | None) -> None:
         self._template, self._subset, self._trainer = clone(estimator), subset, None
         if has_callbacks(estimator):  # each model needs its own hooks, and may be stopped by them
-            self._rows = X, y, metadata
+            self._data = data
         else:
-            self._problem = self._template._prepare(X, y, metadata, subset)
+            self._problem = self._template._prepare(data, subset)
             self._trainer = self._template._make_trainer(self._problem, subset)
         # Whether one call for many values costs much less than a call for each.
         self.stacks = self._trainer is not None and self._trainer.stacks
@@ -417,10 +441,13 @@ class Path:
         template, name = self._template, swept_parameter(self._template)
         models = [clone(template).set_params(**{name: value}) for value in values]
         if self._trainer is None:
-            return [model._fit(*self._rows, self._subset) for model in models]
+            return [model._fit(self._data, self._subset) for model in models]
         learned = {k: value for k, value in vars(template).items() if k not in vars(models[0])}
         stacks = [models] if self.stacks else [[model] for model in models]
-        with progress_bar(type(template).__name__, bool(template.verbose)) as tick:
+        with (
+            progress_bar(type(template).__name__, bool(template.verbose)) as tick,
+            blas_for(template),
+        ):
             for stack in stacks:
                 run = self._trainer.start([getattr(model, name) for model in stack])
                 run.advance(run.n_rounds, lambda share: tick(share / len(stacks)))
@@ -429,6 +456,20 @@ class Path:
                     remember_parameters(model)
                     model._adopt(run.fitted(index), self._problem, self._subset)
         return models
+
+
+def blas_for(estimator: FairEstimator) -> AbstractContextManager[Any]:
+    """Under a budget, give BLAS one thread.
+
+    Its products are small there. More threads would compete with LightGBM's and JAX's, and would
+    make the rounding, and so the model, depend on the number of cores.
+    """
+    return nullcontext() if estimator.max_unfairness is None else _blas().limit(limits=1)
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
 
 
 def swept_parameter(estimator: object) -> str:

@@ -35,8 +35,16 @@ from fairipm._data.terms import cell_codes, cell_name
 from fairipm._grouping import Grouping, check_grouping
 from fairipm._train import Trainer, progress_bar
 from fairipm._train.losses import LossOfRows
+from fairipm._train.network.context import NetworkContext
+from fairipm._train.network.direct import LinearBudgetTrainer
 from fairipm._train.network.layers import raw_output
-from fairipm._train.network.settings import NetworkSettings, network_settings, optimiser_of
+from fairipm._train.network.progress import Progress
+from fairipm._train.network.settings import (
+    MOST_TO_FINISH,
+    NetworkSettings,
+    network_settings,
+    optimiser_of,
+)
 
 # partial_fit cannot continue a model after a change to one of these.
 _STRUCTURAL = (
@@ -63,7 +71,8 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
         The loss and D², in rescaled units: the mean of each epoch after `fit`, and the value on
         each of the last 100 batches after `partial_fit`.
     n_iter_ : int
-        Epochs run by `fit`, or batches run by `partial_fit`.
+        Epochs run by `fit`, or batches run by `partial_fit`. For a linear model under a budget, it
+        and the curves count the solver's steps.
     """
 
     __metadata_request__partial_fit = {"sensitive_features": True, "control_features": True}
@@ -140,20 +149,23 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
         return design
 
     def _make_trainer(self, problem: Problem, subset: SearchSubset | None) -> Trainer:
-        from fairipm._train.network.budget import NetworkBudgetTrainer
-        from fairipm._train.network.fit import MOST_TO_FINISH, NetworkTrainer
-
         settings = network_settings(self.__dict__)
         if subset is not None and subset.n_all_rows * self._loss().n_outputs > MOST_TO_FINISH:
             settings.solver = optimiser_of(settings)  # a fold must train what the refit trains
         design = self._learn_design(problem)
         check_no_codes(problem.X, design.slopes, self._feature_names())
-        trainer = NetworkTrainer(problem, design, self._monotonic(), self._objective(), settings)
+        context = NetworkContext(problem, design, self._monotonic(), self._objective(), settings)
         if self.max_unfairness is None:
-            return trainer
-        scaling = trainer.units.scaling
+            from fairipm._train.network.fit import NetworkTrainer
+
+            return NetworkTrainer(context)
+        scaling = context.units.scaling
         aim = self._aim(problem, subset, scaling.y_center, scaling.y_scale)
-        return NetworkBudgetTrainer(trainer, design.schema, *aim)
+        if not settings.hidden_layer_sizes:
+            return LinearBudgetTrainer(context, *aim)
+        from fairipm._train.network.budget import NetworkBudgetTrainer
+
+        return NetworkBudgetTrainer(context, *aim)
 
     def _forward(self, X: Any) -> np.ndarray:
         return raw_output(self.coefs_, self.intercepts_, design_of(self).inputs(X))
@@ -185,7 +197,7 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
 
     def _learn_chunk(self, X: Any, y: Any, metadata: Metadata, group_labels: Any) -> None:
         """Do the work of `partial_fit`."""
-        from fairipm._train.network.stream import Progress, Stream, StreamCells
+        from fairipm._train.network.stream import Stream, StreamCells
 
         check_alignment(X=X, y=y, **metadata.given())
         fresh = not self.__sklearn_is_fitted__()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from numpy.typing import ArrayLike
 from sklearn.utils import indexable
 
 from fairipm._core import Columns
+from fairipm._core.warnings import warn
 from fairipm._data.checks import (
     check_alignment,
     check_length,
@@ -21,9 +23,12 @@ from fairipm._data.checks import (
     count_rows,
     take_rows,
 )
-from fairipm._data.groups import EncodedGroups, as_table, encode_groups
+from fairipm._data.groups import EncodedGroups, Role, as_table, encode_groups, factorize
 from fairipm._data.terms import Terms
 from fairipm._grouping import Grouping, check_grouping
+
+CLUSTERS = Role("groups", "people", sys.maxsize, "Give each such row an ID of its own.")
+FEWEST_PEOPLE = 30
 
 
 @dataclass(frozen=True)
@@ -113,15 +118,42 @@ class Problem:
     loss_weights: np.ndarray | None = None  # the same, times any weights of the classes
     encoded: EncodedGroups | None = None
     terms: Sequence[Terms] = ()  # for each attribute; empty if there are no groups
+    clusters: np.ndarray | None = None  # `groups`, as codes from 0: the rows that share a fold
+
+    @property
+    def people(self) -> np.ndarray | None:
+        """Whose row each is, or None if every row counts as a person of its own."""
+        return self.clusters if are_people(self.clusters) else None
+
+
+def read_clusters(groups: Any, n_rows: int) -> np.ndarray | None:
+    """Return `groups` as codes from 0."""
+    if groups is None:
+        return None
+    return factorize(as_table(groups, CLUSTERS.argument, n_rows), CLUSTERS).codes
+
+
+def warn_of_sites(clusters: np.ndarray) -> None:
+    if not are_people(clusters):
+        warn(
+            f"groups holds only {clusters.max() + 1} value(s), which are taken as sites and not as "
+            "people. Folds keep a site together if there are several, but the margin counts rows, "
+            "and so does not cover a new site."
+        )
+
+
+def are_people(clusters: np.ndarray | None) -> bool:
+    """Tell people from a few large sites, among which no variance can be estimated."""
+    return clusters is not None and clusters.max() + 1 >= FEWEST_PEOPLE
 
 
 class Data(NamedTuple):
-    """The arguments of a search's `fit`, in containers that can be split by position."""
+    """The arguments of `fit`. Once `checked`, they can be split by position."""
 
     X: Any
-    y: np.ndarray
+    y: Any
     metadata: Metadata
-    clusters: np.ndarray | None = None  # the splitter's `groups`, which are not the protected ones
+    clusters: Any = None  # the argument `groups`, which are not the protected ones
 
     @classmethod
     def checked(

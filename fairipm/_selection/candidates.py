@@ -23,7 +23,7 @@ from fairipm._measure.comparison import Comparison, compare_rows
 from fairipm._measure.rule import Rule
 from fairipm._measure.statistics import unfairness
 from fairipm._selection.folds import Result
-from fairipm._train.margins import MOST_MARGIN
+from fairipm._train.budget.outcome import MOST_MARGIN
 from fairipm.metrics._resampling import bootstrap_draws, fair_draws, noise_floor
 
 _N_RESAMPLES = 200
@@ -126,6 +126,7 @@ class Candidate:
         self.y_pred = np.concatenate([each.y_pred for each in results])
         # `training` is that of the refitted model, on its own rows.
         self.validation = self.training = self.bound = self.held_out = np.full(n_attributes, np.nan)
+        self.refitted = np.zeros(n_attributes)  # what that model shows of itself on new rows
         self.errors = self.margins = np.zeros(n_attributes)  # of `validation`
         self.model: BaseEstimator | None = None
         self.warnings: list[str] = []
@@ -133,7 +134,7 @@ class Candidate:
     @property
     def unfairness(self) -> np.ndarray:
         """Validation sees overfitting, but only the refit sees the model that would be returned."""
-        return self.validation if self.model is None else np.maximum(self.validation, self.training)
+        return np.maximum(self.validation, self.refitted)
 
 
 class Candidates:

@@ -88,8 +88,8 @@ class PreparedPath:
 
     def __init__(self, estimator: BaseEstimator, data: Data, subset: SearchSubset | None) -> None:
         self.template = clone(estimator)
-        arguments = fit_outer_steps(self.template, data)
-        path = Path(fair_step(self.template), *arguments, subset)
+        inner_data = fit_outer_steps(self.template, data)
+        path = Path(fair_step(self.template), inner_data, subset)
         self.fit, self.stacks = path.fit, path.stacks
 
     def whole(self, model: Any) -> Any:
@@ -144,7 +144,7 @@ def parameter_name(estimator: Any, name: str) -> str:
     return "__".join([*names, name])
 
 
-def fit_outer_steps(template: Any, data: Data) -> tuple[Any, Any, Metadata]:
+def fit_outer_steps(template: Any, data: Data) -> Data:
     """Fit all but the fair step in place, and return the arguments of that step's `fit`."""
     X, y, metadata, clusters = data
     offered = metadata.given() | ({} if clusters is None else {"groups": clusters})
@@ -156,7 +156,9 @@ def fit_outer_steps(template: Any, data: Data) -> tuple[Any, Any, Metadata]:
             step.set_params(regressor=DummyRegressor()).fit(X, y)
             step.regressor = step.regressor_ = inner
             y = np.ravel(step.transformer_.transform(np.asarray(y, dtype=float).reshape(-1, 1)))
-    return X, y, metadata.without(declined(fair_step(template), "fit"))
+    unwanted = declined(fair_step(template), "fit")
+    clusters = None if "groups" in unwanted else clusters
+    return Data(X, y, metadata.without(unwanted - {"groups"}), clusters)
 
 
 def _fit_transformers(pipeline: Pipeline, X: Any, y: Any, offered: dict[str, Any]) -> Any:

@@ -12,7 +12,7 @@ from fairipm._core.warnings import held_warnings, warn
 from fairipm._measure.binding import coverage_of
 from fairipm._selection.candidates import Candidate, best_of, tied_for_best
 from fairipm._selection.search import Search
-from fairipm._train.outcome import offset_is_unfair, too_few_rows
+from fairipm._train.budget.outcome import offset_is_unfair, too_few_rows
 
 
 def record(search: Search, chosen: Candidate, parameter: str) -> dict[str, Any]:
@@ -103,7 +103,7 @@ def _outcome(search: Search, each: Candidate, chosen: Candidate) -> str:
         "bound over the budget": (each.bound > budgets).any(),
         "within the budget, but a better model was certified too": (each.bound <= budgets).all(),
         "over the budget in validation": (each.validation > budgets).any(),
-        "over the budget when refitted": (each.training > budgets).any(),
+        "over the budget when refitted": (each.refitted > budgets).any(),
         "too near the budget to hold on new rows": (each.unfairness + each.margins > budgets).any(),
         "not reached by certification": search.certifier is not None and is_better,
         "same score within noise, but a higher loss": is_tied and each.loss >= chosen.loss,
@@ -121,7 +121,8 @@ def _warn_of_budgets(search: Search, chosen: Candidate, floors: np.ndarray) -> N
     for index, (name, budget) in enumerate(zip(names, candidates.budgets, strict=True)):
         of, floor, sentences = f" for {name!r}" if len(names) > 1 else "", floors[index], []
         if is_missed[index]:
-            lowest, own = np.nanmin(candidates.unfairness()[:, index]), chosen.unfairness[index]
+            lowest = np.nanmin([each.unfairness[index] for each in candidates.all])
+            own = chosen.unfairness[index]
             if lowest <= budget:
                 sentences.append(
                     f"No candidate meets max_unfairness={budget:.3g}{of} together with the other "

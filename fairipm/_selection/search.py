@@ -32,7 +32,7 @@ from fairipm._selection.folds import (
 from fairipm._selection.path import PreparedPath, fair_step, given_weights
 from fairipm._selection.proposals import next_budgets, next_strengths, next_weights
 from fairipm._train import Tick
-from fairipm._train.margins import standard_errors
+from fairipm._train.budget.comparisons import standard_errors
 from fairipm.metrics._scorers import FairnessScorer
 
 # The first candidate to be certified must pass, or none can. It leaves this many times the
@@ -78,6 +78,8 @@ class Search:
         margin = standard_errors(fair.margin if settings.margin == "auto" else settings.margin)
         if settings.margin != "auto" and self.parameter == "max_unfairness":
             fair.set_params(margin=settings.margin)
+        # A model fits its own rows' outcomes, so they mislead a criterion that reads those.
+        self._own_rows_count = evaluator.rule.criterion == "statistical_parity" or not margin
         subset = SearchSubset(len(data.y), evaluator.rule)
         with held_warnings() as self._path_warnings:
             self._path = PreparedPath(estimator, training, subset)
@@ -177,6 +179,11 @@ class Search:
             y_pred = self._respond(candidate.model)
         with held_warnings() as doubts:
             candidate.training = self._evaluator.unfairness(self._rows, y_pred[self._rows])
+        measured = vars(fair).pop("_measured")
+        if self.parameter == "max_unfairness":
+            candidate.refitted = np.array([measured[name] for name in self._evaluator.names])
+        elif self._own_rows_count:
+            candidate.refitted = candidate.training
         candidate.warnings = [*self._path_warnings, *messages, *doubts, *candidate.warnings]
         return y_pred
 

@@ -1,7 +1,7 @@
 """Training. A trainer sees a problem, an objective and settings, and never an estimator."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -18,7 +18,8 @@ class Fitted(NamedTuple):
     attributes: dict[str, Any]  # by their names on the estimator, which are their saved keys
     misses: Sequence[str] = ()  # a sentence for each budget that was not met
     raw: np.ndarray | None = None  # the output on the training rows, if it is at hand
-    is_over: bool = False  # some budget is missed on those rows
+    cautions: Sequence[str] = ()  # what else the user must know, whoever set the budget
+    measured: Mapping[Hashable, float] = {}  # the unfairness that each budget was held to
 
 
 class Run(Protocol):

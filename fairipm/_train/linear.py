@@ -1,6 +1,6 @@
 """Minimise a loss, and whatever is added to it, over the weights in which a model is linear."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +26,6 @@ class Weights(NamedTuple):
     start: np.ndarray
     signs: np.ndarray  # 1 for a column whose weight may not be negative, -1 if not positive
     ridge: np.ndarray | float = 0.0  # draws each column's weight toward 0
-    inertia: float = 0.0  # a step costs this many times what the loss charges for a typical one
 
 
 class Basis:
@@ -43,8 +42,7 @@ class Basis:
             # Such a centre would swallow the column's spread in the product with the weights.
             self._X, self._centers, self._removed = X - centers, 0 * centers, centers
         self.mass, squares = curvature.sum(), curvature.sum() * varies * std**2
-        self.inertia = weights.inertia * np.median(squares)
-        ridge = np.broadcast_to(weights.ridge + self.inertia, len(centers))
+        ridge = np.broadcast_to(weights.ridge, len(centers))
         units = varies / np.sqrt(squares + ridge + 1e-300)
         free = np.flatnonzero(varies & (weights.signs == 0))
         commonest = np.argsort(-(squares * units**2)[free], kind="stable")
@@ -84,59 +82,37 @@ class Basis:
 
 
 class Linear:
-    """Output `k` is `start[k] + matrix @ steps[k] + shifts[k]`, with one matrix, or one for each.
+    """The output is `start + steps @ X.T + shifts`, and the loss the mean negative log-likelihood.
 
-    Its loss is the mean negative log-likelihood. A *point* is a vector of coordinates, from 0.
+    A *point* is a vector of coordinates, from 0.
     """
 
-    def __init__(
-        self, fit: LossOfRows, start: np.ndarray, matrices: Sequence[Any], weights: Weights
-    ) -> None:
+    def __init__(self, fit: LossOfRows, start: np.ndarray, X: Any, weights: Weights) -> None:
         self.start, self._fit, self._weights = start.astype(float), fit, weights
-        curvature = fit.loss.derivatives(self.start, fit.target)[1] * fit.shares / fit.loss.multiple
-        self._bases = [
-            Basis(X, own.mean(axis=0) + 1e-300, weights)
-            for X, own in zip(matrices, np.split(curvature, len(matrices)), strict=True)
-        ]
-        bases = self._bases * (len(start) // len(matrices))
-        self.masses = np.array([[basis.mass] for basis in bases])
-        self.inertia = np.array([[basis.inertia] for basis in bases])
-        units = np.array([np.append(basis.units, 0) for basis in bases])
+        self._basis = Basis(X, fit.curvature(self.start).mean(axis=0) + 1e-300, weights)
+        units = np.append(self._basis.units, 0)
         at_zero = -np.pad(weights.start, [(0, 0), (0, 1)]) / np.where(units, units, np.inf)
         signs = np.append(weights.signs, 0)
         low, high = np.where(signs > 0, at_zero, -np.inf), np.where(signs < 0, at_zero, np.inf)
         self._bounds = optimize.Bounds(low.ravel(), high.ravel())
-        self.origin = np.zeros(units.size)
 
     def at(self, point: np.ndarray) -> Solution:
-        pieces = point.reshape(len(self._bases), len(self.start) // len(self._bases), -1)
-        by_basis = map(Basis.at, self._bases, pieces)
-        steps, shifts, moved = map(np.concatenate, zip(*by_basis, strict=True))
+        steps, shifts, moved = self._basis.at(point.reshape(len(self.start), -1))
         return Solution(steps, shifts, self.start + moved)
 
-    def shifted(self, point: np.ndarray, shifts: np.ndarray) -> np.ndarray:
-        point = point.reshape(len(shifts), -1).copy()
-        point[:, -1] += shifts * np.sqrt(self.masses[:, 0])
-        return point.ravel()
-
-    def minimise(self, point: np.ndarray, addition: Addition, **options: float) -> Any:
+    def minimise(self, addition: Addition, **options: float) -> Any:
         """Return SciPy's result, from L-BFGS-B with these options."""
         weights = self._weights
 
         def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
             steps, _, raw = self.at(point)
-            (loss, of_loss), (added, of_added) = self._fit(raw), addition(raw)
-            to_zero, to_start = weights.ridge * (weights.start + steps), self.inertia * steps
-            held_back = to_zero * (weights.start + steps) + to_start * steps
-            gradient = self.gradient(of_loss + of_added, to_zero + to_start)
-            return loss + added + held_back.sum() / 2, gradient
+            loss, of_loss = self._fit(raw)
+            added, of_added = addition(raw)
+            of_ridge = weights.ridge * (weights.start + steps)
+            ridge = (of_ridge * (weights.start + steps)).sum() / 2
+            return loss + added + ridge, self._basis.gradient(of_loss + of_added, of_ridge).ravel()
 
+        origin = np.zeros(len(self._bounds.lb))
         return optimize.minimize(
-            objective, point, jac=True, method="L-BFGS-B", bounds=self._bounds, options=options
+            objective, origin, jac=True, method="L-BFGS-B", bounds=self._bounds, options=options
         )
-
-    def gradient(self, slopes: np.ndarray, of_steps: np.ndarray | None = None) -> np.ndarray:
-        """Turn a function's slopes in the raw output, and in the steps, into those in the point."""
-        of_steps = np.zeros((len(slopes), 1)) if of_steps is None else of_steps
-        pieces = (np.split(each, len(self._bases)) for each in (slopes, of_steps))
-        return np.concatenate(list(map(Basis.gradient, self._bases, *pieces))).ravel()

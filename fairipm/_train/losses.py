@@ -369,16 +369,32 @@ class LossOfRows(NamedTuple):
         first, second = (k * self.shares for k in self.loss.derivatives(start, self.target))
         return list(map(Signal, -first, second))
 
-    def levelling(self, raw: np.ndarray) -> np.ndarray:
-        """Return the shifts that make the mean exact. A log link's is made so by `final_shift`."""
-        shifts = np.zeros(len(raw))
-        for _ in range(30 * (self.loss.link != "log")):
-            derivatives = self.loss.derivatives(raw + shifts[:, None], self.target)
-            first, second = (each @ self.shares for each in derivatives)
-            shifts += np.clip(-first / (second + 1e-300), -1, 1) / min(len(raw), 2)
-            if (np.abs(first) <= 1e-3 * second).all():
+    def curvature(self, raw: np.ndarray) -> np.ndarray:
+        """Return the second derivative in each row's raw output."""
+        return self.loss.derivatives(raw, self.target)[1] * (self.shares / self.loss.multiple)
+
+    def of_constant(self) -> float:
+        """Return the loss of the best constant."""
+        return self.loss.constant_loss(self.target, self.shares, None) / self.loss.multiple
+
+    def levelled(self, raw: np.ndarray) -> tuple[np.ndarray, Back]:
+        """Return the shifts that make the mean prediction the mean outcome, by Newton's method.
+
+        The function turns slopes in the shifted output into slopes in `raw`.
+        """
+        wanted = self.loss.means(self.loss.best_constant(self.target, self.shares)[:, None])[0][
+            :, 0
+        ]
+        shifts, one_each = np.zeros(len(raw)), np.eye(len(raw))[:, :, None] * self.shares
+        for _ in range(100):
+            means, back = self.loss.means(raw + shifts[:, None])
+            gradients = np.array([back(each) for each in one_each])  # of each output's mean
+            inverse = np.linalg.pinv(gradients.sum(axis=2), rcond=1e-10)
+            step = inverse @ (wanted - means @ self.shares)
+            shifts += step / max(np.abs(step).max(), 1)  # a link bends within about 1
+            if np.abs(step).max() < 1e-6:
                 break
-        return shifts
+        return shifts, lambda slopes: slopes - np.tensordot(slopes.sum(1) @ inverse, gradients, 1)
 
 
 # What a regressor's `loss` may name. Each takes the regressor's `power`.

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from fairipm._data.terms import Terms
 from fairipm._train.kernels import KERNELS
@@ -110,9 +111,19 @@ class Cells:
         table = table.reshape(-1, n_bins)[:-1]
         return table * self._per_row if self._memberships[0].shares is None else table
 
-    def means(self, values: np.ndarray) -> np.ndarray:
-        """Return each cell's mean, in a table of one column."""
-        return self.histograms(np.zeros(len(values), np.int32), 1, values)
+    def position(self, stratum: np.ndarray, group: np.ndarray) -> np.ndarray:
+        return self._index[stratum, group]
+
+    def shares(self) -> sparse.csr_array:
+        """Return each row's share of each cell, in the shape (cells, rows)."""
+        terms, rows = self.terms, np.arange(len(self.terms.stratum))
+        weights = np.ones(len(rows)) if terms.weights is None else terms.weights
+        members = [weights] if terms.membership is None else weights * terms.membership.T
+        shape = self.size + 1, len(rows)
+        matrix = sparse.csr_array(shape)
+        for (cell, _), own in zip(self._memberships, members, strict=True):
+            matrix += sparse.csr_array((own, (np.broadcast_to(cell, len(rows)), rows)), shape)
+        return sparse.diags_array(1 / terms.mass[self.stratum, self.group]) @ matrix[:-1]
 
     def add_slopes(self, witness: np.ndarray, codes: np.ndarray, slopes: np.ndarray) -> None:
         """Add to each row its share of each cell times that cell's witness at the row's bin."""

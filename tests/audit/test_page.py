@@ -493,6 +493,7 @@ def test_a_scorer_gives_logged_scores_their_rule():
         assert page.report.budget["value"].item() == pytest.approx(1 - rates[0] / rates[1])
 
 
+@pytest.mark.filterwarnings("ignore:The rule costs")
 def test_a_search_over_budgets_shows_the_ordinary_model():
     search = FairSearchCV(FairBoostingClassifier(max_unfairness=0.2, **BOOSTING), cv=2)
     page = audit_model(search.fit(X, Y, sensitive_features=SEX))

@@ -37,7 +37,7 @@ from tests.audit.pages import (
     audit_model,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:The training rows do not meet")
+pytestmark = pytest.mark.filterwarnings("ignore:The (budget of|rule costs)")
 BY = {"sensitive_features": pd.Series(SEX, name="sex")}
 
 

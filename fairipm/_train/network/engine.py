@@ -164,7 +164,11 @@ class Batch(NamedTuple):
     blocks: Blocks | None  # None trains without a penalty
     rates: Rates
     offset: Any = None
-    pulls: Any = None  # (outputs, rows): the slopes of a budget's constraint in the raw output
+    # Under a budget: the weight that each model gives each row, as (models, rows), and a parabola
+    # in each row's raw output that stands for the priced comparisons, as (models, outputs, rows).
+    seen: Any = None
+    pulls: Any = None
+    stiffness: Any = None
     signs: Any = None  # (1, 1, inputs): those that a linear model's weights must keep
 
 
@@ -184,6 +188,8 @@ def objective(
     if batch.offset is not None:
         out = out + batch.offset[None, None, :]
     scores, losses = spec.loss.evaluate(out, batch.target, _JAX)
+    if batch.seen is not None:
+        losses = losses * batch.seen
     loss = losses @ batch.loss_weight
     penalty = jnp.zeros_like(loss)
     if batch.blocks is not None and pairs is not None:
@@ -192,7 +198,7 @@ def objective(
     squares = sum((layer.weight**2).sum() for layer in layers)
     total = (loss + fairness_weights * penalty).sum() + batch.rates.alpha / 2 * squares
     if batch.pulls is not None:
-        total += (out * batch.pulls[None]).sum()
+        total += (out * (batch.pulls + batch.stiffness * out / 2)).sum()
     return total, jnp.stack([loss, penalty])
 
 

@@ -80,9 +80,7 @@ def initial_layers(
 
 
 def last_inputs(coefs: list[np.ndarray], intercepts: list[np.ndarray], X: Any) -> Any:
-    """Return what the last layer multiplies."""
-    if len(coefs) == 1:
-        return X.astype(float, copy=False)
+    """Return the last hidden layer, of shape (rows, units)."""
     return np.maximum(raw_output(coefs[:-1], intercepts[:-1], X).T, 0)
 
 

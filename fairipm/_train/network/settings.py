@@ -21,6 +21,7 @@ from fairipm._train.network.layers import Scaling
 # In fit, the automatic learning rate is divided by 1 + DAMPING * λ. The penalty's noise grows with
 # λ, and at the full rate it walks the weights to where the loss is too weak to pull them back.
 DAMPING = 0.2
+MOST_TO_FINISH = 2_000_000  # rows, times classes if there are over two, that L-BFGS takes on
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

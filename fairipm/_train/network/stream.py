@@ -17,6 +17,7 @@ from fairipm._train.network import settings as auto
 from fairipm._train.network.batches import Draw, make_chunk, make_rows
 from fairipm._train.network.engine import Batch, Blocks, Layout, Rates, Spec, State
 from fairipm._train.network.layers import Layer, Scaling, initial_layers
+from fairipm._train.network.progress import Progress
 from fairipm._train.network.settings import NetworkSettings, measure_units, optimiser_of
 
 AUTO_BATCH_SIZE = 64
@@ -25,36 +26,11 @@ IDLE_ROWS_WARNING = 200
 WAITING_ROWS_WARNING = 5_000
 WAITING_ROWS_CAP = 50_000
 CURVE_LENGTH = 100
-# The saved keys of the fields of `Progress`, and of `Waiting`.
-_PROGRESS_KEYS = (
-    *("coefs_", "intercepts_", "loss_curve_", "penalty_curve_", "n_iter_"),
-    *("_scaling", "_variance", "_seen", "_stream"),
-)
+# The saved keys of the fields of `Waiting`.
 _WAITING_KEYS = "X", "target", "cells", "offset"
 WINDOW = 64
 # The penalty is quadratic in its rows, so a longer batch lends it only this many.
 _LONGEST_BLOCK = 1024
-
-
-class Progress(NamedTuple):
-    """The fitted attributes that a stream goes on from, in plain containers."""
-
-    coefs_: list[np.ndarray]
-    intercepts_: list[np.ndarray]
-    loss_curve_: list[float]
-    penalty_curve_: list[float]
-    n_iter_: int
-    scaling: dict[str, Any]
-    variance: float
-    seen: dict[str, int]  # the steps and rows trained on
-    stream: dict[str, Any] | None  # the optimiser's state and the waiting rows; None after `fit`
-
-    def state(self) -> dict[str, Any]:
-        return dict(zip(_PROGRESS_KEYS, self, strict=True))
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Progress":
-        return cls(*(state[key] for key in _PROGRESS_KEYS))
 
 
 class Waiting(NamedTuple):

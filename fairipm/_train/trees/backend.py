@@ -86,6 +86,16 @@ def make_dataset(X: Any, categorical: Sequence[int], params: Params, **fields: A
     return dataset
 
 
+def subset(dataset: "Dataset", rows: np.ndarray) -> "Dataset":
+    """Take some rows, in the same bins."""
+    return dataset.subset(rows.tolist()).construct()
+
+
+def like(dataset: "Dataset", X: np.ndarray) -> "Dataset":
+    """Put other rows into the same bins."""
+    return dataset.create_valid(X, params=dataset.params).construct()
+
+
 def train(dataset: "Dataset", params: Params, n_rounds: int) -> "Booster":
     """Train under one of LightGBM's own objectives."""
     booster = _lightgbm().Booster(_ALWAYS | params, dataset)
@@ -97,8 +107,11 @@ def train(dataset: "Dataset", params: Params, n_rounds: int) -> "Booster":
 class Grower:
     """Grows trees from given gradients. All arrays have the shape (outputs, rows)."""
 
-    def __init__(self, dataset: "Dataset", params: Params) -> None:
+    def __init__(self, dataset: "Dataset", params: Params, served: "Dataset | None" = None) -> None:
+        """`served` holds further rows, which the trees predict and do not learn from."""
         self._booster = _lightgbm().Booster(_ALWAYS | params, dataset)
+        if served is not None:
+            self._booster.add_valid(served, "served")
 
     def grow(self, gradient: np.ndarray, hessian: np.ndarray) -> None:
         fields = [part.T if len(part) > 1 else part[0] for part in (gradient, hessian)]
@@ -106,23 +119,12 @@ class Grower:
 
     def output(self, start: np.ndarray) -> np.ndarray:
         """Return `start` plus the sum of the trees on the training rows, in the type of `start`."""
-        outputs = []
+        output = _read(self._booster.eval_train, start.dtype)
+        output += start
+        return output
 
-        # A metric is the only public way to read these without predicting them afresh.
-        def keep(raw: np.ndarray, dataset: "Dataset") -> list[Any]:
-            outputs.append(np.atleast_2d(raw.T).astype(start.dtype))
-            return []
-
-        self._booster.eval_train(keep)
-        outputs[0] += start
-        return outputs[0]
-
-    def gains(self) -> np.ndarray:
-        return self._booster.feature_importance("gain")
-
-    def count_trees(self) -> int:
-        """A round that finds no split adds none."""
-        return self._booster.num_trees()
+    def served_output(self) -> np.ndarray:
+        return _read(self._booster.eval_valid, np.float32)
 
     def text(self) -> str:
         return self._booster.model_to_string()
@@ -130,6 +132,18 @@ class Grower:
     def header(self) -> str:
         """Return the text of a model with these columns and parameters, and at most one round."""
         return self._booster.model_to_string(num_iteration=1)
+
+
+def _read(evaluate: Any, dtype: Any) -> np.ndarray:
+    """A metric is the only public way to read a data set's outputs without predicting afresh."""
+    outputs = []
+
+    def keep(raw: np.ndarray, dataset: "Dataset") -> list[Any]:
+        outputs.append(np.atleast_2d(raw.T).astype(dtype))
+        return []
+
+    evaluate(keep)
+    return outputs[0]
 
 
 def raw_output(booster: "Booster", X: Any, n_threads: int) -> np.ndarray:

@@ -1,38 +1,24 @@
-"""Boost to a budget: grow trees that are pulled toward it, and then solve for their weights."""
+"""Boost to a budget: grow the forests in runs, and after each solve for the weights of all runs."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fairipm._core import Budget
-from fairipm._train import Fitted, Tick
-from fairipm._train.constraint import Constraint, Limit
-from fairipm._train.linear import Linear, Weights
-from fairipm._train.outcome import outcome, worst_resolved
-from fairipm._train.reading import Reader
-from fairipm._train.solve import Solver
+from fairipm._train import Fitted, Run, Tick
+from fairipm._train.budget import lockstep
+from fairipm._train.budget.constraint import Constraint
+from fairipm._train.budget.copies import N_FOLDS, unseen_and_seen
+from fairipm._train.budget.lockstep import Parts, Pricing, as_scores, ordinary_verdict
+from fairipm._train.budget.outcome import Verdict, outcome
+from fairipm._train.budget.reading import Reader
+from fairipm._train.folds import make_folds
 from fairipm._train.trees.context import TreeContext
+from fairipm._train.trees.copies import Copy, Rows, rows_of_copies
 from fairipm._train.trees.export import Stage
-from fairipm._train.trees.forest import Forest
-
-# The first trees give few distinct scores, which no pull can part. They stay the ordinary model's.
-_SHARED_ROUNDS = 0.1
-# Shares of a Newton step that a round pulls with, and that it adds to the multipliers.
-_PULL, _KEEP = 0.5, 0.08
-_ROUNDS_UNOBSERVED = 5
-# Boosting stops early on purpose, and free weights would undo that.
-_INERTIA = 200.0
-_LARGE_CHANGE = 0.05  # of the loss, in a solve: a tenth of what the trees saved
-_MOST_HIDDEN = 3  # columns
-
-
-class Attempt(NamedTuple):
-    fitted: Fitted
-    loss: float
-    is_missed: bool  # and not for want of rows
-    strained: Limit | None  # one that was missed, or that growing left far from its best
 
 
 class BudgetTrainer:
@@ -40,111 +26,137 @@ class BudgetTrainer:
 
     def __init__(self, context: TreeContext, reader: Reader, margin: float) -> None:
         self.context, self.reader, self.margin = context, reader, margin
+        self.folds = make_folds(context.problem, N_FOLDS)
+        self._rows: dict[bool, list[Rows]] = {}
 
-    def start(self, values: Sequence[Budget]) -> "BudgetRun":
+    def start(self, values: Sequence[Budget]) -> Run:
         (budget,) = values
-        return BudgetRun(self, self.reader.budgets(budget))
+        unseen, seen = self._of_folds
+        constraint = Constraint(self.reader, self.reader.budgets(budget), self.margin, unseen)
+        verdict = ordinary_verdict(constraint, unseen, seen, lambda: self._ordinary[0].raw)
+        if verdict is None:
+            return BudgetRun(self, constraint)
+        return lockstep.Finished(self.finished(constraint, verdict, *self._ordinary))
+
+    def copies(self, sees_groups: bool) -> list[Copy]:
+        sees_groups = sees_groups and bool(self.context.smoother.small_levels)
+        if sees_groups not in self._rows:
+            self._rows[sees_groups] = rows_of_copies(self.context, self.folds, sees_groups)
+        return [Copy(self.context, rows) for rows in self._rows[sees_groups]]
 
     @cached_property
-    def early(self) -> Stage:
-        forest = Forest(self.context, sees_groups=False, in_parts=True)
-        return forest.ordinary(int(_SHARED_ROUNDS * self.context.n_rounds))
+    def _of_folds(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's output from ordinary trees that left it out, and from some that did not."""
+        outputs = []
+        for copy in self.copies(sees_groups=False)[:-1]:
+            copy.begin_run(self.context.start, np.zeros(self.context.start.shape))
+            for _ in range(self.context.n_rounds):
+                copy.grow()
+            copy.loss()  # which raises if training has diverged
+            outputs.append(self.context.start + copy.run_output())
+        return unseen_and_seen(self.folds, outputs)
 
     @cached_property
-    def ordinary(self) -> Stage:
-        return Forest(self.context, sees_groups=False).ordinary(self.context.n_rounds)
+    def _ordinary(self) -> tuple[Stage, str, dict[int, Any]]:
+        """The trees that have no rule, with their header and their encodings."""
+        copy, losses = self.copies(sees_groups=False)[-1], []
+        copy.begin_run(self.context.start, np.zeros(self.context.start.shape))
+        for _ in range(self.context.n_rounds):
+            copy.grow()
+            losses.append(copy.loss())
+        raw = self.context.start + copy.run_output(as_served=True).astype(float)
+        stage = Stage(copy.run_trees(), raw, losses, [0.0] * len(losses))
+        return stage, copy.header(), copy.rows.table.encodings
+
+    def finished(
+        self,
+        constraint: Constraint,
+        verdict: Verdict,
+        stage: Stage,
+        header: str,
+        encodings: dict[int, Any],
+    ) -> Fitted:
+        shifts = self.reader.fit.levelled(stage.raw)[0]
+        stage = stage._replace(raw=stage.raw + shifts[:, None], shifts=stage.shifts + shifts)
+        attributes = self.context.attributes(header, stage, encodings)
+        raw = self.context.output_of(attributes["booster_"])
+        return outcome(constraint, verdict, attributes, raw)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_rows": {}}
+
+
+class TreeRun(NamedTuple):
+    """The served trees of some rounds, and what those rounds add to the output, as in `Parts`."""
+
+    trees: list[str]
+    unseen: np.ndarray
+    seen: np.ndarray
+    served: np.ndarray
 
 
 class BudgetRun:
-    def __init__(self, trainer: BudgetTrainer, budgets: np.ndarray) -> None:
-        self._trainer, self._context, self._budgets = trainer, trainer.context, budgets
-        self._wide = self._constraint(is_wide=True)
-        # A model that is twice over its budget early on is taken to stay over it.
-        is_far_over = self._constraint().observe(trainer.early.raw) > 1
-        self._ordinary = None if is_far_over else self._ordinary_if_fair()
-        self._forest = Forest(trainer.context, sees_groups=True, start=trainer.early, in_parts=True)
-        self._done, n_left = 0, self._context.n_rounds - self._forest.size
-        self.n_rounds = 1 if self._ordinary else n_left
-
-    def _constraint(self, is_wide: bool = False) -> Constraint:
-        return Constraint(self._trainer.reader, self._budgets, self._trainer.margin, is_wide)
-
-    def _ordinary_if_fair(self) -> Attempt | None:
-        stage, constraint = self._trainer.ordinary, self._constraint()
-        is_biased = abs(constraint.reader.fit.levelling(stage.raw)).max() > 0.01
-        if constraint.observe(stage.raw) > 0 or is_biased:
-            return None
-        attempt = self._finished(Forest(self._context, sees_groups=False), stage, constraint)
-        return None if attempt.fitted.is_over else attempt
+    def __init__(self, trainer: BudgetTrainer, constraint: Constraint) -> None:
+        self._trainer, self._constraint = trainer, constraint
+        self._start = trainer.context.start
+        self.n_rounds = trainer.context.n_rounds
+        self._run_length = math.ceil(self.n_rounds / lockstep.N_RUNS)
+        self._copies = trainer.copies(sees_groups=True)
+        self._weights = np.zeros((len(self._start), 1))
+        self._pricing = Pricing(constraint)
+        self._losses: list[float] = []
+        self._finished: list[TreeRun] = []
+        self._begin_run()
 
     def advance(self, n_rounds: int, tick: Tick) -> None:
         for _ in range(n_rounds):
-            if self._ordinary is None:
-                self._forest.grow(self._gradient())
-            self._done += 1
+            if self._losses and len(self._losses) % self._run_length == 0:
+                self._end_run()
+                self._begin_run()
+            for copy in self._copies:
+                copy.grow()
+            self._losses.append(self._copies[-1].loss())
             tick(1 / self.n_rounds)
 
-    def _gradient(self) -> np.ndarray:
-        point, wide, context = self._forest.point, self._wide, self._context
-        if self._done % _ROUNDS_UNOBSERVED == 0:
-            wide.follow(point.raw, point.hessian, context.learning_rate, context.smoother.expected)
-        slopes = wide(point.raw, _PULL, _KEEP)[1]
-        return (point.loss_gradient + slopes.shape[1] * slopes).astype(np.float32)
+    def _begin_run(self) -> None:
+        for copy in self._copies:
+            raw = copy.output(self._weights)
+            copy.begin_run(raw, self._pricing.position(raw).slopes(self._pricing.pulls))
+
+    def _end_run(self) -> None:
+        for copy in self._copies:
+            copy.parts.append(copy.run_output())
+        self._finished.append(self._present_run())
+        self._weights = self._pricing.renew(self._parts(self._finished)).last.weights
+
+    def _present_run(self) -> TreeRun:
+        *others, whole = self._copies
+        outputs = unseen_and_seen(self._trainer.folds, [copy.run_output() for copy in others])
+        return TreeRun(whole.run_trees(), *outputs, whole.run_output(as_served=True))
+
+    def _parts(self, runs: list[TreeRun]) -> Parts:
+        return Parts(
+            unseen=as_scores(self._start, [run.unseen for run in runs]),
+            seen=as_scores(self._start, [run.seen for run in runs]),
+            served=as_scores(self._start, [run.served for run in runs]),
+            signs=np.ones(len(runs)),  # so that every tree keeps its monotone directions
+            start=np.insert(self._weights, -1, 0.0, axis=1),
+        )
 
     def fitted(self, model: int) -> Fitted:
-        return self._best().fitted
-
-    def _best(self) -> Attempt:
-        """Trees tie a group's rows on a column that gives it away, so a strained fit drops that."""
-        own, context = self._solved(), self._context
-        n_left = min(_MOST_HIDDEN, context.problem.X.shape[1] - 1) - len(context.hidden)
-        if own.strained is None or self._done < self.n_rounds or not n_left:
-            return own
-        blinder = context.without_best_predictor_of(own.strained.members_of_most_raised())
-        if blinder is None:
-            return own
-        trainer = BudgetTrainer(blinder, self._trainer.reader, self._trainer.margin)
-        run = BudgetRun(trainer, self._budgets)
-        run.advance(run.n_rounds, lambda share: None)
-        other = run._best()
-        is_as_fair = not other.fitted.is_over and len(other.fitted.misses) <= len(own.fitted.misses)
-        if other.is_missed or not (own.is_missed or (is_as_fair and other.loss < own.loss)):
-            return own
-        if not other.fitted.attributes["_binding"]["group"]:  # it was held back by losing a column
-            other.fitted.attributes["_binding"] = own.fitted.attributes["_binding"]
-        return other
-
-    def _solved(self) -> Attempt:
-        has_pulled = any(limit.multipliers.any() for limit in self._wide.limits)
-        if self._ordinary is None and self._done == self.n_rounds and not has_pulled:
-            self._ordinary = self._ordinary_if_fair()
-        if self._ordinary is not None:
-            return self._ordinary
-        attempt = self._solve(stage := self._forest.stage())
-        # Training saw each row's small level through other rows, which is how new rows will fare.
-        # But the rows themselves must meet the budget too.
-        if self._context.smoother.small_levels and attempt.fitted.is_over:
-            return self._solve(self._forest.as_served(stage))
-        return attempt
-
-    def _solve(self, stage: Stage) -> Attempt:
-        constraint = self._constraint()
-        if not self._done:
-            return self._finished(self._forest, stage, constraint)
-        constraint.inherit(self._wide, stage.raw)
-        matrices = np.stack([part for _, part in stage.parts], axis=1).transpose(0, 2, 1)
-        # A tree whose weight stays positive keeps its monotone directions.
-        ones = np.ones((len(stage.raw), len(stage.parts)))
-        fit, weights = constraint.reader.fit, Weights(ones, signs=ones[0], inertia=_INERTIA)
-        solution = Solver(constraint, Linear(fit, stage.raw, list(matrices), weights)).solve()
-        attempt = self._finished(self._forest, stage.reweighted(*solution), constraint)
-        change = abs(attempt.loss - fit(stage.raw)[0])
-        if attempt.fitted.is_over or change <= _LARGE_CHANGE * constraint.worth:
-            return attempt
-        return attempt._replace(strained=max(constraint.limits, key=lambda k: k.multipliers.sum()))
-
-    def _finished(self, forest: Forest, stage: Stage, constraint: Constraint) -> Attempt:
-        attributes = forest.fitted(stage)
-        fitted = outcome(constraint, attributes, self._context.output_of(attributes["booster_"]))
-        missed = worst_resolved(constraint)
-        return Attempt(fitted, constraint.reader.fit(stage.raw)[0], missed is not None, missed)
+        runs = [*self._finished, self._present_run()]
+        parts = self._parts(runs)
+        solution = self._pricing.settle(parts)
+        weights, whole = solution.best.weights, self._copies[-1]
+        rounds_in_run = [len(run.trees) // len(weights) for run in runs]
+        factors = np.repeat(weights[:, :-1].T, rounds_in_run, axis=0).ravel()
+        stage = Stage(
+            trees=[tree for run in runs for tree in run.trees],
+            raw=parts.served.at(weights),
+            losses=list(self._losses),
+            penalties=[0.0] * len(self._losses),
+            factors=factors if factors.size else 1.0,
+            shifts=weights[:, -1],
+        )
+        exported = whole.header(), whole.rows.table.encodings
+        return self._trainer.finished(self._constraint, Verdict.of(solution), stage, *exported)

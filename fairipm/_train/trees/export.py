@@ -26,22 +26,14 @@ class Encoding(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """A forest as it stood after some rounds. It can be pickled, and grown further."""
+    """A forest as it stood after some rounds."""
 
     trees: list[str]
     raw: np.ndarray  # on the training rows, with the offset
     losses: list[float]
     penalties: list[float]
-    # For each run of rounds: the number of trees at its end, and what it added to the output.
-    parts: list[tuple[int, np.ndarray]]
     factors: np.ndarray | float = 1.0  # on each tree
     shifts: np.ndarray | float = 0.0  # of each output
-
-    def reweighted(self, steps: np.ndarray, shifts: np.ndarray, raw: np.ndarray) -> "Stage":
-        """Multiply each part's trees by 1 plus its step, of shape (outputs, parts)."""
-        n_rounds = np.diff([0, *(n_trees for n_trees, _ in self.parts)]) // len(raw)
-        factors = 1 + np.repeat(steps.T, n_rounds, axis=0).ravel()
-        return self._replace(raw=raw, factors=factors if factors.size else 1.0, shifts=shifts)
 
 
 class Served(NamedTuple):
@@ -78,7 +70,7 @@ def standalone(text: str, trees: list[str], served: Served, scales: Any, shifts:
     # Whoever serves the model should not inherit the threads that trained it.
     parameters = re.sub(r"(?m)^\[num_threads: .*", "[num_threads: 0]", parameters)
     if served.encodings:  # these speak of the columns that the trees saw
-        stale = r"(?m)^\[(\w+_constraints|categorical_feature|feature_contri): .*\n"
+        stale = r"(?m)^\[(\w+_constraints|categorical_feature): .*\n"
         parameters = re.sub(stale, "", parameters)
     categories = json.dumps([labels for labels in schema.categories if labels is not None])
     return "\n".join([*parts, "end of trees", f"{parameters}pandas_categorical:{categories}\n"])

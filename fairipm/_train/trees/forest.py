@@ -1,10 +1,7 @@
 """Boost on `loss + λ D²`: each round gives LightGBM the gradient of all rows."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +11,6 @@ from fairipm._train.kernels import KERNELS
 from fairipm._train.penalty import Penalty
 from fairipm._train.trees import backend, export
 from fairipm._train.trees.context import TreeContext
-from fairipm._train.trees.export import Stage
-
-_MOST_PARTS = 50  # runs of rounds that get a weight each. More would cost memory, and memorise.
 
 
 class Point(NamedTuple):
@@ -51,11 +45,7 @@ class Gradient(NamedTuple):
             scores, row_losses, first, second = loss.expand(raw, self.target)
             weighted = row_losses if self.weights is None else row_losses * self.weights
             mean_loss = float(weighted.mean())
-        if not mean_loss < 1e15:
-            raise ValueError(
-                "Training diverged: the loss has grown without bound. Lower learning_rate or "
-                "fairness_weight."
-            )
+        check_not_diverged(mean_loss)
         penalty = 0.0
         slopes: np.ndarray | float = 0.0
         if self.penalty is not None:
@@ -69,76 +59,43 @@ class Gradient(NamedTuple):
         return Point(raw, mean_loss, penalty, first, slopes, second)
 
 
+def check_not_diverged(mean_loss: float) -> None:
+    if not mean_loss < 1e15:
+        raise ValueError(
+            "Training diverged: the loss has grown without bound. Lower learning_rate or "
+            "fairness_weight."
+        )
+
+
 class Forest:
     """`sees_groups` lets the trees split a column of small levels by the groups' shares."""
 
-    def __init__(
-        self,
-        context: TreeContext,
-        *,
-        sees_groups: bool,
-        penalty: Penalty | None = None,
-        start: Stage | None = None,
-        in_parts: bool = False,
-    ) -> None:
-        self._context, self._sees_groups = context, sees_groups
-        self._start = start or Stage([], context.start, losses=[], penalties=[], parts=[])
+    def __init__(self, context: TreeContext, sees_groups: bool, penalty: Penalty | None) -> None:
+        self._context, self._table = context, context.smoother.table(sees_groups)
+        dataset = context.shared_dataset(sees_groups)
+        self._grower = backend.Grower(dataset, context.params_for(self._table))
         self._gradient = Gradient(context.objective, context.target, context.weights, penalty)
-        self.point = self._gradient.at(self._start.raw)
-        self._losses, self._penalties = list(self._start.losses), list(self._start.penalties)
-        self._parts, self._last_raw = list(self._start.parts), self._start.raw
-        self._part_size = in_parts * math.ceil(context.n_rounds / _MOST_PARTS)
-
-    @cached_property
-    def _grower(self) -> backend.Grower:
-        return self._context.grower(self._sees_groups)
+        self.point = self._gradient.at(context.start)
+        self._losses: list[float] = []
+        self._penalties: list[float] = []
 
     @property
     def size(self) -> int:
         """The number of rounds so far."""
         return len(self._losses)
 
-    def grow(self, gradient: np.ndarray, damping: float = 1.0) -> None:
+    def grow(self, gradient: np.ndarray, damping: float) -> None:
         hessian = self.point.hessian if damping == 1 else self.point.hessian * damping
         self._grower.grow(gradient, hessian)
         del self.point, hessian  # frees their arrays before the next are made
-        self.point = self._gradient.at(self._grower.output(self._start.raw))
+        self.point = self._gradient.at(self._grower.output(self._context.start))
         self._losses.append(self.point.loss)
         self._penalties.append(self.point.penalty)
-        if self._part_size and self.size % self._part_size == 0:
-            self._parts, self._last_raw = self._parts_so_far(), self.point.raw
 
-    def ordinary(self, n_rounds: int) -> Stage:
-        while self.size < n_rounds:
-            self.grow(self.point.loss_gradient)
-        return self.stage()
-
-    def _parts_so_far(self) -> list[tuple[int, np.ndarray]]:
-        if not self._part_size or self.point.raw is self._last_raw:
-            return self._parts
-        n_trees = len(self._start.trees) + self._grower.count_trees()
-        return [*self._parts, (n_trees, self.point.raw - self._last_raw)]
-
-    def stage(self) -> Stage:
-        trees = self._start.trees + export.trees_of(self._grower.text())
-        curves = list(self._losses), list(self._penalties)
-        return Stage(trees, self.point.raw, *curves, self._parts_so_far())
-
-    def as_served(self, stage: Stage) -> Stage:
-        """Replace the outputs that training saw by those of the finished trees."""
-        context, header = self._context, self._grower.header()
-        ends = [0, *(n_trees for n_trees, _ in stage.parts)]
-        parts = [(b, context.output_of_trees(header, stage.trees[a:b])) for a, b in pairwise(ends)]
-        return stage._replace(parts=parts, raw=context.start + sum(part for _, part in parts))
-
-    def fitted(self, stage: Stage) -> dict[str, Any]:
-        """Return the fitted attributes of this forest at one of its stages."""
-        return {
-            "booster_": self._context.to_booster(self._grower.header(), stage, self._sees_groups),
-            "loss_curve_": list(stage.losses),
-            "penalty_curve_": list(stage.penalties),
-            "n_iter_": len(stage.losses),
-        }
+    def attributes(self) -> dict[str, Any]:
+        trees = export.trees_of(self._grower.text())
+        stage = export.Stage(trees, self.point.raw, self._losses, self._penalties)
+        return self._context.attributes(self._grower.header(), stage, self._table.encodings)
 
 
 @dataclass
@@ -179,7 +136,7 @@ class PenaltyRun:
             self._damping = min(damping, 1 + 10 * strength * self._steepness)
 
     def fitted(self, model: int) -> Fitted:
-        return Fitted(self._forest.fitted(self._forest.stage()))
+        return Fitted(self._forest.attributes())
 
 
 def eased(fairness_weight: float, steepness: float, done: int, n_rounds: int) -> float:

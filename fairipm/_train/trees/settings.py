@@ -33,7 +33,7 @@ class TreeSettings:
         Steer the trees by each row's chance of being in each group, as small cross-fitted models
         estimate it from `X`. Without this, trees can reach parity on the training rows by
         memorising a small group. The estimates serve training only, and are not kept. An
-        attribute of over 32 groups is never smoothed.
+        attribute of over 32 groups is never smoothed, and a budget needs no smoothing.
     learning_rate : float or "auto", default="auto"
         The factor on each tree's leaves. Steps are shortened further whenever the penalty would
         make them overshoot. "auto" grows with the data, from 0.05 to 0.12.

@@ -19,6 +19,7 @@ from fairipm._data.problem import Problem
 from fairipm._data.table import Schema
 from fairipm._data.terms import Terms
 from fairipm._train import Objective
+from fairipm._train.folds import make_folds
 from fairipm._train.losses import Signal
 from fairipm._train.trees import backend
 from fairipm._train.trees.export import Encoding
@@ -68,26 +69,34 @@ class Smoother:
 
     def table(self, sees_groups: bool) -> "Table":
         if sees_groups not in self._tables:
-            signals = list(self._signals)
-            for terms in self._problem.terms if sees_groups and self.small_levels else []:
-                signals += group_signals(terms)
-            self._tables[sees_groups] = self._encoded(signals)
+            self._tables[sees_groups] = self.table_of(slice(None), sees_groups)
         return self._tables[sees_groups]
 
-    def _encoded(self, signals: list[Signal]) -> "Table":
-        """The first signal takes each column's place. The others follow the columns, in order."""
-        X, schema, columns = self._problem.X, self._schema, self.small_levels
+    def table_of(self, rows: np.ndarray | slice, sees_groups: bool) -> "Table":
+        """Encode some rows by themselves.
+
+        The first signal takes each column's place. The others follow the columns, in order.
+        """
+        schema, columns = self._schema, self.small_levels
         if not columns:
-            return Table(X, schema.unordered, {})
+            return Table(self._problem.X, schema.unordered, {})
+        signals = list(self._signals)
+        for terms in self._problem.terms if sees_groups else []:
+            signals += group_signals(terms)
+        X, folds, encodings = self._problem.X[rows], self._folds[rows], {}
         table = np.empty((len(X), X.shape[1] + len(columns) * (len(signals) - 1)), order="F")
         table[:, : X.shape[1]] = X
-        folds, encodings = np.random.default_rng(self._seed).permutation(len(X)) % _N_FOLDS, {}
         positions = [*columns, *range(X.shape[1], table.shape[1])]
         for position, (signal, column) in zip(positions, product(signals, columns), strict=True):
             codes, labels = level_codes(X, column, schema), schema.categories[column] or []
-            table[:, position], values = _effects(codes, len(labels) + 1, signal, folds)
+            own = Signal(signal.residuals[rows], signal.masses[rows])
+            table[:, position], values = _effects(codes, len(labels) + 1, own, folds)
             encodings[position] = Encoding(column, values)
         return Table(table, [k for k in schema.unordered if k not in columns], encodings)
+
+    @cached_property
+    def _folds(self) -> np.ndarray:
+        return make_folds(self._problem, _N_FOLDS)
 
     def expected(self, attribute: int) -> np.ndarray | None:
         """Return the expected memberships, of shape (groups, rows), or None for too many groups."""
@@ -189,6 +198,14 @@ class Table(NamedTuple):
         """For each of these columns, the user's column that it comes from."""
         columns = range(self.X.shape[1])
         return [self.encodings[k].column if k in self.encodings else k for k in columns]
+
+    def as_served(self, X: np.ndarray) -> np.ndarray:
+        """Encode some of the user's rows as the finished trees will."""
+        table = X[:, self.sources].astype(float)
+        for position, (_, values) in self.encodings.items():
+            codes = np.nan_to_num(table[:, position], nan=len(values) - 1)
+            table[:, position] = values[codes.astype(np.intp)]
+        return table
 
 
 def group_signals(terms: Terms) -> Iterator[Signal]:

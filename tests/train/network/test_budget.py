@@ -18,9 +18,10 @@ FOUR_FIFTHS = {"max_unfairness": 0.2, "metric": rule("ratio", selection_rate=0.3
 
 @pytest.mark.slow
 @each_kind
-@pytest.mark.parametrize("name", sorted(CASES.keys() - {"unsmoothed", "constraints"}))
-def test_a_budget_is_met_and_used(name, kind):
-    check_budget((FairClassifier, FairRegressor), *CASES[name], **KINDS[kind])
+@pytest.mark.parametrize("margin", ["auto", 0])
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"constraints"}))
+def test_a_budget_is_met_and_used(name, margin, kind):
+    check_budget((FairClassifier, FairRegressor), *CASES[name], margin=margin, **KINDS[kind])
 
 
 @pytest.mark.slow
@@ -41,7 +42,8 @@ def test_a_model_within_its_budget_is_the_ordinary_one():
     X, _, y, group = toy()
     ordinary = FairClassifier(0, random_state=0).fit(X, y, sensitive_features=group)
     model = FairClassifier(max_unfairness=0.9, random_state=0).fit(X, y, sensitive_features=group)
-    np.testing.assert_array_equal(model.predict_proba(X), ordinary.predict_proba(X))
+    assert np.ptp(model.decision_function(X) - ordinary.decision_function(X)) < 1e-9
+    assert model.predict_proba(X)[:, 1].mean() == pytest.approx(y.mean())
     assert model.binding_.empty
     assert not hasattr(
         model.set_params(max_unfairness=None, fairness_weight=0).fit(X, y), "binding_"
@@ -58,7 +60,8 @@ def test_wide_sparse_input_meets_a_monotone_budget(hidden):
         **FOUR_FIFTHS, hidden_layer_sizes=hidden, monotonic_cst=signs, random_state=0
     )
     model.fit(X, TRAIN["label"], sensitive_features=TRAIN["sex"])
-    rates = pd.Series(model.predict(X)).groupby(TRAIN["sex"]).mean()
+    noise = sparse.random_array((30_000, 3000), density=0.001, random_state=1)
+    rates = pd.Series(model.predict(sparse.hstack([NEW["X"], noise]))).groupby(NEW["sex"]).mean()
     assert 0.8 <= rates.min() / rates.max() < 0.95
     assert hidden or (model.coef_[0, :4] >= 0).all()
 

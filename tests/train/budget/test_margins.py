@@ -19,7 +19,7 @@ def test_the_margin_of_a_gap_in_means_is_welchs_standard_error():
     scores = model.fit(TRAIN["X"], TRAIN["number"], sensitive_features=sex).predict(TRAIN["X"])
     error = np.sqrt(sum(scores[sex == k].var() / (sex == k).sum() for k in (0, 1)))
     assert margins(model).item() == pytest.approx(3 * error, rel=0.02)
-    assert model.training_unfairness_ == pytest.approx(0.3 - 3 * error, abs=0.01)
+    assert model.expected_unfairness_ == pytest.approx(0.3 - 3 * error, abs=0.01)
 
 
 @pytest.mark.parametrize("weights", [None, "weight"])
@@ -30,7 +30,8 @@ def test_the_margin_of_a_ratio_is_its_bootstrap_error(weights):
     selected = model.fit(X, TRAIN["label"], sensitive_features=sex, sample_weight=weight).predict(X)
     draws = np.random.default_rng(0).poisson(size=(400, len(X))) * (1 if weight is None else weight)
     low, high = (draws @ (selected & (sex == k)) / (draws @ (sex == k)) for k in (0, 1))
-    assert margins(model).item() == pytest.approx((low / high).std(), rel=0.12)
+    error = ((0.8 * high - low) / high.mean()).std()
+    assert margins(model).item() == pytest.approx(error, rel=0.12)
 
 
 def test_a_pair_of_large_groups_pays_less_than_a_small_one():

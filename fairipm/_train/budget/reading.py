@@ -24,7 +24,7 @@ class Reading(NamedTuple):
 
 
 class Reader:
-    """`raw` is always in the units of training, in which the user's is `center + scale * raw`."""
+    """`raw` is in the units of training, in which the user's is `center + scale * raw`."""
 
     def __init__(
         self, problem: Problem, loss: Loss, rule: Rule, center: float, scale: float
@@ -89,14 +89,34 @@ class Reader:
         return budgets
 
     def read(self, raw: np.ndarray) -> Reading:
-        """Where rates are compared, a high value is the favourable one."""
-        raw = self.center + self.scale * raw.astype(float)
-        read = self._of_numbers if self._labels is None else self._of_classes
-        read = self._of_losses if self.rule.criterion == "risk_parity" else read
-        values, back, threshold = read(raw)
+        """Return the columns that are compared. For rates, a high value is the favourable one.
+
+        The rule sees the model as it will be served, with its mean prediction at the mean outcome.
+        """
+        shifts, through_shifts = np.zeros(len(raw)), lambda slopes: slopes
+        if self._level_matters:
+            shifts, through_shifts = self.fit.levelled(raw)
+        raw = self.center + self.scale * (raw + shifts[:, None])
+        if self.rule.criterion == "risk_parity":
+            values, back, threshold = self._of_losses(raw)
+        elif self._labels is None:
+            values, back, threshold = self._of_numbers(raw)
+        else:
+            values, back, threshold = self._of_classes(raw)
         sign = -1 if self.rule.needs.direction and self.rule.favorable == "low" else 1
+
+        def to_raw(slopes: np.ndarray) -> np.ndarray:
+            of_all_columns = np.zeros(values.shape)
+            of_all_columns[self.columns] = slopes
+            return through_shifts(sign * self.scale * back(of_all_columns))
+
         threshold = None if threshold is None else sign * threshold
-        return Reading(sign * values, lambda slopes: sign * self.scale * back(slopes), threshold)
+        return Reading(sign * values[self.columns], to_raw, threshold)
+
+    @property
+    def _level_matters(self) -> bool:
+        """Whether a shift of the raw output can change what the rule measures."""
+        return self.rule.depends_on_scale or self.has_threshold or self.loss.n_outputs > 1
 
     def _of_numbers(self, raw: np.ndarray) -> Reading:
         if self.compares_means:
@@ -131,9 +151,11 @@ class Reader:
         return Reading(roots[None], lambda slopes: slopes * first / (2 * roots), threshold)
 
     def unfairness(self, raw: np.ndarray) -> np.ndarray:
-        """Return each attribute's exact value, or NaN if nobody is selected."""
-        problem, raw = self.problem, self.center + self.scale * raw.astype(float)
-        raw += self.loss.final_shift(lambda: raw, problem)
+        """Return each attribute's exact value, or NaN if nobody is selected.
+
+        Here `raw` is in the user's units.
+        """
+        problem = self.problem
         assert problem.encoded is not None
         y_true, y_pred = problem.target, self.loss.predict(raw)
         if self._labels is not None:
@@ -154,8 +176,9 @@ class Reader:
         """Return that of the best model which adds only a constant to its offset."""
         if self.problem.offset is None:
             return np.zeros(len(self.problem.terms))
-        offset = self.problem.offset / self.scale
-        return self.unfairness((self.loss.best_intercept(*self.fit[1:], offset) + offset)[None])
+        raw = self.problem.offset[None] / self.scale
+        raw = raw - raw.mean()
+        return self.unfairness(self.center + self.scale * (raw + self.fit.levelled(raw)[0]))
 
 
 def _is_own_loss(rule: Rule, loss: Loss) -> bool:

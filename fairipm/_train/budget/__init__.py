@@ -1,0 +1,1 @@
+"""Training to a budget. docs/method.md has the whole method on a page, under the same names."""

@@ -1,0 +1,81 @@
+"""Where a rule compares the groups' rates.
+
+Rates are measured exactly at many *cut-offs*. Neighbouring cut-offs form a *segment*, and training
+pulls on a segment at one *anchor*.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from fairipm._measure.cdfs import cut_at
+from fairipm._train.budget.reading import Reader
+
+# Over all the rows. The smoothing is about as wide as a tenth of them, so more would pull alike.
+N_SEGMENTS = 10
+# In a segment. A gap that hides between two of these is far smaller than any margin.
+CUT_OFFS_IN_SEGMENT = 24
+_LARGEST_TABLE = 2**20  # pairs times cut-offs, which bounds the memory
+
+
+class CutOffs:
+    """Cut-offs and anchors are kept as shares of the rows selected, and so move with the scores.
+
+    A threshold, or a comparison of means, has one segment.
+    """
+
+    def __init__(self, reader: Reader, n_pairs: int, margin: float) -> None:
+        self.pool = reader.shares  # the rows among which a cut-off selects its share
+        rule = reader.rule
+        if reader.compares_means or reader.has_threshold:
+            self._rates, self._anchors = np.full((1, 1), np.nan), np.full(1, np.nan)
+            return
+        if rule.has_cut_off and rule.needs.direction:
+            low, high = rule.rate_range
+            n_segments = 1 if low == high else max(round(N_SEGMENTS * (high - low)), 2)
+            # A range is pulled at its very ends, or rows would gather just inside them.
+            self._anchors = np.linspace(low, high, n_segments)
+            # On new rows a share falls at a slightly different score, perhaps beyond a tie.
+            per_row = margin * np.sqrt(self.pool @ self.pool)
+            low = max(low - per_row * np.sqrt(low * (1 - low)), low / 2)
+            high = min(high + per_row * np.sqrt(high * (1 - high)), 1)
+        else:
+            low, high, n_segments = 0.0, 1.0, N_SEGMENTS
+            self._anchors = (np.arange(n_segments) + 0.5) / n_segments
+            self.pool = _compared_rows(reader)
+
+        n_each = CUT_OFFS_IN_SEGMENT
+        if not margin:  # nothing may then hide between two cut-offs, so there is one at every row
+            n_each = int((high - low) * len(self.pool) / n_segments) + 2
+        n_each = max(min(n_each, _LARGEST_TABLE // (n_pairs * n_segments)), 2)
+        self._rates = np.linspace(low, high, n_segments * n_each).reshape(n_segments, n_each)
+
+    @property
+    def n_segments(self) -> int:
+        return len(self._anchors)
+
+    @cached_property
+    def interpolation(self) -> np.ndarray:
+        """The matrix that takes values at the anchors to values at the cut-offs."""
+        if self.n_segments == 1:
+            return np.ones((1, self._rates.size))
+        rates = self._rates.ravel()
+        return np.array([np.interp(rates, self._anchors, each) for each in np.eye(self.n_segments)])
+
+    def among(self, values: np.ndarray, threshold: float | None) -> tuple[np.ndarray, np.ndarray]:
+        """Return the falling cut-offs and the anchors, as values above which a row is selected."""
+        if threshold is not None:
+            cut = np.full(1, np.nextafter(threshold, -np.inf))
+            return cut, cut
+        cuts = cut_at(values, self.pool, np.append(self._rates, self._anchors), "high")[0]
+        return cuts[: self._rates.size], cuts[self._rates.size :]
+
+
+def _compared_rows(reader: Reader) -> np.ndarray:
+    """Give each stratum its share of the rule. A gap can lie among its rows, however few."""
+    pool = np.zeros(len(reader.shares))
+    for terms in reader.problem.terms:
+        masses = np.bincount(terms.stratum + 1, reader.shares, len(terms.share) + 1)
+        factors = np.append(0, terms.share) / (masses + 1e-300)
+        pool += reader.shares * factors[terms.stratum + 1]
+    return pool / pool.sum()

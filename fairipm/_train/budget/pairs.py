@@ -1,0 +1,125 @@
+"""Who is compared with whom under a budget, and how noisy each comparison is.
+
+A *pair* says that one cell may be only so far ahead of another. The cells and pairs of all the
+attributes stand in one list.
+"""
+
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from fairipm._core.warnings import held_warnings
+from fairipm._data.problem import Problem
+from fairipm._data.strata import NO_STRATA
+from fairipm._data.terms import make_terms
+from fairipm._train.penalty import Cells
+
+
+class Pairs:
+    def __init__(self, problem: Problem, attributes: np.ndarray, is_one_sided: bool) -> None:
+        """`is_one_sided` lets a group be far ahead of its reference."""
+        self._problem, self._attributes, self._people = problem, attributes, problem.people
+        self.terms = terms = [problem.terms[index] for index in attributes]
+        by_attribute = [Cells(each) for each in terms]
+        starts = np.cumsum([0, *(cells.size for cells in by_attribute)])
+
+        # For each cell. `shares` has a row for each, which sums to 1 over the training rows.
+        self.shares = sparse.vstack([cells.shares() for cells in by_attribute], "csr")
+        self.attribute_of_cell = np.repeat(np.arange(len(terms)), np.diff(starts))
+        self.stratum = np.concatenate([cells.stratum for cells in by_attribute])
+        self.group = np.concatenate([cells.group for cells in by_attribute])
+        places = list(zip(starts, by_attribute, strict=False))
+        self._family = np.concatenate([start + cells.family for start, cells in places])
+        self._squares = self.shares.power(2).sum(axis=1)
+
+        # For each pair.
+        ordered = [start + _ordered_pairs(cells, is_one_sided) for start, cells in places]
+        self.ahead, self.behind = np.hstack(ordered)
+        self.attribute = self.attribute_of_cell[self.ahead]
+        references = [
+            np.full(cells.size, -1) if cells.reference is None else start + cells.reference
+            for start, cells in places
+        ]
+        self.reference = np.concatenate(references)[self.ahead]  # a cell, or -1
+        self._products = (self.shares @ self.shares.T).tocsr()[self.ahead, self.behind]
+
+    def __len__(self) -> int:
+        return len(self.ahead)
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """Each cell's effective number of people."""
+        if self._people is None:
+            return 1 / self._squares
+        return 1 / self._by_person(np.ones(len(self._people))).power(2).sum(axis=1)
+
+    @cached_property
+    def whole_groups(self) -> sparse.csr_array:
+        """Like `shares`, but each cell has all the rows of its group, whatever their outcome."""
+        problem, first = self._problem, self.terms[0]
+        if len(first.level) == len(first.level_mass) and (first.stratum >= 0).all():
+            return self.shares
+        assert problem.encoded is not None
+        with held_warnings():
+            of_parity = make_terms(problem.encoded, NO_STRATA, None, problem.weights)
+        parts = []
+        for index, attribute in enumerate(self._attributes):
+            cells, own = Cells(of_parity[attribute]), self.attribute_of_cell == index
+            positions = cells.position(self.terms[index].level[self.stratum[own]], self.group[own])
+            parts.append(cells.shares()[positions])
+        return sparse.vstack(parts, "csr")
+
+    def errors(self, variances: np.ndarray, inflation: np.ndarray, ratio: np.ndarray) -> np.ndarray:
+        """Return the standard error of `ratio * ahead - behind`, for each pair.
+
+        `variances` is that of one row in each cell, and `inflation` comes from the method below.
+        """
+        # A small cell can show no variance by chance, so half of it comes from its stratum.
+        sizes = 1 / self._squares
+        weights = sizes / np.bincount(self._family, sizes)[self._family]
+        averaging = sparse.csr_array((weights, (self._family, np.arange(len(sizes)))))
+        pooled = (averaging @ variances)[self._family]
+        deviations = np.sqrt(inflation * (variances + pooled) / 2)
+
+        first, second = ratio * deviations[self.ahead], deviations[self.behind]
+        own = self._squares[self.ahead, None] * first**2
+        other = self._squares[self.behind, None] * second**2
+        shared = self._products[:, None] * first * second  # of estimated or adjusted groups
+        return np.sqrt(np.abs(own + other - 2 * shared))
+
+    def inflation(self, values: np.ndarray) -> np.ndarray:
+        """Return how much the variance of each cell's mean grows as a person's rows are alike."""
+        if self._people is None:
+            return np.ones(len(self._squares))
+        values = values.astype(float)
+        means = self.shares @ values
+        masses = self._by_person(np.ones(len(values)))
+        parts = self._by_person(values) - masses * means[:, None]
+        squares = self.shares.power(2)
+        by_row = squares @ values**2 - 2 * means * (squares @ values) + means**2 * self._squares
+        return np.maximum(parts.power(2).sum(axis=1) / np.where(by_row > 0, by_row, np.inf), 1)
+
+    def _by_person(self, values: np.ndarray) -> sparse.csr_array:
+        """Sum each person's shares of each cell, times the values."""
+        return self.shares @ sparse.csr_array((values, (np.arange(len(values)), self._people)))
+
+
+def rates_of(shares: sparse.csr_array, values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+    """Return the share of each cell that lies above each of the falling cut-offs."""
+    n_missed, n_bins = np.searchsorted(-cuts, -values, side="right"), len(cuts) + 1
+    keys = np.repeat(n_bins * np.arange(shares.shape[0]), np.diff(shares.indptr))
+    histograms = np.bincount(keys + n_missed[shares.indices], shares.data, shares.shape[0] * n_bins)
+    return histograms.reshape(-1, n_bins).cumsum(axis=1)[:, :-1]
+
+
+def _ordered_pairs(cells: Cells, is_one_sided: bool) -> np.ndarray:
+    """Return the cells that may not be far ahead, above those that they are compared with."""
+    if cells.reference is None:
+        families = np.split(np.arange(cells.size), np.flatnonzero(np.diff(cells.family)) + 1)
+        pairs = np.hstack([np.reshape(np.meshgrid(each, each), (2, -1)) for each in families])
+    else:
+        pairs = np.array([cells.reference, np.arange(cells.size)])
+        if not is_one_sided:
+            pairs = np.hstack([pairs, pairs[::-1]])
+    return pairs[:, pairs[0] != pairs[1]]

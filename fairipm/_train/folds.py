@@ -1,0 +1,30 @@
+"""Split the training rows into folds that depend on neither a seed nor the order of the rows."""
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from fairipm._data.problem import Problem
+
+
+def make_folds(problem: Problem, n_folds: int) -> np.ndarray:
+    """Return each row's fold. People are sorted by class and group, and then dealt out in turn."""
+    keys = [_fingerprints(problem), *(terms.attribute.codes for terms in problem.terms)]
+    if problem.target.dtype.kind == "i":
+        keys.append(problem.target)
+    order = np.lexsort(keys)
+    turns = np.empty(len(order), int)
+    if problem.clusters is None or not problem.clusters.any():  # one site cannot be left out
+        turns[order] = np.arange(len(order))
+    else:
+        turns[order] = pd.factorize(problem.clusters[order])[0]
+    return turns % n_folds
+
+
+def _fingerprints(problem: Problem) -> np.ndarray:
+    """Hash each row's values, which shuffles the rows. Dense and sparse rows hash alike."""
+    X = sparse.csr_array(problem.X, dtype=np.float32)
+    X.eliminate_zeros()
+    columns = pd.util.hash_array(np.arange(X.shape[1]) + 1)  # 0 would hash to 0
+    sums = np.append(np.uint64(0), np.cumsum(pd.util.hash_array(X.data) * columns[X.indices]))
+    return np.diff(sums[X.indptr]) + pd.util.hash_array(problem.target)

@@ -1,0 +1,79 @@
+"""Solve a linear model for a budget. That takes no random number, and neither JAX nor LightGBM."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from fairipm._core import Budget
+from fairipm._train import Fitted, Tick
+from fairipm._train.budget.constraint import Constraint
+from fairipm._train.budget.outcome import Verdict, outcome
+from fairipm._train.budget.reading import Reader
+from fairipm._train.budget.solver import MOST_STEPS, Scores, Solver
+from fairipm._train.network.context import NetworkContext
+from fairipm._train.network.layers import Network
+
+
+class LinearBudgetTrainer:
+    stacks = False
+
+    def __init__(self, context: NetworkContext, reader: Reader, margin: float) -> None:
+        self.context, self.reader, self.margin = context, reader, margin
+
+    def start(self, values: Sequence[Budget]) -> "LinearRun":
+        (budget,) = values
+        return LinearRun(self, self.reader.budgets(budget))
+
+    @cached_property
+    def ordinary(self) -> np.ndarray:
+        """The weights of the model that has no rule, in the units of training."""
+        context, scaling = self.context, self.context.units.scaling
+        loss, target, shares = context.fit
+        level = loss.best_intercept(target, shares, context.offset)
+        coef = np.zeros((context.problem.X.shape[1], loss.n_outputs))
+        constant = Network([coef], [scaling.y_center + scaling.y_scale * level])
+        (coef,), (intercept,) = context.optimum(constant, 0.0)
+        return np.column_stack([coef.T, intercept - scaling.y_center]) / scaling.y_scale
+
+
+class LinearRun:
+    """The whole solve is one round."""
+
+    n_rounds = 1
+
+    def __init__(self, trainer: LinearBudgetTrainer, budgets: np.ndarray) -> None:
+        self._context = context = trainer.context
+        problem, self._weights = context.problem, trainer.ordinary
+        base = np.zeros((len(self._weights), len(problem.target)))
+        if problem.offset is not None:
+            base += problem.offset / context.units.scaling.y_scale
+        self._scores = Scores(base, [problem.X.astype(float, copy=False)] * len(base))
+        ordinary = self._scores.at(self._weights)
+        self._constraint = constraint = Constraint(
+            trainer.reader, budgets, trainer.margin, ordinary
+        )
+        self._solver = Solver(
+            constraint, self._scores, context.ridge, context.signs, constraint.highest_price
+        )
+        point = self._solver.point(self._weights, np.zeros(constraint.shape))
+        self._verdict = Verdict.of_ordinary(point.position, point.gaps)
+        self._losses = [point.loss]
+
+    def advance(self, n_rounds: int, tick: Tick) -> None:
+        if (self._verdict.gaps.excess > 0).any():
+            solution = self._solver.solve(
+                self._weights, np.zeros(self._constraint.shape), MOST_STEPS
+            )
+            self._weights, self._verdict = solution.best.weights, Verdict.of(solution)
+            self._losses += solution.losses
+        tick(1)
+
+    def fitted(self, model: int) -> Fitted:
+        context, scaling = self._context, self._context.units.scaling
+        shifts = context.fit.levelled(self._scores.at(self._weights))[0]
+        intercept = scaling.y_center + scaling.y_scale * (self._weights[:, -1] + shifts)
+        network = Network([scaling.y_scale * self._weights[:, :-1].T.copy()], [intercept])
+        curves = np.outer(self._losses, [context.fit.loss.multiple, 0])
+        attributes = context.attributes(network, curves, n_steps=0)
+        return outcome(self._constraint, self._verdict, attributes, context.output(network))
