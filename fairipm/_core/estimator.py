@@ -293,6 +293,9 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         """Return what a budget limits, and its margin, which a fold shares with its refit."""
         share = 1 if subset is None else len(problem.target) / subset.n_all_rows
         reader = Reader(problem, self._loss(), bind(self), center, scale)
+        if subset is not None:  # its ordinary candidate has no budget, but the user has
+            is_limited = np.isfinite(subset.rule.budgets([k.attribute.name for k in problem.terms]))
+            reader.watched = is_limited | ~is_limited.any()
         return reader, standard_errors(self.margin) * share**0.5
 
     def _monotonic(self) -> np.ndarray:

@@ -23,8 +23,13 @@ def make_folds(problem: Problem, n_folds: int) -> np.ndarray:
 
 def _fingerprints(problem: Problem) -> np.ndarray:
     """Hash each row's values, which shuffles the rows. Dense and sparse rows hash alike."""
-    X = sparse.csr_array(problem.X, dtype=np.float32)
+    X = sparse.csr_array(problem.X, dtype=np.float32, copy=True)
     X.eliminate_zeros()
     columns = pd.util.hash_array(np.arange(X.shape[1]) + 1)  # 0 would hash to 0
     sums = np.append(np.uint64(0), np.cumsum(pd.util.hash_array(X.data) * columns[X.indices]))
-    return np.diff(sums[X.indptr]) + pd.util.hash_array(problem.target)
+    fingerprints = np.diff(sums[X.indptr])
+    controls = problem.encoded and problem.encoded.controls
+    for column in problem.target, problem.offset, problem.weights, controls and controls.codes:
+        if column is not None:
+            fingerprints += pd.util.hash_array(column)
+    return fingerprints

@@ -53,18 +53,18 @@ class Comparisons:
     ) -> None:
         self.reader, self.margin = reader, margin
         problem, rule = reader.problem, reader.rule
-        # An attribute with no finite budget takes no part, unless none has one.
-        self.attributes = np.flatnonzero(np.isfinite(budgets) | np.isinf(budgets).all())
+        is_limited = np.isfinite(budgets)
+        self.attributes = np.flatnonzero(is_limited if is_limited.any() else reader.watched)
         self.budgets = budgets[self.attributes]
         self.pairs = pairs = Pairs(problem, self.attributes, rule.metric == "ratio")
         terms = pairs.terms
         self.cut_offs = CutOffs(reader, len(pairs), margin)
         self.shape = len(pairs.sizes), len(reader.columns) * self.cut_offs.n_segments
 
-        # A ratio of at least 0.8 says that 0.8 times one rate is at most the other.
-        self.ratio = np.ones((len(pairs), 1))
-        if rule.is_relative and np.isfinite(self.budgets).all():
-            self.ratio[:, 0] = np.maximum(1 - self.budgets[pairs.attribute], 0)
+        # Flags the pairs whose gap is divided by the cell behind, which is then the reference.
+        self.is_over_behind = (rule.metric == "mean") & (pairs.reference == pairs.behind)
+        budget = self.budgets[pairs.attribute] if is_limited.any() else np.zeros(len(pairs))
+        self.factors_at_budget = self._factors(np.arange(len(pairs)), budget)
 
         self.is_averaged = problem.encoded is not None and problem.encoded.over_controls == "mean"
         self.level = np.zeros(len(pairs), int)  # of the controls, if the mean is taken over them
@@ -89,15 +89,25 @@ class Comparisons:
         else:
             parts = gaps.averaging[[line]]
             (pairs, places), shares = np.divmod(parts.indices, self.shape[1]), parts.data
-        factors = shares / gaps.base[pairs, places]
+        if gaps.averaging is not None:  # a level with no gap counts as 0, however it moves
+            shares = shares * (gaps.of_pairs[pairs, places] > 0)
+        factors = self._factors(pairs, gaps.of_pairs[pairs, places])
+        of_ahead, of_behind = factors * shares / gaps.base[pairs, places]
         table = np.zeros(self.shape)
-        # These are the slopes of the ratio itself, which selecting fewer of both would not improve.
-        ratios = (
-            (1 - gaps.of_pairs[pairs, places]).clip(0, 1) if self.reader.rule.is_relative else 1
-        )
-        np.add.at(table, (self.pairs.ahead[pairs], places), ratios * factors)
-        np.add.at(table, (self.pairs.behind[pairs], places), -factors)
+        np.add.at(table, (self.pairs.ahead[pairs], places), of_ahead)
+        np.add.at(table, (self.pairs.behind[pairs], places), -of_behind)
         return table
+
+    def _factors(self, pairs: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+        """Return how much the cell ahead, and the cell behind, count in gaps of this size.
+
+        A ratio of 0.8 moves as 0.8 times one rate less the other, so to shrink both gains nothing.
+        """
+        ones = np.ones(len(pairs))
+        if not self.reader.rule.is_relative:
+            return np.array([ones, ones])
+        over_ahead, over_behind = [(1 - gaps).clip(0, 1), ones], [ones, (1 + gaps).clip(1)]
+        return np.where(self.is_over_behind[pairs], over_behind, over_ahead)
 
 
 def _spread(values: np.ndarray, shares: np.ndarray) -> float:

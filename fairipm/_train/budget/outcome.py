@@ -25,16 +25,21 @@ class Verdict(NamedTuple):
     gaps: Gaps
     status: Status
     priced: np.ndarray  # flags the comparisons that held the model back
+    pulls: np.ndarray | None  # with which it ended
     loss: float | None  # on the same scores, unless this is the ordinary model
 
     @classmethod
     def of(cls, solution: Solution) -> "Verdict":
         point = solution.best
-        return cls(point.position, point.gaps, solution.status, solution.priced, point.loss)
+        return cls(
+            point.position, point.gaps, solution.status, solution.priced, point.pulls, point.loss
+        )
 
     @classmethod
     def of_ordinary(cls, position: Position, gaps: Gaps) -> "Verdict":
-        return cls(position, gaps, Status.CONVERGED, np.zeros(gaps.gap.shape, dtype=bool), None)
+        return cls(
+            position, gaps, Status.CONVERGED, np.zeros(gaps.gap.shape, dtype=bool), None, None
+        )
 
 
 def outcome(
@@ -84,7 +89,11 @@ def _binding(constraint: Constraint, verdict: Verdict) -> Iterator[tuple[Any, ..
         attribute = constraint.attribute[line]
         margin = max(constraint.budgets[attribute] - gaps.allowed[line, place], 0)
         pulls = constraint.pulls(gaps, line, place)
-        for cell, own_place in np.argwhere(pulls):
+        assert verdict.pulls is not None
+        at_end = np.abs(verdict.pulls) * (pairs.attribute_of_cell == attribute)[:, None]
+        # A step that overshoots gives the opposite comparison a price, which soon fades.
+        has_faded = (at_end < 0.01 * at_end.max()) | (verdict.pulls * pulls < 0)
+        for cell, own_place in np.argwhere((pulls != 0) & ~has_faded):
             direction = "lowered" if pulls[cell, own_place] > 0 else "raised"
             found.setdefault((attribute, direction, cell), []).append((selected[own_place], margin))
     for attribute, direction, cell in sorted(found, key=lambda k: (k[0], k[1] != "raised", k[2])):

@@ -67,11 +67,16 @@ class Pairs:
         for index, attribute in enumerate(self._attributes):
             cells, own = Cells(of_parity[attribute]), self.attribute_of_cell == index
             positions = cells.position(self.terms[index].level[self.stratum[own]], self.group[own])
-            parts.append(cells.shares()[positions])
+            # Signed shares can leave a whole group unreadable. The cell then stands for itself.
+            is_absent = positions == cells.size
+            positions[is_absent] += np.flatnonzero(own)[is_absent]
+            parts.append(sparse.vstack([cells.shares(), self.shares], "csr")[positions])
         return sparse.vstack(parts, "csr")
 
-    def errors(self, variances: np.ndarray, inflation: np.ndarray, ratio: np.ndarray) -> np.ndarray:
-        """Return the standard error of `ratio * ahead - behind`, for each pair.
+    def errors(
+        self, variances: np.ndarray, inflation: np.ndarray, factors: np.ndarray
+    ) -> np.ndarray:
+        """Return the standard error of each pair's gap, in which its two cells have these factors.
 
         `variances` is that of one row in each cell, and `inflation` comes from the method below.
         """
@@ -82,7 +87,7 @@ class Pairs:
         pooled = (averaging @ variances)[self._family]
         deviations = np.sqrt(inflation * (variances + pooled) / 2)
 
-        first, second = ratio * deviations[self.ahead], deviations[self.behind]
+        first, second = factors[..., None] * deviations[[self.ahead, self.behind]]
         own = self._squares[self.ahead, None] * first**2
         other = self._squares[self.behind, None] * second**2
         shared = self._products[:, None] * first * second  # of estimated or adjusted groups

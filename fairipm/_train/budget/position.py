@@ -133,7 +133,9 @@ class Position:
         n_each = table.shape[1] // self._n_segments
         variances, inflation = self._noise(column, table)
         inflation = inflation.repeat(n_each, axis=1)
-        error = self._pairs.errors(variances.clip(0), inflation, self._comparisons.ratio)
+        error = self._pairs.errors(
+            variances.clip(0), inflation, self._comparisons.factors_at_budget
+        )
         if moved is not None:
             table = table + self._changes(column, moved[column])
         gap, base = self._compare(table)

@@ -33,6 +33,8 @@ class Reader:
         self.center, self.scale, self._labels = center, scale, rule.classes
         self.fit = LossOfRows.of(loss, problem, center, scale)
         self.shares = as_shares(problem.weights, len(problem.target))
+        # The attributes that are reported if none has a finite budget.
+        self.watched = np.ones(len(problem.terms), dtype=bool)
         self._method = rule.response_method
         if self._labels is None or (rule.needs.labels and self._method == "auto"):
             self._method = "predict"

@@ -100,7 +100,7 @@ class PulledRun(CopiesRun):
         self._budget_trainer, self._constraint = trainer, constraint
         self._run_length = math.ceil(trainer.plain.n_steps / lockstep.N_RUNS)
         self._pricing = Pricing(constraint)
-        self._priced = np.zeros((len(constraint.attribute), constraint.shape[1]), dtype=bool)
+        self._priced: np.ndarray | bool = False  # flags the comparisons that had a price
 
     def _train(self, steps: range, tick: Tick) -> np.ndarray:
         """Runs start at fixed steps, however the epochs are asked for."""

@@ -104,8 +104,8 @@ class NetworkContext:
             if is_separated:
                 cause = "the classes can be separated, so the coefficients grow without limit"
             warn(
-                f"The linear model did not converge: {cause}. Its coefficients may depend on "
-                "random_state. Raise alpha, or drop columns that nearly repeat others.",
+                f"The linear model did not converge: {cause}. Its coefficients are not "
+                "reliable. Raise alpha, or drop columns that nearly repeat others.",
                 category=ConvergenceWarning,
             )
         return self.moved(network, *model.at(result.x)[:2])

@@ -107,11 +107,13 @@ def train(dataset: "Dataset", params: Params, n_rounds: int) -> "Booster":
 class Grower:
     """Grows trees from given gradients. All arrays have the shape (outputs, rows)."""
 
-    def __init__(self, dataset: "Dataset", params: Params, served: "Dataset | None" = None) -> None:
-        """`served` holds further rows, which the trees predict and do not learn from."""
+    def __init__(
+        self, dataset: "Dataset", params: Params, predicted: "Dataset | None" = None
+    ) -> None:
+        """`predicted` holds further rows, which the trees predict and do not learn from."""
         self._booster = _lightgbm().Booster(_ALWAYS | params, dataset)
-        if served is not None:
-            self._booster.add_valid(served, "served")
+        if predicted is not None:
+            self._booster.add_valid(predicted, "predicted")
 
     def grow(self, gradient: np.ndarray, hessian: np.ndarray) -> None:
         fields = [part.T if len(part) > 1 else part[0] for part in (gradient, hessian)]
@@ -123,7 +125,7 @@ class Grower:
         output += start
         return output
 
-    def served_output(self) -> np.ndarray:
+    def predicted_output(self) -> np.ndarray:
         return _read(self._booster.eval_valid, np.float32)
 
     def text(self) -> str:

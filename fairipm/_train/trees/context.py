@@ -38,6 +38,7 @@ class TreeContext:
 
         self.n_rounds, self._params = lightgbm_settings(settings, loss, target, weights)
         self._params["seed"] = int(make_rng(settings.random_state).integers(2**31 - 1))
+        self._params["data_random_seed"] = 0  # or the bins of large data would follow the seed
         self._params["num_class"] = loss.n_outputs
         self._params["max_delta_step"] = 0.0 if loss.link == "identity" else _LONGEST_STEP
         seed, most = self._params["seed"], MOST_SMOOTHED_GROUPS * settings.smooth_groups

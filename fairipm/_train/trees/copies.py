@@ -20,7 +20,7 @@ class Rows(NamedTuple):
     predicted: np.ndarray | slice
     table: Table
     training: "Dataset"
-    served: "Dataset | None"  # the predicted rows, unless training already sees them that way
+    predicting: "Dataset | None"  # the predicted rows, unless training already sees them that way
 
 
 def rows_of_copies(context: TreeContext, folds: np.ndarray, sees_groups: bool) -> list[Rows]:
@@ -44,8 +44,8 @@ def _encoded_apart(
     """Describe small levels by the rows that the copy sees, so that no others leak into it."""
     table = context.smoother.table_of(seen, sees_groups)
     training = context.dataset(table)
-    served = backend.like(training, table.as_served(context.problem.X[predicted]))
-    return Rows(seen, predicted, table, training, served)
+    predicting = backend.like(training, table.as_served(context.problem.X[predicted]))
+    return Rows(seen, predicted, table, training, predicting)
 
 
 class Copy:
@@ -73,7 +73,7 @@ class Copy:
         self._start = self._raw = raw[:, seen]
         self._slopes = (raw.shape[1] * slopes[:, seen]).astype(np.float32)
         params = self._context.params_for(self.rows.table, run=len(self.parts))
-        self._grower = backend.Grower(self.rows.training, params, self.rows.served)
+        self._grower = backend.Grower(self.rows.training, params, self.rows.predicting)
 
     def grow(self) -> None:
         first, second = self._context.objective.loss.derivatives(self._raw, self._target)
@@ -94,8 +94,8 @@ class Copy:
         part = np.zeros(self._context.start.shape, np.float32)
         part[:, self.rows.seen] = self._grower.output(np.zeros_like(self._start))
         is_whole = isinstance(self.rows.seen, slice)
-        if self.rows.served is not None and (as_served or not is_whole):
-            part[:, self.rows.predicted] = self._grower.served_output()
+        if self.rows.predicting is not None and (as_served or not is_whole):
+            part[:, self.rows.predicted] = self._grower.predicted_output()
         return part
 
     def run_trees(self) -> list[str]:

@@ -7,6 +7,7 @@ from a model that saw that row.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -96,7 +97,8 @@ class Smoother:
 
     @cached_property
     def _folds(self) -> np.ndarray:
-        return make_folds(self._problem, _N_FOLDS)
+        # Sites are not kept together here, since a site may hold all the rows of its levels.
+        return make_folds(replace(self._problem, clusters=self._problem.people), _N_FOLDS)
 
     def expected(self, attribute: int) -> np.ndarray | None:
         """Return the expected memberships, of shape (groups, rows), or None for too many groups."""

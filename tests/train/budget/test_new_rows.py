@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import special
+from scipy import sparse, special
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import train_test_split
 
@@ -19,6 +19,7 @@ from fairipm import (
     FairnessWarning,
     FairRegressor,
     FairSearchCV,
+    Grouping,
 )
 from fairipm.metrics import make_fairness_scorer, ratio_unfairness
 from tests.train.trees.test_budget import NEW, TRAIN
@@ -221,3 +222,33 @@ def test_adults_complete_rows_keep_their_accuracy_with_no_margin(seed):
     assert model.training_unfairness_ <= 0.1
     assert model.score(X_new, y_new) > 0.84
     assert -rule(model, X_new, sensitive_features=sex_new) < 0.2  # no margin promises no more
+
+
+def test_a_fit_leaves_a_sparse_matrix_with_stored_zeros_as_it_was():
+    X = sparse.csr_array(TRAIN["X"][:3000])
+    X.data[::7] = 0
+    before = X.toarray()
+    make("trees", 0.3, TOP_30).fit(X, TRAIN["label"][:3000], sensitive_features=TRAIN["sex"][:3000])
+    np.testing.assert_array_equal(X.toarray(), before)
+
+
+@pytest.mark.filterwarnings("ignore:The rule costs")
+def test_a_group_at_over_twice_the_references_mean_is_brought_within_its_budget():
+    rng = np.random.default_rng(0)
+    group = rng.integers(2, size=60_000)
+    X = np.c_[rng.normal(size=60_000) + 2 * group, rng.normal(size=60_000)]
+    y = rng.poisson(np.exp(0.5 * X.sum(axis=1)))
+    rule = make_fairness_scorer("mean", relative=True, grouping=Grouping(reference=0))
+    model = FairRegressor(max_unfairness=0.3, metric=rule, loss="poisson", hidden_layer_sizes=())
+    predicted = model.fit(X[:10_000], y[:10_000], sensitive_features=group[:10_000]).predict(X)
+    means = pd.Series(predicted[10_000:]).groupby(group[10_000:]).mean()
+    assert 1.2 < means[1] / means[0] <= 1.3
+
+
+def test_a_searchs_ordinary_model_reports_only_the_attributes_that_have_a_budget():
+    people = pd.DataFrame({"sex": TRAIN["sex"], "chance": np.arange(8000) % 2})
+    budget = {"sex": np.inf, "chance": 0.1}
+    model = make("scorecard", budget, "kolmogorov", grouping=Grouping("separate"))
+    search = FairSearchCV(model, cv=2).fit(TRAIN["X"], TRAIN["label"], sensitive_features=people)
+    assert search.best_params_ == {"max_unfairness": np.inf}
+    assert search.best_estimator_.expected_unfairness_ < 0.1
