@@ -64,7 +64,8 @@ CASES = {
 }
 
 
-def price(case, quick):
+def price(name, quick):
+    case = CASES[name]
     warnings.simplefilter("ignore", FairnessWarning)  # sweeps go past what is sensible, on purpose
     ((train, test),) = tasks.splits(case.task)
     train = train.take(slice(3000 if quick else None))
@@ -99,12 +100,12 @@ def price(case, quick):
         "λ": within_budget([ordinary, *by_weight]),
         "Budget": within_budget([ordinary, *map(measured, fits)]),
     }
-    texts = {name: " / ".join(f"{k:.3f}" for k in scores) for name, scores in columns.items()}
+    texts = {title: " / ".join(f"{k:.3f}" for k in scores) for title, scores in columns.items()}
     return {"Unfairness with no rule": f"{ordinary[0]:.2f}", **texts}
 
 
 def run(output):
     names = list(CASES)[: 1 if output.quick else None]
-    jobs = (delayed(price)(CASES[name], output.quick) for name in names)
+    jobs = (delayed(price)(name, output.quick) for name in names)
     rows = Parallel(1 if output.quick else -1)(jobs)
     output.table("price", [{"Task and rule": k, **row} for k, row in zip(names, rows, strict=True)])

@@ -32,9 +32,10 @@ def judged(scores, rows, rule):
     return unfairness, precision(scores, rows.y, rule)
 
 
-def one_sample(setting, n_rows, seed):
+def one_sample(name, n_rows, seed):
     """Judge the trees with no rule, the trees and the scorecard within it, and the plug-in rule."""
     warnings.simplefilter("ignore", FairnessWarning)
+    setting = CASES[name]
     train, test = draw(setting, n_rows, seed)
     models = [make_model(method, setting, seed) for method in ("Trees", "Scorecard")]
     scores = [
@@ -47,8 +48,8 @@ def one_sample(setting, n_rows, seed):
 
 def against_plug_in(quick):
     n_rows, n_samples = (3000, 1) if quick else (10_000, 6)
-    for name, setting in list(CASES.items())[: 1 if quick else None]:
-        jobs = (delayed(one_sample)(setting, n_rows, seed) for seed in range(n_samples))
+    for name in list(CASES)[: 1 if quick else None]:
+        jobs = (delayed(one_sample)(name, n_rows, seed) for seed in range(n_samples))
         ordinary, trees, card, *frontier = np.mean(Parallel(1 if quick else -1)(jobs), axis=0)
         yardstick = np.interp(trees[0], *np.transpose(sorted(map(tuple, frontier))))
         loss_over_its = (ordinary[1] - trees[1]) / (ordinary[1] - yardstick)

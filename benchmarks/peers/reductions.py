@@ -1,6 +1,7 @@
 """fairlearn's exponentiated gradient, given a rule on the ratio at one cut-off."""
 
 import numpy as np
+import pandas as pd
 from fairlearn.reductions import (
     DemographicParity,
     ErrorRate,
@@ -20,9 +21,9 @@ def can_state(setting):
 
 def within_ratio(setting, train, seed):
     """Return a randomised classifier, and a scorer of the ratio of its decisions."""
-    rule, encoder = setting.rule, tasks.make_encoder().fit(train.X)
+    rule, encoder = setting.rule, tasks.make_encoder().fit(pd.DataFrame(train.X))
     is_low = rule.get("favorable") == "low"
-    X, good = encoder.transform(train.X), train.y.astype(bool) ^ is_low
+    X, good = encoder.transform(pd.DataFrame(train.X)), train.y.astype(bool) ^ is_low
     trees = LGBMClassifier(num_leaves=8, n_jobs=1, verbose=-1, random_state=seed)
     # It has no selection rate, so the costs of errors put its cut-off where the rule's is.
     cut = rule.get("threshold") or np.quantile(
@@ -36,7 +37,7 @@ def within_ratio(setting, train, seed):
     model.fit(X, good.astype(int), sensitive_features=train.group)
 
     def scorer(model, X, y, sensitive_features, **unused):
-        selected = model.predict(encoder.transform(X), random_state=seed)
+        selected = model.predict(encoder.transform(pd.DataFrame(X)), random_state=seed)
         shared = {name: rule[name] for name in ("criterion", "grouping") if name in rule}
         outcome = (y.astype(bool) ^ is_low).astype(int)
         return -ratio_unfairness(outcome, selected, sensitive_features=sensitive_features, **shared)

@@ -33,6 +33,7 @@ from fairipm._data.strata import Strata
 from fairipm._data.table import Schema
 from fairipm._data.terms import cell_codes, cell_name
 from fairipm._grouping import Grouping, check_grouping
+from fairipm._measure.binding import bind
 from fairipm._train import Trainer, progress_bar
 from fairipm._train.losses import LossOfRows
 from fairipm._train.network.context import NetworkContext
@@ -144,7 +145,9 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
             # Bands must follow what the offset leaves.
             left, masses = LossOfRows.of(self._loss(), problem, 0, 1).signals(problem.offset)[0]
             problem = replace(problem, target=left / masses.clip(1e-300), loss_weights=masses)
-        design = learn_design(problem, schema, self._monotonic(), self.max_bins)
+        # A budget's measure of new rows cannot see what the edges have memorised of the outcomes.
+        is_wary = self.max_unfairness is not None and bind(self).criterion != "statistical_parity"
+        design = learn_design(problem, schema, self._monotonic(), self.max_bins, is_wary)
         self._design: dict[str, Any] = design.state()
         return design
 

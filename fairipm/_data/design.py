@@ -23,6 +23,7 @@ from fairipm._data.strata import bin_names
 from fairipm._data.table import Schema
 
 _FEWEST_IN_BAND = 20  # rows
+_CLEAR = 4.0  # standard errors, which the best edge of a column of noise hardly ever reaches
 _MANY_LEVELS, _SMALL_LEVEL = 32, 200
 _SHARE_IN_SMALL_LEVELS = 0.15
 _MOST_CODES = 3  # at each end of a column
@@ -154,9 +155,13 @@ class Design:
 
 
 def learn_design(
-    problem: Problem, schema: Schema, signs: np.ndarray, max_bins: int | None
+    problem: Problem, schema: Schema, signs: np.ndarray, max_bins: int | None, is_wary: bool
 ) -> Design:
-    """`signs` has each column's monotone direction."""
+    """`signs` has each column's monotone direction.
+
+    Edges that follow the outcome in a column of noise memorise it. With `is_wary`, a column that
+    shows no clear effect is cut into even bands instead.
+    """
     X, n_rows, edges = problem.X, len(problem.target), {}
     if max_bins is not None and is_wide_sparse(X):
         raise ValueError("max_bins would make this wide, sparse X dense. Bin its numbers before.")
@@ -170,12 +175,30 @@ def learn_design(
             values = dense(X[:, [column]]).ravel()
             tree.set_params(monotonic_cst=[signs[column]] if signs[column] else None)
             splits = find_splits(tree, values, target, problem.loss_weights, max_bins)
+            if is_wary and not _has_clear_effect(values, splits, problem):
+                even = DecisionTreeRegressor(min_samples_leaf=tree.min_samples_leaf, random_state=0)
+                splits = find_splits(
+                    even, values, pd.Series(values).rank().to_numpy(), None, max_bins
+                )
             edges[column] = readable_edges(values, *splits)
     design, shares = Design(schema, edges, np.zeros(0)), as_shares(problem.weights, n_rows)
     if design.is_plain:  # which then needs no copy of X
         means = sum(shares[rows] @ X[rows] for rows in row_slices(n_rows, 16))
         return replace(design, totals=np.append(means, np.zeros(X.shape[1])))
     return replace(design, totals=shares @ design.counts(X))
+
+
+def _has_clear_effect(
+    column: np.ndarray, splits: tuple[np.ndarray, np.ndarray], problem: Problem
+) -> bool:
+    """Tell whether the mean outcome differs across one of the edges by more than chance allows."""
+    values, positions = splits
+    is_known = ~np.isnan(column)
+    known, outcome = column[is_known], problem.target[is_known].astype(float)
+    if len(positions) == 0 or not np.ptp(outcome):
+        return False
+    above = (known > edge for edge in values[positions])
+    return max(abs(np.corrcoef(k, outcome)[0, 1]) for k in above) * len(known) ** 0.5 > _CLEAR
 
 
 def make_tree(target: np.ndarray, has_classes: bool) -> tuple[Any, np.ndarray]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from fairipm._core import Budget
 from fairipm._train import Fitted, Tick
+from fairipm._train.budget.comparisons import Gaps
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.outcome import Verdict, outcome
 from fairipm._train.budget.reading import Reader
@@ -61,12 +62,14 @@ class LinearRun:
         self._losses = [point.loss]
 
     def advance(self, n_rounds: int, tick: Tick) -> None:
-        if (self._verdict.gaps.excess > 0).any():
-            solution = self._solver.solve(
-                self._weights, np.zeros(self._constraint.shape), MOST_STEPS
-            )
-            self._weights, self._verdict = solution.best.weights, Verdict.of(solution)
-            self._losses += solution.losses
+        ordinary, constraint = self._verdict.gaps, self._constraint
+        if (ordinary.excess > 0).any():
+            solution = self._solver.solve(self._weights, np.zeros(constraint.shape), MOST_STEPS)
+            if _is_futile(constraint, ordinary, solution.best.gaps):
+                self._verdict = self._verdict._replace(status=solution.status)
+            else:
+                self._weights, self._verdict = solution.best.weights, Verdict.of(solution)
+                self._losses += solution.losses
         tick(1)
 
     def fitted(self, model: int) -> Fitted:
@@ -77,3 +80,17 @@ class LinearRun:
         curves = np.outer(self._losses, [context.fit.loss.multiple, 0])
         attributes = context.attributes(network, curves, n_steps=0)
         return outcome(self._constraint, self._verdict, attributes, context.output(network))
+
+
+def _is_futile(constraint: Constraint, ordinary: Gaps, solved: Gaps) -> bool:
+    """Tell whether a solve missed a budget that the rows resolve, and gained nothing beyond noise.
+
+    The best of its many steps is then only the luckiest, and can be worse on new rows than none.
+    """
+    budgets, margins = (
+        constraint.budgets[constraint.attribute],
+        constraint.margin * solved.error.max(axis=1),
+    )
+    before, after = ordinary.gap.max(axis=1), solved.gap.max(axis=1)
+    is_missed = (after > budgets) & (margins < budgets)
+    return bool(is_missed.any() and (before - after < margins).all())
