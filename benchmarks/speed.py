@@ -55,7 +55,7 @@ def waiting(quick):
         "The default search around the trees": fit(FairSearchCV(trees)),
         "The audit page of the test rows, with a baseline": page,
     }
-    seconds = race(dict(list(contenders.items())[: 3 if quick else None]), 1 if quick else 5)
+    seconds = race(dict(list(contenders.items())[: 3 if quick else None]), 1 if quick else 3)
     if not quick:
         points = exponentiated_gradient.frontier(
             *tasks.encode(*tasks.splits("adult")[0]), False, True, [0.03]

@@ -111,10 +111,8 @@ class Solver:
     def solve(self, weights: np.ndarray, pulls: np.ndarray, most_steps: int) -> Solution:
         point = best = self.point(weights, pulls)
         # Fixed at the start, so that a step cannot seem cheap by making the gaps noisier.
-        allowed, slacks = (
-            point.gaps.allowed,
-            slack_prices(self._constraint, point.gaps, self._highest_price),
-        )
+        allowed = point.gaps.allowed
+        slacks = slack_prices(self._constraint, point.gaps, self._highest_price)
         priced = ever_priced = np.zeros(allowed.shape, dtype=bool)
         share, inside, last_move = 1.0, INSIDE, np.zeros(point.raw.shape)
         losses: list[float] = []
