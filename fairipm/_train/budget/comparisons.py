@@ -112,4 +112,6 @@ class Comparisons:
 
 def _spread(values: np.ndarray, shares: np.ndarray) -> float:
     """Return the mean absolute deviation, which neither ties nor a few far scores mislead."""
-    return float(shares @ np.abs(values - shares @ values)) or 1.0
+    if not np.ptp(values):  # any width then serves, but rounding would leave a tiny one
+        return 1.0
+    return float(shares @ np.abs(values - shares @ values))

@@ -266,3 +266,9 @@ def test_a_scorecard_that_cannot_keep_a_rule_says_so_and_is_no_less_fair_for_try
         gaps.append(sensitivity_gap(each.decision_function(new.X), chance, new.group))
     assert gaps[0] <= gaps[1]
     assert model.expected_unfairness_ == pytest.approx(gaps[0], abs=0.035)  # two standard errors
+
+
+def test_constant_scores_are_expected_to_have_no_gap():
+    model = FairClassifier(max_unfairness=0.1, hidden_layer_sizes=())
+    model.fit(np.ones((8000, 2)), TRAIN["label"], sensitive_features=TRAIN["sex"])
+    assert model.expected_unfairness_ < 0.001
