@@ -53,26 +53,26 @@ def test_the_folds_train_what_the_refit_trains():
     assert results["validation_unfairness"] == pytest.approx(results["training_unfairness"])
 
 
-@pytest.mark.parametrize(("model", "metric"), [(TREES, None), (LINEAR, RULE)])
-def test_the_fairest_model_within_a_tolerance_of_the_score(model, metric):
-    search = FairSearchCV(model, metric=metric, max_score_loss=0.005, scoring="roc_auc", cv=2)
+@pytest.mark.parametrize(("model", "metric", "most"), [(TREES, None, 0.015), (LINEAR, RULE, 0.005)])
+def test_the_fairest_model_within_a_tolerance_of_the_score(model, metric, most):
+    search = FairSearchCV(model, metric=metric, max_score_loss=most, scoring="roc_auc", cv=2)
     search = pickle.loads(pickle.dumps(search.fit(*DATA, **BY)))
     results, best = search.cv_results_, search.best_index_
     losses = results["mean_test_score"][0] - results["mean_test_score"]
-    assert 0.002 < losses[best] <= 0.005 < losses.max()
-    assert results["unfairness"][best] == results["unfairness"][losses <= 0.005].min()
+    assert 0.002 < losses[best] <= most < losses.max()
+    assert results["unfairness"][best] == results["unfairness"][losses <= most].min()
     assert results["unfairness"][best] < 0.8 * results["unfairness"][0]
-    expected = np.where(losses > 0.005, "loses too much score", "less fair").tolist()
+    expected = np.where(losses > most, "loses too much score", "less fair").tolist()
     assert results["outcome"] == [*expected[:best], "chosen", *expected[best + 1 :]]
 
     display = FrontierDisplay.from_estimator(search)
     assert display.max_unfairness is None
-    assert display.lowest_score == pytest.approx(results["mean_test_score"][0] - 0.005)
+    assert display.lowest_score == pytest.approx(results["mean_test_score"][0] - most)
     rows = NEW["X"][:2000], NEW["label"][:2000]
     for audited in search.best_estimator_, search:
         report = AuditReport.from_estimator(audited, *rows, sensitive_features=NEW["sex"][:2000])
         assert report.budget is None
-    assert "is within 0.005 of that of the ordinary model" in report._repr_html_()
+    assert f"is within {most} of that of the ordinary model" in report._repr_html_()
 
 
 @pytest.mark.parametrize("other", [{"max_unfairness": 0.1}, {"confidence_level": 0.9}])

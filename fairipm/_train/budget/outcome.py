@@ -92,8 +92,9 @@ def _binding(constraint: Constraint, verdict: Verdict) -> Iterator[tuple[Any, ..
         assert verdict.pulls is not None
         at_end = np.abs(verdict.pulls) * (pairs.attribute_of_cell == attribute)[:, None]
         # A step that overshoots gives the opposite comparison a price, which soon fades.
-        has_faded = (at_end < 0.01 * at_end.max()) | (verdict.pulls * pulls < 0)
-        for cell, own_place in np.argwhere((pulls != 0) & ~has_faded):
+        if at_end.any() and (verdict.pulls * np.sign(pulls)).sum() < 0.01 * at_end.max():
+            continue
+        for cell, own_place in np.argwhere(pulls):
             direction = "lowered" if pulls[cell, own_place] > 0 else "raised"
             found.setdefault((attribute, direction, cell), []).append((selected[own_place], margin))
     for attribute, direction, cell in sorted(found, key=lambda k: (k[0], k[1] != "raised", k[2])):

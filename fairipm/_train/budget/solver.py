@@ -140,6 +140,8 @@ class Solver:
                 break
             if share * length < TOLERANCE:  # stuck at a jump of an exact rate, so aim beyond it
                 inside = min(inside + INSIDE, 1)
+                if inside < 1 and not self._constraint.margin:  # where a near miss will not do
+                    share = min(4 * share, 1)
             point = self._moved(point, step, share)
             best = min(best, point, key=cost)
             losses.append(point.loss)
