@@ -73,6 +73,14 @@ class Pairs:
             parts.append(sparse.vstack([cells.shares(), self.shares], "csr")[positions])
         return sparse.vstack(parts, "csr")
 
+    @cached_property
+    def error_of_whole_groups(self) -> np.ndarray:
+        """For each pair, the standard error of a gap between its whole groups, over its own."""
+        whole, own = self.whole_groups.power(2).sum(axis=1), self._squares
+        return np.sqrt(
+            (whole[self.ahead] + whole[self.behind]) / (own[self.ahead] + own[self.behind])
+        )
+
     def errors(
         self, variances: np.ndarray, inflation: np.ndarray, factors: np.ndarray
     ) -> np.ndarray:

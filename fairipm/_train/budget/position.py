@@ -14,6 +14,7 @@ SHARP = 0.1
 # The deviation of the logistic distribution, times the spread of a standard normal one.
 _SIGMOID_OVER_SPREAD = np.sqrt(2 * np.pi / 3)
 # Two models differ by about this many standard errors on any sample, even if not in the population.
+# Their difference is measured in whole groups, so these are the errors of whole groups.
 QUIRK_NOISE = 0.5
 
 
@@ -70,7 +71,8 @@ class Position:
         by_column = [self._measure_column(column, moved) for column in range(len(values))]
         gap, error, base = (np.concatenate(each, axis=1) for each in zip(*by_column, strict=True))
         if quirks is not None:
-            gap += quirks - quirks.clip(-QUIRK_NOISE * error, QUIRK_NOISE * error)
+            noise = QUIRK_NOISE * error * self._pairs.error_of_whole_groups[:, None, None]
+            gap += quirks - quirks.clip(-noise, noise)
 
         # Each of these has the shape (pairs, places, cut-offs of a segment).
         budgets = comparisons.budgets[self._pairs.attribute, None, None]

@@ -119,9 +119,10 @@ class BudgetRun:
             tick(1 / self.n_rounds)
 
     def _begin_run(self) -> None:
-        for copy in self._copies:
-            raw = copy.output(self._weights)
-            copy.begin_run(raw, self._pricing.position(raw).slopes(self._pricing.pulls))
+        outputs = [copy.output(self._weights) for copy in self._copies]
+        slopes = self._pricing.slopes(outputs[-1])
+        for copy, raw in zip(self._copies, outputs, strict=True):
+            copy.begin_run(raw, slopes)
 
     def _end_run(self) -> None:
         for copy in self._copies:

@@ -74,8 +74,10 @@ def test_thin_records_are_not_corrected_for_what_the_model_memorised(kind):
     train, new = rows.take(slice(50_000)), rows.take(slice(200_000, None))
     model = make(kind, 0.06, SENSITIVITY).fit(train.X, train.y, sensitive_features=train.group)
     chance = special.expit(new.X[:, 0] - 3.4)
-    assert sensitivity_gap(model.decision_function(new.X), chance, new.group) <= 0.06
-    assert model.training_unfairness_ > 0.1 > 0.06 >= model.expected_unfairness_
+    gap = sensitivity_gap(model.decision_function(new.X), chance, new.group)
+    assert gap <= 0.06
+    assert model.training_unfairness_ > 0.1
+    assert model.expected_unfairness_ == pytest.approx(gap, abs=0.02)
 
 
 @pytest.mark.slow
