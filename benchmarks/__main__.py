@@ -11,7 +11,7 @@ from benchmarks.output import Output
 from fairipm import FairnessWarning
 
 OF_MODELS = ["holding", "decisions", "constants", "budgets", "speed", "scale", "tradeoff", "trees"]
-OF_INTERVALS = ["coverage", "verdicts", "certificate", "proxies"]
+OF_INTERVALS = ["coverage", "verdicts", "people", "certificate", "proxies"]
 NAMES = [*OF_MODELS, *OF_INTERVALS, "hiring"]
 
 if __name__ == "__main__":

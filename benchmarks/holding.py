@@ -28,8 +28,7 @@ def make_model(method, setting, seed):
     stated = {"max_unfairness": setting.budget, "metric": rule}
     search = {"scoring": "roc_auc" if setting.score is auc else None, "cv": 3, "random_state": seed}
     if method == SEARCHES[1]:
-        shared = {k: setting.rule[k] for k in ("criterion", "grouping") if k in setting.rule}
-        return FairSearchCV(model.set_params(**shared), **stated, **search)
+        return FairSearchCV(model, **stated, **search)
     model.set_params(**stated, margin=0 if method == EXACT else "auto")
     return FairSearchCV(model, **search) if method == SEARCHES[0] else model
 

@@ -25,7 +25,17 @@ def migrated(estimator: object, state: State, version: int) -> State:
         )
     if version < 4:
         state = _as_format_4(estimator, state, version)
-    if version < 5 and "training_unfairness_" in state:
+    if version < 5:
+        state = _as_format_5(state)
+    return state
+
+
+def _as_format_5(state: State) -> State:
+    for parameters in state, state.get("_parameters") or {}:
+        # The default was 1, which a budget ignored and now refuses.
+        if parameters.get("max_unfairness") is not None and parameters.get("fairness_weight") == 1:
+            parameters["fairness_weight"] = "auto"
+    if "training_unfairness_" in state:
         # These fits measured only their own rows, which are all that a margin of 0 speaks of.
         is_known = state["_parameters"]["margin"] == 0
         state["expected_unfairness_"] = state["training_unfairness_"] if is_known else np.nan

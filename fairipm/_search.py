@@ -63,8 +63,8 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         default it is the estimator's. An attribute whose budget is infinite is left free.
     metric : str, fairness scorer, function or None, default=None
         A metric as in `make_fairness_scorer`, or a scorer from it, whose `criterion`, `grouping`
-        and columns then decide what is measured. By default it is the estimator's, or else
-        "kolmogorov".
+        and columns then decide what is measured. The estimator trains for that criterion and
+        grouping, unless it has its own. By default it is the estimator's, or else "kolmogorov".
     margin : float or "auto", default="auto"
         How far inside the budget the validation unfairness must be, in standard errors. "auto"
         takes the estimator's, or else makes the budget hold on new rows about nine times in ten.
@@ -190,8 +190,8 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         sample_weight : array of shape (n_samples,), default=None
             Weighs training, the score and the unfairness.
         groups : array of shape (n_samples,), default=None
-            The splitter's groups, such as a customer's ID, whose rows stay in one fold. The
-            estimator gets them too. These are not the sensitive groups.
+            The splitter's groups, such as a customer's ID, whose rows stay in one fold. The margin
+            counts people, and the estimator gets them too. These are not the sensitive groups.
 
         Returns
         -------

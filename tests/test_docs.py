@@ -43,8 +43,11 @@ def insurance(search, report, factors, **_):
 def filings(people, hiring, figures, **_):
     is_above = people["score"] > people["score"].median()
     assert hiring.query("attribute == 'sex'")["n_selected"].sum() == is_above.sum()
-    medians = people.groupby("sex")["pay"].median()
-    assert figures["median gap"] == pytest.approx(1 - medians["female"] / medians["male"])
+    for column in "total", "bonus":
+        medians = people[people[column] > 0].groupby("sex")[column].median()
+        expected = 1 - medians["female"] / medians["male"]
+        assert figures[f"median gap in {column}"] == pytest.approx(expected)
+    assert pd.isna(figures["mean gap in pay, in the job board"])
     assert {"female", "female, A", "'(missing)"} <= set(pd.read_csv("hiring.csv")["group"])
 
 

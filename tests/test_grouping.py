@@ -349,7 +349,7 @@ def estimated(**columns):
             | {"sensitive_features": TABLE},
             "control_features contains missing",
         ),
-        ({"control_features": SCORE}, "control_features makes 1200 levels.*bin it"),
+        ({"control_features": SCORE}, "looks continuous: it holds 1200.*bin it"),
         ({"control_features": SCORE.round(2)}, "looks continuous"),
         ({"control_features": [Decimal(f"{s:.2f}") for s in SCORE]}, "looks continuous"),
         ({"control_features": JOB[1:]}, "control_features has 1199 rows"),

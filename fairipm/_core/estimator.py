@@ -33,17 +33,11 @@ from fairipm._core.state import remember_parameters, unchanged_on_failure
 from fairipm._core.warnings import warn
 from fairipm._data.checks import check_number, check_option, check_target, check_weights
 from fairipm._data.features import Features
-from fairipm._data.problem import (
-    Data,
-    Metadata,
-    Problem,
-    drop_weightless,
-    read_clusters,
-    warn_of_sites,
-)
+from fairipm._data.people import people_among, read_clusters, warn_of_sites
+from fairipm._data.problem import Data, Metadata, Problem, drop_weightless
 from fairipm._data.strata import CRITERIA, Strata
 from fairipm._data.table import read_monotonic
-from fairipm._data.terms import make_terms
+from fairipm._data.terms import check_balance, make_terms
 from fairipm._grouping import Grouping, check_grouping, for_subset
 from fairipm._measure.binding import bind, coverage_of
 from fairipm._measure.comparison import strata_of
@@ -73,8 +67,9 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
 
     Parameters
     ----------
-    fairness_weight : float, default=1.0
-        λ, the weight of the penalty. 0 trains an ordinary model; `FairSearchCV` chooses it.
+    fairness_weight : float or "auto", default="auto"
+        λ, the weight of the penalty. 0 trains an ordinary model; `FairSearchCV` chooses it. "auto"
+        is 1, and is the only value that goes with a budget, which needs no penalty.
     max_unfairness : float, dict or None, default=None
         A budget, or `{attribute: budget}`, which replaces λ: state the real rule, such as
         0.2 for four fifths. One fit meets it with a `margin` for new rows, or warns.
@@ -112,7 +107,7 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
 
     __metadata_request__fit = {"sensitive_features": True, "control_features": True, "groups": True}
 
-    fairness_weight: float = 1.0
+    fairness_weight: float | Auto = "auto"
     _: KW_ONLY
     max_unfairness: Budget | None = None
     metric: MetricLike = "kolmogorov"
@@ -231,7 +226,7 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         context = callback_context(self)
         with unchanged_on_failure(self), blas_for(self):
             problem = self._prepare(data, subset)
-            run = self._make_trainer(problem, subset).start([getattr(self, swept_parameter(self))])
+            run = self._make_trainer(problem, subset).start([swept_value(self)])
             with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
                 if context is None:
                     run.advance(run.n_rounds, tick)
@@ -253,6 +248,14 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         self._check_offset(offset, target, weights)
         self._loss().warn_of_extremes(target, weights)
         strata = self._learn_strata(target, weights)
+        clusters = read_clusters(groups, len(y))
+        if self.max_unfairness is not None:
+            warn_of_sites(
+                clusters,
+                "Folds keep a site together if there are several, but the margin counts rows, and "
+                "so does not cover a new site.",
+            )
+        self._has_people = people_among(clusters) is not None
         self.group_labels_: Any = None
         self._coverage, encoded, terms = None, None, []
         if metadata.sensitive_features is not None:
@@ -260,15 +263,19 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
             encoded = metadata.encoded(grouping, len(y))
             self.group_labels_ = encoded.group_labels()
             self._coverage = coverage_of(encoded, weights)
-            terms = make_terms(encoded, strata, target, weights)
+            terms = make_terms(encoded, strata, target, weights, of_means=self._compares_means())
+            for each in terms:
+                check_balance(each, target)  # or training would add a gap, to cancel a false one
         elif metadata.control_features is not None:
             raise ValueError("control_features needs sensitive_features: the groups to compare.")
         self._check_has_groups("fit")
         loss_weights = self._loss_weights(target, weights)
-        clusters = read_clusters(groups, len(y))
-        if self.max_unfairness is not None and clusters is not None:
-            warn_of_sites(clusters)
         return Problem(X, offset, target, weights, loss_weights, encoded, terms, clusters)
+
+    def _compares_means(self) -> bool:
+        if self.max_unfairness is None:
+            return self.kernel == "linear"
+        return bind(self).metric == "mean"
 
     def _begin(self) -> None:
         self._check_params()
@@ -341,7 +348,7 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         self._warn_if_collapsed(Features(problem.X, problem.offset), problem.target)
 
     def _check_params(self) -> None:
-        check_number("fairness_weight", self.fairness_weight)
+        check_number("fairness_weight", self.fairness_weight, also="auto")
         check_option("criterion", self.criterion, CRITERIA)
         check_grouping(self.grouping)
         check_option("kernel", self.kernel, KERNELS)
@@ -378,7 +385,7 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         spread = self._loss().relative_spread(self._output(features.take(rows)), target[rows])
         if spread < _COLLAPSED:
             warn(
-                f"With fairness_weight={self.fairness_weight!r} the scores have collapsed: their "
+                f"With fairness_weight={swept_value(self)!r} the scores have collapsed: their "
                 f"spread is {spread:.1%} of the target's, so the model is nearly constant, and "
                 "useless; "
                 "a threshold may still separate the groups. Ask for less. "
@@ -418,7 +425,7 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
             f"{type(self).__name__} got no sensitive_features, so it has no fairness penalty. "
             f"{how}. Set fairness_weight=0 if no penalty is wanted."
         )
-        if self.fairness_weight != 1:  # scikit-learn's checks fit the default with no groups
+        if swept_value(self) != 1:  # scikit-learn's checks fit the default with no groups
             raise ValueError(message)
         warn(message)
 
@@ -452,7 +459,7 @@ class Path:
             blas_for(template),
         ):
             for stack in stacks:
-                run = self._trainer.start([getattr(model, name) for model in stack])
+                run = self._trainer.start(list(map(swept_value, stack)))
                 run.advance(run.n_rounds, lambda share: tick(share / len(stacks)))
                 for index, model in enumerate(stack):
                     vars(model).update(deepcopy(learned))
@@ -479,6 +486,12 @@ def swept_parameter(estimator: object) -> str:
     """Name the parameter that says how fair the model must be."""
     has_budget = getattr(estimator, "max_unfairness", None) is not None
     return "max_unfairness" if has_budget else "fairness_weight"
+
+
+def swept_value(estimator: object) -> Any:
+    """Return the budget, or else λ."""
+    value = getattr(estimator, swept_parameter(estimator))
+    return 1.0 if isinstance(value, str) and value == "auto" else value
 
 
 def raw_scores(model: FairEstimator, X: Any) -> np.ndarray:

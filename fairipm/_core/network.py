@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from fairipm._core import Columns, MatrixLike
 from fairipm._core.docs import documented
-from fairipm._core.estimator import FairEstimator, SearchSubset
+from fairipm._core.estimator import FairEstimator, SearchSubset, swept_value
 from fairipm._core.state import fitted_parameters, unchanged_on_failure
 from fairipm._data.checks import check_alignment, check_target, quoted
 from fairipm._data.design import Design, check_no_codes, learn_design
@@ -27,7 +27,7 @@ from fairipm._data.groups import (
     read_attributes,
     with_references,
 )
-from fairipm._data.labels import Labelled, absent_from, label_array, positions_among
+from fairipm._data.labels import absent_from, label_array, positions_among
 from fairipm._data.problem import Metadata, Problem
 from fairipm._data.strata import Strata
 from fairipm._data.table import Schema
@@ -237,7 +237,7 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
         progress = stream.start(rows) if fresh else Progress.from_state(self.__dict__)
         codes = cell_codes(strata.of_rows(target, len(target)), chunk)
         with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
-            progress = stream.learn(progress, rows, codes, self.fairness_weight, tick)
+            progress = stream.learn(progress, rows, codes, swept_value(self), tick)
         self.__dict__.update(progress.state())
         if len(target) >= _FEWEST_ROWS_TO_MEASURE:
             self._warn_if_collapsed(features, target)
@@ -325,7 +325,7 @@ def first_labels(chunk: Attribute | None, group_labels: Any) -> list[Any] | None
             "The first call to partial_fit fixes the groups, but sensitive_features holds only "
             "one group. Pass them all as group_labels=[...]."
         )
-    check_not_continuous(Labelled(chunk.codes, chunk.labels), SENSITIVE)
+    check_not_continuous(chunk)
     return chunk.labels
 
 

@@ -1,11 +1,9 @@
 """Look inside scikit-learn's wrappers and routing. Only this module uses its private names."""
 
-import sys
 from abc import abstractmethod
 from collections.abc import Iterator
 from inspect import Parameter, signature
 from itertools import takewhile
-from types import FrameType
 from typing import Any
 
 from sklearn import get_config
@@ -125,17 +123,6 @@ def transformed_once(pipeline: Pipeline, X: Any, metadata: Any) -> Any:
         if step is not None and step != "passthrough" and not hasattr(step, "fit_resample"):
             X = step.transform(X, **requested(step, "transform", metadata.given()))
     return X
-
-
-def candidate_parameters() -> dict[str, Any]:
-    """Return the parameters of the candidate that one of scikit-learn's searches is now scoring.
-
-    A search tells its scorer nothing of them, so they are read from the frame that calls it.
-    """
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "_fit_and_score":
-        frame = frame.f_back
-    return (frame and frame.f_locals.get("parameters")) or {}
 
 
 def accepts(function: Any, keyword: str) -> bool:

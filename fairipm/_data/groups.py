@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from fairipm._core.warnings import warn
 from fairipm._data.checks import (
@@ -15,9 +14,9 @@ from fairipm._data.checks import (
     numeric_columns,
     quoted,
     reject_rows,
-    take_rows,
     to_pandas,
 )
+from fairipm._data.covariates import Covariates
 from fairipm._data.labels import (
     Labelled,
     label_array,
@@ -124,11 +123,14 @@ def named_columns(table: pd.DataFrame) -> tuple[str, ...]:
     return tuple(str(name) for name in table.columns if isinstance(name, str) and name)
 
 
-def check_not_continuous(groups: Labelled, role: Role) -> None:
-    """Refuse a whole sample in which about every row has a label of its own."""
-    n_rows = np.count_nonzero(groups.codes >= 0)
-    if len(groups.labels) > max(10, n_rows / 2):
-        raise _too_many(role, len(groups.labels), int(n_rows))
+def check_not_continuous(attribute: "Attribute") -> None:
+    if _is_continuous(attribute.codes, len(attribute.labels)):
+        raise _too_many(SENSITIVE, len(attribute.labels), int((attribute.codes >= 0).sum()))
+
+
+def _is_continuous(codes: np.ndarray, n_labels: int) -> bool:
+    """Tell whether about every row of a whole sample has a label of its own."""
+    return n_labels > max(10, np.count_nonzero(codes >= 0) / 2)
 
 
 def _factorize_column(column: pd.Series, role: Role, allow_missing: bool) -> Labelled:
@@ -189,7 +191,8 @@ class EncodedGroups(NamedTuple):
     attributes: list[Attribute]
     controls: Labelled | None
     grouping: Grouping
-    covariates: Any = None  # under "regression", the controls other than those levels: a CSR matrix
+    covariates: Covariates | None = None  # under "regression", any controls besides those levels
+    people: np.ndarray | None = None  # whose row each is, as codes, if some have several
 
     @property
     def is_adjusted(self) -> bool:
@@ -207,7 +210,9 @@ class EncodedGroups(NamedTuple):
     def take(self, rows: np.ndarray) -> "EncodedGroups":
         controls = self.controls and self.controls._replace(codes=self.controls.codes[rows])
         attributes = [attribute.take(rows) for attribute in self.attributes]
-        return EncodedGroups(attributes, controls, self.grouping, take_rows(self.covariates, rows))
+        covariates = self.covariates and self.covariates.take(rows)
+        people = None if self.people is None else self.people[rows]
+        return EncodedGroups(attributes, controls, self.grouping, covariates, people)
 
     def group_labels(self) -> np.ndarray | dict[Hashable, np.ndarray]:
         """Return an estimator's `group_labels_`."""
@@ -221,7 +226,7 @@ def encode_groups(
     """Encode a whole sample, in which every attribute must have groups to compare."""
     attributes = read_attributes(sensitive_features, grouping, n_rows)
     for attribute in attributes:
-        check_not_continuous(Labelled(attribute.codes, attribute.labels), SENSITIVE)
+        check_not_continuous(attribute)
         if len(attribute.labels) < 2:
             of = f" ({attribute.name!r})" if len(attributes) > 1 else ""
             has = f"only one group, {quoted(attribute.labels)}" if attribute.labels else "no group"
@@ -320,38 +325,40 @@ def _estimated(
     return Attribute(name, labels, codes, None if is_certain else probabilities)
 
 
-def _read_covariates(table: pd.DataFrame) -> tuple[Labelled, sparse.csr_array]:
-    """Return the column that has the most levels, and a matrix of the other controls."""
-    rows, positions = np.arange(len(table)), range(table.shape[1])
+def _read_covariates(table: pd.DataFrame) -> tuple[Labelled, Covariates | None]:
+    """Return the column that has the most levels, and the other controls."""
+    n_rows, positions = len(table), range(table.shape[1])
     numbers = dict(numeric_columns(table.set_axis(positions, axis=1)))
-    factors = [_read_controls(table.iloc[:, [k]]) for k in positions if k not in numbers]
-    by_size = sorted(factors, key=lambda each: -len(each.labels))
-    levels, *others = by_size or [Labelled(0 * rows, [ALL_ROWS])]
-    parts = [sparse.csr_array((np.ones(len(rows)), (rows, each.codes))) for each in others]
     for values in numbers.values():
         is_bad = ~np.isfinite(values)
         reject_rows(CONTROL.argument, is_bad, "missing or infinite values", "Drop those rows.")
-        parts.append(sparse.csr_array(values[:, None] - np.median(values)))
-    covariates = sparse.hstack([sparse.csr_array((len(rows), 0)), *parts], "csr")
-    if covariates.shape[1] > MAX_COVARIATES:
+    factors = [_read_controls(table.iloc[:, [k]]) for k in positions if k not in numbers]
+    by_size = sorted(factors, key=lambda each: -len(each.labels))
+    levels, *others = by_size or [Labelled(np.zeros(n_rows, dtype=int), [ALL_ROWS])]
+    n_columns = len(numbers) + sum(len(each.labels) for each in others)
+    if n_columns > MAX_COVARIATES:
         raise ValueError(
-            f"Besides its largest column, control_features has {covariates.shape[1]:,} levels and "
+            f"Besides its largest column, control_features has {n_columns:,} levels and "
             f"slopes, and a regression can take {MAX_COVARIATES:,}. Merge rare levels."
         )
+    covariates = Covariates(
+        np.array(list(numbers.values()), dtype=float).reshape(-1, n_rows).T,
+        np.array([each.codes for each in others], dtype=int).reshape(-1, n_rows).T,
+    )
     merged = sum((each.merged for each in factors), ())
     columns = tuple(dict.fromkeys(levels.columns + named_columns(table)))
-    return levels._replace(merged=merged, columns=columns), covariates
+    return levels._replace(merged=merged, columns=columns), covariates if n_columns else None
 
 
 def _read_controls(table: pd.DataFrame) -> Labelled:
-    controls = factorize(table, CONTROL)
-    check_not_continuous(controls, CONTROL)
+    """Levels of one row are no fault: they are compared with nobody, and so count for nothing."""
     for name, column in numeric_columns(table):
-        if has_fractions(column) and (count := len(pd.unique(column))) > 20:
+        codes, distinct = pd.factorize(column)
+        if _is_continuous(codes, len(distinct)) or (has_fractions(column) and len(distinct) > 20):
             raise ValueError(
-                f"The column {name!r} of control_features looks continuous: it holds {count} "
-                "distinct numbers, with fractions. Groups are compared within each level, so bin "
-                "it, or give it a slope with Grouping(over_controls='regression'). "
-                "If these are codes, convert them to text."
+                f"The column {name!r} of control_features looks continuous: it holds "
+                f"{len(distinct)} distinct numbers. Groups are compared within each level, so bin "
+                "it, or pass Grouping(over_controls='regression'). If these are codes, convert "
+                "them to text."
             )
-    return controls
+    return factorize(table, CONTROL)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,7 +12,6 @@ from numpy.typing import ArrayLike
 from sklearn.utils import indexable
 
 from fairipm._core import Columns
-from fairipm._core.warnings import warn
 from fairipm._data.checks import (
     check_alignment,
     check_length,
@@ -23,12 +21,10 @@ from fairipm._data.checks import (
     count_rows,
     take_rows,
 )
-from fairipm._data.groups import EncodedGroups, Role, as_table, encode_groups, factorize
+from fairipm._data.groups import EncodedGroups, as_table, encode_groups
+from fairipm._data.people import people_among, read_clusters, warn_of_sites
 from fairipm._data.terms import Terms
 from fairipm._grouping import Grouping, check_grouping
-
-CLUSTERS = Role("groups", "people", sys.maxsize, "Give each such row an ID of its own.")
-FEWEST_PEOPLE = 30
 
 
 @dataclass(frozen=True)
@@ -78,16 +74,36 @@ class Metadata:
         if "sample_weight" in given:
             check_weights(self.sample_weight, n_rows)
             given["sample_weight"] = check_values("sample_weight", self.sample_weight)
-        return Metadata(**given)
+        return replace(self, **given)
 
     def take(self, rows: np.ndarray) -> Metadata:
         """Call `as_tables` first."""
-        return Metadata(**{name: take_rows(each, rows) for name, each in self.given().items()})
+        return replace(self, **{name: take_rows(each, rows) for name, each in self.given().items()})
 
     def counted_rows(self) -> np.ndarray | None:
         """Return the positions of the rows of positive weight, or None if that is all of them."""
         weights = check_weights(self.sample_weight, None)
         return None if weights is None or weights.all() else np.flatnonzero(weights)
+
+
+@dataclass(frozen=True)
+class MetadataOfPeople(Metadata):
+    """The same, for whatever gives an interval.
+
+    Parameters
+    ----------
+    groups : array of shape (n_samples,), default=None
+        Whose row it is, such as a patient's ID, if people have several rows. These are not the
+        sensitive groups. Every interval, p-value and verdict then counts people. Without it, each
+        row is taken to be a different person.
+    """
+
+    groups: ArrayLike | None = None
+
+    def encoded(self, grouping: Grouping | None, n_rows: int) -> EncodedGroups:
+        clusters = read_clusters(self.groups, n_rows)
+        warn_of_sites(clusters, "The intervals count rows, and so do not cover a new site.")
+        return super().encoded(grouping, n_rows)._replace(people=people_among(clusters))
 
 
 def drop_weightless(metadata: Metadata, **arrays: Any) -> tuple[Metadata, list[Any]]:
@@ -123,28 +139,7 @@ class Problem:
     @property
     def people(self) -> np.ndarray | None:
         """Whose row each is, or None if every row counts as a person of its own."""
-        return self.clusters if are_people(self.clusters) else None
-
-
-def read_clusters(groups: Any, n_rows: int) -> np.ndarray | None:
-    """Return `groups` as codes from 0."""
-    if groups is None:
-        return None
-    return factorize(as_table(groups, CLUSTERS.argument, n_rows), CLUSTERS).codes
-
-
-def warn_of_sites(clusters: np.ndarray) -> None:
-    if not are_people(clusters):
-        warn(
-            f"groups holds only {clusters.max() + 1} value(s), which are taken as sites and not as "
-            "people. Folds keep a site together if there are several, but the margin counts rows, "
-            "and so does not cover a new site."
-        )
-
-
-def are_people(clusters: np.ndarray | None) -> bool:
-    """Tell people from a few large sites, among which no variance can be estimated."""
-    return clusters is not None and clusters.max() + 1 >= FEWEST_PEOPLE
+        return people_among(self.clusters)
 
 
 class Data(NamedTuple):

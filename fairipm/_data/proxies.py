@@ -1,17 +1,13 @@
-"""Signed row weights that stand in for the groups' 0/1 indicators.
+"""Groups that are only estimated: their probabilities, and the row weights that stand in for them.
 
-Groups that are only estimated need them, and so do groups that are adjusted for controls: a group's
-coefficient in a regression is linear in the outcome. Every metric, kernel and budget then applies
+The weights take the place of the groups' 0/1 indicators, so every metric, kernel and budget applies
 unchanged.
 """
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import linalg, sparse
-from scipy.sparse.csgraph import connected_components
 
 from fairipm._data.checks import has_fractions, numeric_columns, quoted, reject_rows
 
@@ -109,88 +105,3 @@ def weak_groups(probabilities: np.ndarray, weights: np.ndarray | None) -> np.nda
 def _sums_to(total: float, sums: np.ndarray, n_columns: int) -> np.ndarray:
     """Allow for each column having been rounded to a hundredth of the total."""
     return np.abs(sums / total - 1) <= min(0.005 * n_columns, 0.05) + 1e-6
-
-
-class Residuals:
-    """What least squares on the controls leaves. A *block* is one control level in one stratum.
-
-    The blocks' constants are taken out as means, so only the other controls need a dense system.
-    """
-
-    def __init__(
-        self, stratum: np.ndarray, level: np.ndarray, covariates: Any, weights: np.ndarray
-    ) -> None:
-        """A row of weight 0 is left out of the regression."""
-        stratum, rows = np.maximum(stratum, 0), np.arange(len(level))
-        self.stratum, self.weights = stratum, weights
-        self.block = stratum * (level.max() + 1) + level
-        masses = np.maximum(np.bincount(self.block, weights), 1e-300)
-        self.leverage = weights / masses[self.block]
-        self._averaging = sparse.csr_array((self.leverage, (self.block, rows)))
-        self._parts = []
-        for index in np.unique(stratum) if covariates is not None and covariates.shape[1] else []:
-            own = sparse.diags_array(1.0 * (stratum == index)) @ covariates
-            own = own @ sparse.diags_array((weights @ own.power(2) + 1e-300) ** -0.5)
-            means = self._averaging @ own
-            gram = own.T @ (own * weights[:, None]) - means.T @ (means * masses[:, None])
-            values, vectors = np.linalg.eigh(gram.toarray())
-            vectors = vectors[:, values > 1e-10] / np.sqrt(values[values > 1e-10])
-            self._parts.append((own, vectors))
-            # As if the columns were orthogonal, but adding up to their rank.
-            leverage = weights * own.power(2).sum(axis=1)
-            self.leverage = self.leverage + leverage * vectors.shape[1] / (leverage.sum() or 1)
-
-    def __call__(self, values: np.ndarray) -> np.ndarray:
-        """`values` has the shape (rows, columns)."""
-        left = values - (self._averaging @ values)[self.block]
-        for own, vectors in self._parts:
-            fitted = own @ (vectors @ (vectors.T @ (own.T @ (self.weights[:, None] * left))))
-            left = left - fitted + (self._averaging @ fitted)[self.block]
-        return left
-
-
-class Adjustment(NamedTuple):
-    residuals: Residuals
-    identified: np.ndarray  # (strata, groups): linked to the other groups through shared levels
-    confounded: np.ndarray  # (strata, groups): some gap of its own is all in the controls
-    solutions: np.ndarray  # (strata, groups, groups): from the indicators' residuals to stand-ins
-
-    def memberships(self, indicators: np.ndarray) -> np.ndarray:
-        """Return the stand-ins for `indicators`, or for their expectations: (rows, groups).
-
-        A mean under them is the stratum's mean, plus the group's coefficient less the average one.
-        """
-        centred, result = self.residuals(indicators), np.zeros(indicators.shape)
-        for stratum, solution in enumerate(self.solutions):
-            rows = (self.residuals.stratum == stratum) & (self.residuals.weights > 0)
-            result[rows] = (1 + centred[rows] @ solution) * self.identified[stratum]
-        return result
-
-
-def regress(
-    indicators: np.ndarray,
-    residuals: Residuals,
-    usable: np.ndarray,
-    reference: int | None,
-    as_shares: bool,
-) -> Adjustment:
-    """`as_shares` counts a row in each group by its probability, in place of regressing on that."""
-    (n_strata, n_groups), stratum, weights = usable.shape, residuals.stratum, residuals.weights
-    centred, confounded = residuals(indicators), np.zeros_like(usable)
-    identified, solutions = np.zeros_like(usable), np.zeros((n_strata, n_groups, n_groups))
-    for index in np.flatnonzero(usable.any(axis=1)):
-        rows = (stratum == index) & (weights > 0)
-        own, own_weights = centred[rows], weights[rows, None]
-        gram, mass = own.T @ (own_weights * own), weights[rows] @ indicators[rows]
-        if as_shares:
-            gram += np.diag(mass) - indicators[rows].T @ (own_weights * indicators[rows])
-        _, component = connected_components(np.abs(gram) > 1e-12 * mass.sum())
-        is_anchored = reference is not None and usable[index, reference]
-        main = component[reference] if is_anchored else np.bincount(component, mass).argmax()
-        identified[index] = usable[index] & (component == main)
-        inverse = linalg.pinvh(gram, atol=1e-12 * mass.sum(), rtol=1e-10)
-        lost = np.eye(n_groups) - inverse @ gram  # of a gap to the largest group
-        confounded[index] = usable[index] & (np.abs(lost - lost[mass.argmax()]).max(axis=1) > 1e-4)
-        share = mass * identified[index] / (mass[identified[index]].sum() or 1)
-        solutions[index] = mass.sum() * (inverse - (inverse @ share)[:, None])
-    return Adjustment(residuals, identified, confounded, solutions)

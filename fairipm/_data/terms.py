@@ -9,17 +9,19 @@ become 32,640 arrays.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from fairipm._core.warnings import warn
+from fairipm._data.balance import BalanceCheck, Unbalanced, within_overlap
 from fairipm._data.checks import listed
 from fairipm._data.groups import Attribute, EncodedGroups
 from fairipm._data.labels import Labelled, label_text
-from fairipm._data.proxies import WEAK, Adjustment, Residuals, memberships, regress, weak_groups
+from fairipm._data.proxies import WEAK, memberships, weak_groups
+from fairipm._data.regression import Adjustment, Residuals, regress
 from fairipm._data.strata import ALL_ROWS, Strata
 
 SMALL_CELL = 10
@@ -39,6 +41,11 @@ class Terms:
     membership: np.ndarray | None
     adjustment: Adjustment | None = None
     unadjusted: "Terms | None" = None  # the same cells with their own rows, if these are adjusted
+    # If these are adjusted for rates and distances, the same cells as adjusted for means.
+    least_squares: "Terms | None" = None
+    balance: BalanceCheck | None = None
+    is_separated: bool = False  # the controls leave a group no counterparts, so no rate is adjusted
+    people: np.ndarray | None = None  # whose row each is, as codes, if some have several
     stratum_names: list[str]
     short_names: list[str]  # of the strata, for messages and pages
     level: np.ndarray  # each stratum's control level
@@ -73,6 +80,22 @@ class Terms:
             return self.size
         squares = self.totals(*(a if a is None else a**2 for a in (self.weights, self.membership)))
         return np.divide(self.mass**2, squares, out=np.zeros_like(squares), where=squares > 0)
+
+    @cached_property
+    def n_people(self) -> np.ndarray:
+        """Each cell's number of people, or their expected number."""
+        if self.people is None:
+            return self.size
+        is_known = self.attribute.probabilities is None
+        place = (self.cells if is_known else self.stratum) + 1
+        _, key, n_rows = np.unique(
+            place * (self.people.max() + 1) + self.people, return_inverse=True, return_counts=True
+        )
+        return self.totals(1 / n_rows[key], self.attribute.probabilities).round(6)
+
+    def is_unbalanced(self, values: np.ndarray, rows: np.ndarray) -> bool:
+        """Tell whether the controls still explain a gap in these values, of one stratum's rows."""
+        return self.is_separated or (self.balance is not None and self.balance.fails(values, rows))
 
     @cached_property
     def is_uneven(self) -> np.ndarray:
@@ -130,10 +153,16 @@ class Terms:
         """Count each cell's rows that are compared. Adjusted ones must share a level to be."""
         if self.adjustment is None:
             return self.size * self.compared
-        residuals = self.adjustment.residuals
-        spread = np.abs(residuals(self.indicators())).max(axis=1) > 1e-9
-        is_shared = np.bincount(self.block, spread & (residuals.weights > 0))[self.block] > 0
-        return self.totals(is_shared * 1.0, self.attribute.probabilities) * self.compared
+        return self.totals(self.in_shared_level * 1.0, self.attribute.probabilities) * self.compared
+
+    @cached_property
+    def in_shared_level(self) -> np.ndarray:
+        """If groups are adjusted, flag the rows that count and whose level holds another group."""
+        if self.adjustment is None:
+            return np.ones(len(self.stratum), dtype=bool)
+        weights = self.adjustment.residuals.weights
+        masses = [np.bincount(self.block, weights * each) for each in self.indicators().T]
+        return (weights > 0) & (np.count_nonzero(masses, axis=0) > 1)[self.block]
 
     @cached_property
     def share(self) -> np.ndarray:
@@ -214,10 +243,13 @@ def make_terms(
     target: np.ndarray | None,
     weights: np.ndarray | None,
     counted: np.ndarray | None = None,
+    *,
+    of_means: bool = False,
 ) -> list[Terms]:
     """Return each attribute's terms. Raise if one has none, and warn of cells that mislead.
 
     `counted` flags the rows that have the outcome which the criterion needs, if some lack it.
+    `of_means` says that only means will be compared, for which least squares adjusts the groups.
     """
     n_rows, controls = len(encoded.attributes[0].codes), encoded.controls
     stratum, names, short_names = strata.of_rows(target, n_rows), strata.names, strata.short_names
@@ -231,6 +263,9 @@ def make_terms(
         names, short_names = _within(controls.labels, names), _within(controls.labels, short_names)
     min_size = encoded.grouping.min_size
     min_size = min_size * n_rows * (1 - 1e-12) if min_size < 1 else min_size
+    people = encoded.people
+    if people is not None and np.bincount(people).max() == 1:
+        people = None
 
     result = []
     for attribute in encoded.attributes:
@@ -242,6 +277,7 @@ def make_terms(
             weights=weights,
             stratum=stratum,
             membership=membership,
+            people=people,
             stratum_names=names,
             short_names=short_names,
             level=level,
@@ -249,8 +285,10 @@ def make_terms(
             min_size=min_size,
         )
         if controls is not None and encoded.is_adjusted:
-            terms = _adjusted(terms, controls.codes, encoded)
+            terms = _adjusted_for_means(terms, controls.codes, encoded)
         check_cells(terms, encoded, strata)
+        if controls is not None and encoded.is_adjusted and not of_means:
+            terms = _adjusted_for_rates(terms, controls.codes, encoded)
         result.append(terms)
     return result
 
@@ -260,24 +298,72 @@ def _within(levels: list[Any], names: list[str]) -> list[str]:
     return [f"control = {label_text(level)}{ending}" for level in levels for ending in endings]
 
 
-def _adjusted(terms: Terms, level: np.ndarray, encoded: EncodedGroups) -> Terms:
-    usable, indicators = (terms.size > 0) & ~terms.set_aside, terms.indicators()
-    is_estimated = terms.attribute.probabilities is not None
-    if is_estimated:
+def _adjusted_for_means(terms: Terms, level: np.ndarray, encoded: EncodedGroups) -> Terms:
+    if terms.attribute.probabilities is not None:
         is_used = (terms.stratum >= 0) & (terms.attribute.codes >= 0)
     else:
-        is_used = np.append(usable, False)[terms.cells]
+        is_used = np.append((terms.size > 0) & ~terms.set_aside, False)[terms.cells]
     weights = is_used * (1.0 if terms.weights is None else terms.weights)
-    residuals = Residuals(terms.stratum, level, encoded.covariates, weights)
-    as_shares = is_estimated and encoded.grouping.proxy == "weighted"
-    adjustment = regress(indicators, residuals, usable, terms.attribute.reference, as_shares)
-    if encoded.covariates is not None and adjustment.confounded.any():
+    columns = encoded.covariates and encoded.covariates.linear()
+    residuals = Residuals(terms.stratum, level, columns, weights)
+    adjusted = _regressed(terms, residuals, encoded, is_of_overlap=False)
+    assert adjusted.adjustment is not None
+    if encoded.covariates is not None and (confounded := adjusted.adjustment.confounded).any():
         raise NothingToCompare(
-            f"control_features predict who is in {named(terms, adjustment.confounded)} perfectly, "
+            f"control_features predict who is in {named(terms, confounded)} perfectly, "
             "so no gap is left to measure. Drop the control that gives the group away."
         )
-    membership = adjustment.memberships(indicators)
-    return replace(terms, membership=membership, adjustment=adjustment, unadjusted=terms)
+    return replace(adjusted, unadjusted=terms)
+
+
+def _adjusted_for_rates(for_means: Terms, level: np.ndarray, encoded: EncodedGroups) -> Terms:
+    assert for_means.adjustment is not None
+    residuals, balance = for_means.adjustment.residuals, None
+    if (covariates := encoded.covariates) is not None:
+        sizes = for_means.n_compared[for_means.compared.any(axis=1)]
+        columns = covariates.flexible(level, (sizes.sum(axis=1) - sizes.max(axis=1)).mean())
+        indicators = for_means.indicators()
+        weights = residuals.weights * for_means.in_shared_level
+        residuals_of = partial(Residuals, for_means.stratum, level, columns)
+        residuals = within_overlap(indicators, weights, residuals_of)
+        balance = BalanceCheck(indicators, residuals, covariates)
+    terms = _regressed(for_means, residuals, encoded, is_of_overlap=True)
+    if (terms.compared != for_means.compared).any():
+        return replace(for_means, least_squares=for_means, is_separated=True)
+    return replace(terms, least_squares=for_means, balance=balance)
+
+
+def _regressed(
+    terms: Terms, residuals: Residuals, encoded: EncodedGroups, *, is_of_overlap: bool
+) -> Terms:
+    attribute, indicators = terms.attribute, terms.indicators()
+    adjustment = regress(
+        indicators,
+        residuals,
+        (terms.size > 0) & ~terms.set_aside,
+        attribute.reference,
+        as_shares=attribute.probabilities is not None and encoded.grouping.proxy == "weighted",
+        is_of_overlap=is_of_overlap,
+    )
+    return replace(terms, membership=adjustment.memberships(indicators), adjustment=adjustment)
+
+
+def check_balance(terms: Terms, values: np.ndarray) -> None:
+    if terms.least_squares is not None and any(
+        terms.is_unbalanced(values[rows], rows) for _, rows in terms.rows_by_stratum()
+    ):
+        raise Unbalanced(unbalanced_text(terms))
+
+
+def unbalanced_text(terms: Terms) -> str:
+    why = "they tell the groups apart in a way that no weighting of these rows undoes"
+    if terms.is_separated:
+        why = "they leave a group no counterparts in the others"
+    return (
+        f"The controls cannot be balanced between the groups of {terms.attribute.name!r}: {why}. "
+        "So no rate or distance can be adjusted for them. Use fewer controls, or join those that "
+        "act together into one column of levels. The gap in means needs no balance."
+    )
 
 
 class NothingToCompare(ValueError):
@@ -375,11 +461,14 @@ def _warn_of_gaps(terms: Terms, occurs: np.ndarray, of: str) -> None:
 
 def _warn_of_small_cells(terms: Terms, occurs: np.ndarray, of: str) -> None:
     small = terms.usable & ~terms.weak & occurs[:, None]
-    places = np.argwhere(small & (terms.effective_size < SMALL_CELL * (1 - 1e-9)))
+    sizes = np.minimum(terms.effective_size, terms.n_people)
+    places = np.argwhere(small & (sizes < SMALL_CELL * (1 - 1e-9)))
     names = []
     for cell in map(tuple, places[:6]):
         size, effective = terms.size[cell], terms.effective_size[cell]
         text = f"{size:.0f} rows"
+        if terms.people is not None:
+            text += f" of {terms.n_people[cell]:.0f} people"
         if round(size) != round(effective):
             text += f", whose weights give an effective size of {effective:.1f}"
         names.append(f"{terms.cell_name(*cell)} ({text})")

@@ -1,6 +1,7 @@
 """Bind the rule to a fitted model, and get that model's scores and rows as the rule reads them."""
 
-from collections.abc import Hashable, Iterator, Mapping, Set
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -37,20 +38,15 @@ from fairipm._measure.rule import OF_DECISION, SHARED, Rule, merged
 _UNSTATED = {"criterion": "statistical_parity", "grouping": None, "n_strata": 4, "pos_label": None}
 
 
-def bind(
-    model: BaseEstimator,
-    *stated: Rule,
-    classes: np.ndarray | None = None,
-    withheld: Set[str] = frozenset(),
-) -> Rule:
+def bind(model: BaseEstimator, *stated: Rule, classes: np.ndarray | None = None) -> Rule:
     """Return the whole rule for a model. This is the package's one order of precedence.
 
     First come the caller's rules in their order, which is arguments and then a scorer. Next is what
     the model states, from its outermost wrapper inward, and last the defaults. `classes` serves a
-    model that is not fitted yet, and `withheld` names settings that the model may not state.
+    model that is not fitted yet.
     """
     outputs = _rule_of_outputs(model, classes)
-    own, asked = list(_rules_of(model, withheld)), merged(*stated)
+    own, asked = list(_rules_of(model)), merged(*stated)
     inherits_cut_off = not asked.has_cut_off and asked.response_method != "predict"
     if asked.pos_label is not None and inherits_cut_off and len(outputs.classes or []) == 2:
         is_other = spelling(asked.pos_label) != spelling(merged(*own, outputs).positive_label)
@@ -64,7 +60,7 @@ def bind(
 _OWN_DECISIONS = Rule().but(threshold=None, selection_rate=None)
 
 
-def _rules_of(model: BaseEstimator, withheld: Set[str]) -> Iterator[Rule]:
+def _rules_of(model: BaseEstimator) -> Iterator[Rule]:
     is_rescaled = is_cut = False
     for step in nested(model):
         is_rescaled |= isinstance(step, TransformedTargetRegressor | CalibratedClassifierCV)
@@ -73,14 +69,12 @@ def _rules_of(model: BaseEstimator, withheld: Set[str]) -> Iterator[Rule]:
             yield Rule.of(pos_label=getattr(step, "pos_label", None)).but(**_OWN_DECISIONS.stated)
         rule = rule_of_estimator(step) if is_fair(step) else rule_of_search(step)
         if rule is not None:
-            names = rule.given - withheld
+            names = rule.given
             if is_cut and rule.response_method != "predict":
                 names -= {"response_method"}
             if is_rescaled and rule.depends_on_scale:  # it speaks of scores that are not served
                 names &= {*_UNSTATED, "favorable"}
             yield Rule().but(**{name: getattr(rule, name) for name in names})
-        for parameters in getattr(step, "cv_results_", {}).get("params", []):
-            withheld = withheld | varied_settings(parameters)
 
 
 def rule_of_estimator(estimator: BaseEstimator) -> Rule:
@@ -111,13 +105,13 @@ def rule_of_search(search: Any) -> Rule | None:
     return rule and rule.but(max_unfairness=refit.max_unfairness)
 
 
-def varied_settings(parameters: Mapping[str, Any]) -> set[str]:
-    """Name what a search's candidates may differ in, and so none of them can impose."""
-    names = {name.rsplit("__")[-1] for name in parameters}
-    if "metric" in names or any(is_fair(k) for each in parameters.values() for k in nested(each)):
-        return set(vars(Rule()))
-    varied = names & _UNSTATED.keys()
-    return varied and varied | {"max_unfairness"}
+def settings_to_train(estimator: BaseEstimator, rule: Rule) -> dict[str, Any]:
+    """Return the parameters that an estimator leaves unstated, as a search's rule has them."""
+    own = estimator.get_params(deep=False)
+    names = {name for name, none in _UNSTATED.items() if name in own and own[name] == none}
+    if rule.sensitive_columns is not None:  # its grouping is of other columns than training gets
+        names.discard("grouping")
+    return {name: getattr(rule, name) for name in names & rule.given}
 
 
 def _rule_of_outputs(model: BaseEstimator, classes: np.ndarray | None) -> Rule:
@@ -215,7 +209,7 @@ def metadata_for(
             "this would answer another question. Pass them too or, for the overall gap, pass "
             "grouping=Grouping()."
         )
-    return Metadata(**found)
+    return replace(given, **found)
 
 
 def _asks_anew(model: BaseEstimator, stated: Rule) -> bool:
@@ -316,6 +310,11 @@ def coverage_of(encoded: EncodedGroups, weights: np.ndarray | None) -> dict[str,
         "control_levels": levels,
         "is_weighted": weights is not None,
     }
+
+
+def was_fitted_on_people(model: BaseEstimator) -> bool:
+    """Tell whether `fit` got `groups` in which some people had several rows."""
+    return any(getattr(step, "__dict__", {}).get("_has_people") for step in nested(model))
 
 
 def fitted_coverage(model: BaseEstimator) -> dict[str, Any] | None:

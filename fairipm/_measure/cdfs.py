@@ -1,13 +1,14 @@
 """The one owner of the groups' CDFs, which gives every cut-off, rate, gap and ratio."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fairipm._data.people import by_person
 from fairipm._data.terms import Terms
 
 
@@ -100,6 +101,29 @@ class Panel:
     @cached_property
     def weights(self) -> np.ndarray | None:
         return None if self.terms.weights is None else take(self.terms.weights, self.rows)
+
+    @cached_property
+    def people(self) -> np.ndarray | None:
+        """Whose row each is, if some people have several."""
+        return None if self.terms.people is None else take(self.terms.people, self.rows)
+
+    @cached_property
+    def effective_people(self) -> np.ndarray:
+        """Each group's effective size if all the rows of a person were alike."""
+        if self.people is None:
+            return self.terms.effective_size[self.stratum, self.groups]
+        shares = (self.shares_of([group])[0] for group in range(len(self.groups)))
+        return np.array([1 / np.sum(by_person(each, self.people) ** 2) for each in shares])
+
+    @cached_property
+    def for_means(self) -> "Panel":
+        """The same rows, with the groups adjusted by least squares if they are adjusted at all."""
+        least_squares = self.terms.least_squares
+        return self if least_squares is None else replace(self, terms=least_squares)
+
+    @cached_property
+    def is_unbalanced(self) -> bool:
+        return self.terms.is_unbalanced(self.values, self.rows)
 
     @cached_property
     def groups(self) -> np.ndarray:
@@ -230,8 +254,8 @@ class Panel:
 
     @property
     def doubtful(self) -> np.ndarray:
-        """Flag the groups whose figures could be anything, because their proxy cannot be read."""
-        return self.terms.weak[self.stratum, self.groups] | self.impossible
+        """Flag the groups whose figures could be anything, for their proxy or their controls."""
+        return self.terms.weak[self.stratum, self.groups] | self.impossible | self.is_unbalanced
 
     def label(self, position: int | np.integer) -> Any:
         return self.terms.attribute.labels[self.groups[position]]

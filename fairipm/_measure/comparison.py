@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from fairipm._core.warnings import warn
+from fairipm._data.balance import Unbalanced
 from fairipm._data.checks import check_length, check_values, check_weights, listed, take_rows
 from fairipm._data.groups import EncodedGroups
 from fairipm._data.problem import Metadata, drop_weightless
 from fairipm._data.strata import ALL_ROWS, Strata, binned_strata, make_strata
-from fairipm._data.terms import Terms, make_terms
+from fairipm._data.terms import Terms, make_terms, unbalanced_text
 from fairipm._measure.cdfs import Cuts, Panel, cut_at, take
 from fairipm._measure.predictions import (
     Predictions,
@@ -39,6 +40,7 @@ class Comparison:
     quantity: str
     dtype: np.dtype  # of `y_pred` as it came
     known: np.ndarray | None = None  # flags the rows that have a target, if some have a stand-in
+    of_means: bool = False  # only means are compared, so least squares adjusts for any controls
     terms: list[Terms] = field(default_factory=list)
     panels: list[Panel] = field(default_factory=list)
 
@@ -46,7 +48,8 @@ class Comparison:
         """Make the terms and the panels from the other fields."""
         counted = None if self.rule.criterion == "statistical_parity" else self.known
         target = self.predictions.target
-        terms = make_terms(self.encoded, self.strata, target, self.weights, counted)
+        rows = self.encoded, self.strata, target, self.weights, counted
+        terms = make_terms(*rows, of_means=self.of_means)
         return replace(self, terms=terms, panels=_panels(terms, self.values, self.column_names))
 
     @property
@@ -59,6 +62,15 @@ class Comparison:
     @property
     def has_decision(self) -> bool:
         return self.rule.has_cut_off or self.predictions.hard
+
+    def unbalanced(self) -> list[str]:
+        """Say of each attribute whose controls cannot be balanced that this is so."""
+        indices = {panel.attribute for panel in self.panels if panel.is_unbalanced}
+        return [unbalanced_text(self.terms[index]) for index in sorted(indices)]
+
+    def check_balance(self) -> None:
+        if causes := self.unbalanced():
+            raise Unbalanced(causes[0])
 
     def cuts(self, column: int = 0) -> Cuts:
         """Place the rule's cut-offs among all the rows, whichever of them are compared."""
@@ -128,7 +140,10 @@ class Comparison:
 
     def place(self, terms: Terms, stratum: int, column: int) -> str:
         """Name a stratum and a class as a page should, or return "" if that is all the rows."""
-        parts = [] if terms.short_names[stratum] == ALL_ROWS else [terms.short_names[stratum]]
+        name = terms.short_names[stratum]
+        if self.rule.criterion == "equal_opportunity":  # whose one outcome a page names in words
+            name = name.removesuffix(self.strata.short_names[0]).removesuffix(", ")
+        parts = [] if name in (ALL_ROWS, "") else [name]
         if len(self.column_names) > 1:
             parts.append(f"class = {(self.predictions.classes or [])[column]!r}")
         return ", ".join(parts)
@@ -175,6 +190,7 @@ def compare_rows(
     known: np.ndarray | None = None,
 ) -> Comparison:
     """Split checked rows, of positive weight, into panels. `known` is as in `Comparison`."""
+    of_means = needs is None and rule.metric == "mean"
     needs = needs or rule.needs
     predictions = read_predictions(y_true, y_pred, rule, needs)
     values, quantity, names = _quantity(predictions, rule, needs)
@@ -201,6 +217,7 @@ def compare_rows(
         quantity=quantity,
         dtype=y_pred.dtype,
         known=known,
+        of_means=of_means,
     ).split()
 
 

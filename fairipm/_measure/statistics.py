@@ -8,6 +8,7 @@ from scipy.special import stdtrit
 
 from fairipm._core.warnings import warn
 from fairipm._data.checks import check_option, listed
+from fairipm._data.people import by_person
 from fairipm._measure.cdfs import Cuts, Gap, NobodySelected, Panel, shortfall
 from fairipm._measure.comparison import Comparison
 from fairipm._measure.distances import (
@@ -27,6 +28,7 @@ _MANY_LEVELS = 10  # of the controls. With fewer, pooling them would remove litt
 
 def unfairness(comparison: Comparison) -> np.ndarray:
     """Return the value of the rule's metric for each attribute."""
+    comparison.check_balance()
     panels = zip(comparison.panels, statistics_of(comparison), strict=True)
     worst = np.array([pair_values(panel, [statistic]).max() for panel, statistic in panels])
     # The linear reading of probabilities can overshoot what any two distributions can reach.
@@ -144,11 +146,20 @@ def with_unseen_row(influence: np.ndarray, size: float) -> np.ndarray:
     return np.append(influence, np.array([size, -size]) / np.sqrt(2))
 
 
+class _Rows(NamedTuple):
+    """The rows of a panel that have a part in one group's mean."""
+
+    rows: np.ndarray | slice
+    shares: np.ndarray
+    residuals: np.ndarray
+
+
 class GroupMeans:
     """The means of some values of a panel's rows. Groups go by their position in the panel."""
 
     def __init__(self, panel: Panel, values: np.ndarray) -> None:
-        self._panel, self._values = panel, values
+        self._panel = panel = panel.for_means
+        self._values = values
         if panel.terms.membership is None:
             self.means = np.bincount(panel.members, panel.shares * values)
         else:
@@ -174,28 +185,47 @@ class GroupMeans:
         return interval(value, self.influence(group, base, 1 + value) / self.own[base], risk)
 
     def influence(self, group: int, other: int, times: float = 1.0) -> np.ndarray:
-        """Return the rows' parts in the error of one mean, less `times` that of the other."""
-        (first, first_share), (second, second_share) = self._errors(group), self._errors(other)
-        if self._panel.terms.membership is None:
-            influence = np.concatenate([first, -times * second])
-        else:
-            influence = first - times * second
-        return with_unseen_row(influence, np.hypot(first_share, second_share) * self._typical)
+        """Return the people's parts in the error of one mean, less `times` that of the other.
 
-    def _errors(self, group: int) -> tuple[np.ndarray, float]:
-        """Return the rows' parts in the error of a group's mean, and a typical row's share."""
+        If some have several rows, each person has the same position in every panel.
+        """
+        parts = self._rows_of(group), self._rows_of(other)
+        shares = self._difference(parts, [each.shares for each in parts], times)
+        influence = self._difference(parts, [k.shares * k.residuals for k in parts], times)
+        # A small group may show none of the rare, large values. So allow for one more person who
+        # has one, but for no more than such values add to the variance on average.
+        one_share = np.hypot(*(typical_size(self._by_person(k.shares, k.rows)) for k in parts))
+        typical, on_average = self._sizes_of_residuals
+        unseen = min(one_share * typical, float(np.linalg.norm(shares)) * on_average)
+        return with_unseen_row(influence, unseen)
+
+    def _difference(
+        self, parts: tuple[_Rows, _Rows], values: list[np.ndarray], times: float
+    ) -> np.ndarray:
+        """Return each person's part in one group's sum of values, less `times` the other's."""
+        first = self._by_person(values[0], parts[0].rows)
+        second = -times * self._by_person(values[1], parts[1].rows)
+        are_apart = self._panel.people is None and self._panel.terms.membership is None
+        return np.concatenate([first, second]) if are_apart else first + second
+
+    def _by_person(self, values: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        panel = self._panel
+        if panel.people is None or panel.terms.people is None:
+            return values
+        return by_person(values, panel.people[rows], panel.terms.people.max() + 1)
+
+    def _rows_of(self, group: int) -> _Rows:
         panel = self._panel
         if panel.terms.membership is None:
-            shares, residuals = (k[panel.by_group[group]] for k in (panel.shares, self._residuals))
-        elif panel.terms.adjustment is None:
-            shares, residuals = panel.shares[group], self._values - self.means[group]
-        else:
-            shares, residuals = panel.shares[group], self._residuals
-        return shares * residuals, typical_size(shares)
+            rows = panel.by_group[group]
+            return _Rows(rows, panel.shares[rows], self._residuals[rows])
+        if panel.terms.adjustment is None:
+            return _Rows(slice(None), panel.shares[group], self._values - self.means[group])
+        return _Rows(slice(None), panel.shares[group], self._residuals)
 
     @cached_property
     def _residuals(self) -> np.ndarray:
-        """Each row's distance from its fitted value, widened for its own pull on that (HC2)."""
+        """Each row's distance from its fitted value, widened for its person's pull on it (HC2)."""
         panel, adjustment = self._panel, self._panel.terms.adjustment
         if panel.terms.membership is None:
             residuals, leverage = self._values - self.means[panel.members], panel.shares
@@ -208,13 +238,23 @@ class GroupMeans:
             whole[panel.rows, 0] = residuals
             residuals = adjustment.residuals(whole)[panel.rows, 0]
             leverage = leverage + adjustment.residuals.leverage[panel.rows]
+        if panel.people is not None:
+            leverage = self._by_person(leverage)[panel.people]
         return residuals / np.sqrt(1 - np.minimum(leverage, 0.9))
 
     @cached_property
-    def _typical(self) -> float:
+    def _sizes_of_residuals(self) -> tuple[float, float]:
+        """The typical size of a person's mean residual, and the root of its mean square.
+
+        A level that holds one group alone, such as a board of men, says nothing of the gap's noise.
+        """
+        counts = self._panel.terms.in_shared_level[self._panel.rows] * 1.0
+        n_rows, sums = self._by_person(counts), self._by_person(counts * self._residuals)
+        residuals = sums[n_rows > 0] / n_rows[n_rows > 0]
         # A group of one row, or of equal values, shows none of its own noise.
-        least = self._values.std() / (len(self._values) - 1)
-        return max(typical_size(self._residuals), least)
+        least = self._values[counts > 0].std() / max(len(residuals) - 1, 1)
+        on_average = np.linalg.norm(residuals) / np.sqrt(len(residuals))
+        return max(typical_size(residuals), least), max(float(on_average), least)
 
 
 class MeanGap(Statistic):

@@ -15,6 +15,7 @@ from fairipm._core import Budget
 from fairipm._core.warnings import held_warnings
 from fairipm._data.checks import check_weights
 from fairipm._data.groups import EncodedGroups
+from fairipm._data.people import people_among, read_clusters
 from fairipm._data.problem import Data
 from fairipm._grouping import for_subset
 from fairipm._measure.binding import call_own_metric, take_columns
@@ -52,7 +53,8 @@ class Evaluator:
         self.free_names = list(compress(names, ~is_limited))
         self.names, self.budgets = list(compress(names, is_limited)), budgets[is_limited]
         limited = [each for each in encoded.attributes if each.name not in self.free_names]
-        self.encoded = encoded._replace(attributes=limited)
+        people = people_among(read_clusters(data.clusters, len(data.y)))
+        self.encoded = encoded._replace(attributes=limited, people=people)
 
     def compare(
         self, rows: np.ndarray, y_pred: np.ndarray, encoded: EncodedGroups | None = None

@@ -19,6 +19,7 @@ from fairipm._data.checks import as_mapping, make_rng, to_pandas
 from fairipm._data.features import split_offset
 from fairipm._data.problem import Data
 from fairipm._data.table import as_features
+from fairipm._measure.binding import settings_to_train
 from fairipm._measure.rule import Rule
 from fairipm._selection.candidates import Candidate, Candidates, Evaluator, OwnEvaluator, best_of
 from fairipm._selection.certificate import Certifier
@@ -75,6 +76,8 @@ class Search:
         estimator = clone(settings.estimator)
         fair = fair_step(estimator)
         self.parameter = swept_parameter(fair)
+        if self.parameter == "fairness_weight":  # so that λ acts on what the search measures
+            fair.set_params(**settings_to_train(fair, rule))
         margin = standard_errors(fair.margin if settings.margin == "auto" else settings.margin)
         if settings.margin != "auto" and self.parameter == "max_unfairness":
             fair.set_params(margin=settings.margin)

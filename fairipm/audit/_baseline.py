@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import optimize, special
 
 from fairipm._core.warnings import held_warnings
+from fairipm._data.balance import Unbalanced
 from fairipm._data.checks import as_shares, check_values, runs_against, to_pandas
 from fairipm._data.labels import spelled_as
 from fairipm._measure.cdfs import NobodySelected
@@ -30,6 +32,8 @@ from fairipm.metrics._resampling import Resampling
 
 _FIGURES = ["baseline", "model", "change", "change_low", "change_high"]
 _OF_ANY_SCALE = "auc", "accuracy"
+# Models of different samples or years differ by less, and a weight on a class by more.
+_MOST_ODDS_APART = 1.5
 # Takes some rows, and their shares, which sum to 1.
 AccuracyOfRows = Callable[[np.ndarray, np.ndarray], Accuracy]
 
@@ -45,20 +49,20 @@ class Baseline:
         evidence: Evidence,
         own_rule: Rule | None = None,
         threshold: float | None = None,
-        is_reweighted: bool = False,
     ) -> None:
-        """`own_rule` has the baseline's own cut-off, if that is not the model's.
-
-        `is_reweighted` says that the two weighed the classes differently, which moves all scores.
-        """
+        """`own_rule` has the baseline's own cut-off, if that is not the model's."""
         self._model, self._known, self.has_own_cut_off = model, evidence.known, own_rule is not None
-        with held_warnings():  # which the model's own tables give
-            self.after = model.selected()
+        self.is_same_scale = False
         with held_warnings() as self.warnings:
             self._read(scores, decisions, evidence, own_rule or model.rule)
             self.outputs.threshold = threshold
-            self.is_same_scale &= not is_reweighted or model.scores.predictions.hard
+            old, new = self.outputs.scores, model.scores
+            self.is_same_scale = self.is_same_scale and not _are_odds_apart(old, new, evidence)
+            if not self.has_own_cut_off:
+                _match_shares(model, self.outputs)
             self.before = self.outputs.selected()
+        with held_warnings():  # which the model's own tables give
+            self.after = model.selected()
         self.lacks_range = _has_range(model.rule) and not _has_range(self.outputs.rule)
         self._accuracies = self._shared_accuracies()
 
@@ -122,6 +126,12 @@ class Baseline:
             pairs["positives_among_selected"] = before, after
         return pairs
 
+    @property
+    def share_selected(self) -> float:
+        """The share that the audited model selects, where the two are compared."""
+        assert self.after is not None
+        return float(np.average(self.after, weights=self._model.scores.weights))
+
     def unequal_shares(self) -> list[float] | None:
         """Return the shares selected before and after, if ties or a threshold set them apart."""
         if self.before is None or self.after is None:
@@ -150,11 +160,12 @@ class Baseline:
     def comparison(self, resampling: Resampling) -> pd.DataFrame:
         scores, level = self._model.scores, resampling.confidence_level
         n_rows = len(scores.values)
-        everyone = Cell(-1, None, n_rows, np.arange(n_rows), as_shares(scores.weights, n_rows))
+        shares = as_shares(scores.weights, n_rows)
+        everyone = Cell(-1, None, n_rows, np.arange(n_rows), shares, scores.encoded.people)
         records = [(k, None, *self._accuracy(k, everyone, level)) for k in self._accuracies]
         for name, both in self._by_attribute().items():
             figures = [np.nan] * len(_FIGURES)
-            with suppress(NobodySelected), held_warnings():
+            with suppress(NobodySelected, Unbalanced), held_warnings():
                 *values, change = change_in_unfairness(both, resampling)
                 figures = [*values, *change]
             records.append((self._model.rule.metric_name, name, *figures))  # type: ignore[arg-type]
@@ -165,7 +176,7 @@ class Baseline:
         if not len(cell.rows):
             return (np.nan,) * len(_FIGURES)
         old, new = (measure(cell.rows, cell.shares) for measure in self._accuracies[name])
-        influence = new.influence - old.influence
+        influence = cell.by_person(new.influence - old.influence)
         influence = with_unseen_row(influence, typical_size(influence))
         return old.value, new.value, *interval(new.value - old.value, influence, (1 - level) / 2)
 
@@ -179,6 +190,7 @@ class Baseline:
         measure = next(filter(self._accuracies.get, ("auc", "mae", "log_loss", "accuracy")), None)
         for terms, cell in overall_cells(model.scores):
             record = {"attribute": terms.attribute.name, "group": cell.label, "n": cell.size}
+            record["n_people"] = cell.n_people
             record |= dict.fromkeys(["gained", "lost", "mean_change"], np.nan)
             if before is not None and after is not None:
                 members = np.ones(len(cell.rows), dtype=int)
@@ -193,6 +205,47 @@ class Baseline:
                 record |= zip(_FIGURES, self._accuracy(measure, cell, level), strict=True)
             records.append(record)
         return pd.DataFrame(records)
+
+
+def _match_shares(first: Outputs, second: Outputs) -> None:
+    """If only one model has a threshold for the rule's share, let the other select as many rows.
+
+    That threshold was placed on the training rows, and selects a little more or less of these.
+    """
+    for fixed, free in (first, second), (second, first):
+        if fixed.threshold is not None and free.threshold is None:
+            with held_warnings():
+                if (selected := fixed.selected()) is not None:
+                    free.share = float(np.average(selected, weights=fixed.scores.weights))
+
+
+def _are_odds_apart(old: Comparison, new: Comparison, evidence: Evidence) -> bool:
+    """Tell whether one model's probabilities are on another level, as weights on the classes cause.
+
+    Each model's odds need some factor to match the rate of the outcome or, if that is not known,
+    the mean of the audited scores. Two models of one scale need about the same factor.
+    """
+    own, other = new.predictions, old.predictions
+    if own.hard or other.hard or not (own.are_shares and other.are_shares):
+        return False
+    has_outcomes = own.target is not None
+    rows = evidence.with_outcome if has_outcomes else slice(None)
+    weights = None if new.weights is None else new.weights[rows]
+    for label in range(own.scores.shape[1]) if own.scores.shape[1] > 1 else [own.positive]:
+        anchor = own.truth_of(label) if has_outcomes else own.scores_of(label)
+        rate = float(np.average(anchor[rows], weights=weights))
+        shifts = [_shift_to(rate, each.scores_of(label)[rows], weights) for each in (own, other)]
+        if 0 < rate < 1 and np.ptp(shifts) > np.log(_MOST_ODDS_APART):
+            return True
+    return False
+
+
+def _shift_to(rate: float, chances: np.ndarray, weights: np.ndarray | None) -> float:
+    """Return what must be added to the log-odds for the mean chance to be this rate."""
+    logits, rate = special.logit(chances.clip(1e-6, 1 - 1e-6)), np.clip(rate, 1e-9, 1 - 1e-9)
+    return optimize.brentq(
+        lambda shift: np.average(special.expit(logits + shift), weights=weights) - rate, -40, 40
+    )
 
 
 def _has_range(rule: Rule) -> bool:

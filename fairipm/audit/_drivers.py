@@ -274,7 +274,9 @@ def _gap(
             share = panel.terms.share[panel.stratum]
             total, value = total + share, value + share * (own.means[first] - own.means[second])
             influences.append(share * own.influence(first, second))
-    return interval(value / total, np.concatenate(influences) / total, (1 - level) / 2)
+    # A person can have rows in several strata.
+    influence = np.concatenate(influences) if panels[0].people is None else np.sum(influences, 0)
+    return interval(value / total, influence / total, (1 - level) / 2)
 
 
 def link_of(estimator: BaseEstimator) -> str:

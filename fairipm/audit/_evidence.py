@@ -6,20 +6,21 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import permutations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
 from fairipm._core.warnings import held_warnings
+from fairipm._data.balance import Unbalanced
 from fairipm._data.checks import as_array, check_length, count_rows, quoted, reject_rows
 from fairipm._data.groups import as_table
 from fairipm._data.labels import label_text, read_labels
 from fairipm._data.problem import Metadata, drop_weightless
 from fairipm._measure.binding import with_all_classes
-from fairipm._measure.cdfs import NobodySelected
-from fairipm._measure.comparison import compare
+from fairipm._measure.cdfs import Cuts, NobodySelected
+from fairipm._measure.comparison import Comparison, compare
 from fairipm._measure.rule import Needs, Rule
 from fairipm._measure.statistics import unfairness
 from fairipm.metrics._reports import compare_for_table
@@ -63,6 +64,10 @@ class Outputs:
     ) -> None:
         """A classifier gives `decisions` if the rule has no cut-off, or a rate's `threshold`."""
         self.threshold = threshold
+        # The share that is selected, if it must match another model's and is not the rule's own.
+        self.share: float | None = None
+        self.served: Comparison | None = None
+        self._evidence = evidence
         y_true, metadata, known = evidence.y_true, evidence.metadata, evidence.known
         scores, self.rule = with_all_classes(y_true, scores, rule)
         if len(rule.classes or []) == 2 < len(self.rule.classes or []):
@@ -79,6 +84,8 @@ class Outputs:
         if has_many_classes and rule.pos_label is not None:
             self.all_class_scores = compare(y_true, scores, metadata, rule, Needs(True), known)
         self.metric_input = self.all_class_scores
+        if rule.metric == "mean" and self.scores.encoded.is_adjusted:
+            self.metric_input = compare(y_true, scores, metadata, rule, known=known)
         if needs.labels or (needs.direction and has_many_classes):
             read = decisions if needs.labels and decisions is not None else scores
             self.metric_input = compare(y_true, read, metadata, rule, known=known)
@@ -92,18 +99,43 @@ class Outputs:
         if self.threshold is not None:
             rule = rule.but(selection_rate=None, threshold=self.threshold)
         elif rule.selection_rate is not None:
-            rule = rule.but(selection_rate=sum(rule.rate_range) / 2)
+            rule = rule.but(selection_rate=self.share or sum(rule.rate_range) / 2)
         return replace(comparison, rule=rule).cuts().selects(comparison.values[:, 0])
 
-    def as_served(self) -> tuple[float, float] | None:
-        """Return the share that the model's own threshold selects, and the unfairness there."""
-        if self.threshold is None or (selected := self.selected()) is None:
+    def add_served(self, decisions: Any) -> None:
+        """Take a classifier's own decisions, which need not be those of the rule's cut-off."""
+        evidence, rule = self._evidence, self.rule.but(threshold=None, selection_rate=None)
+        with held_warnings():  # which the scores have given
+            self.served = compare(
+                evidence.y_true, decisions, evidence.metadata, rule, known=evidence.known
+            )
+
+    def as_served(self) -> "Served | None":
+        if self.served is None:
             return None
-        rule = self.rule.but(selection_rate=None, threshold=self.threshold)
-        value = np.nan
-        with held_warnings(), suppress(NobodySelected):
-            value = unfairness(replace(self.scores, rule=rule)).max()
-        return float(np.average(selected, weights=self.scores.weights)), value
+        share, value = _share_selected(self.served, self.served.cuts()), np.nan
+        with held_warnings():
+            with suppress(NobodySelected, Unbalanced):
+                value = unfairness(self.served).max()
+            cuts = self.metric_input.cuts()
+        ends = [_share_selected(self.metric_input, cuts.only(cut)) for cut in (cuts.low, cuts.high)]
+        # A cut-off for a share of the population selects a little more or less of a sample.
+        noise = 0.0
+        if self.rule.selection_rate is not None:
+            noise = 2 * np.sqrt(share * (1 - share) / len(self.served.values))
+        return Served(share, value, not min(ends) - noise <= share <= max(ends) + noise)
+
+
+class Served(NamedTuple):
+    """What a classifier's `predict` does."""
+
+    share: float  # of the rows that it selects
+    unfairness: float
+    is_outside_rule: bool  # it selects another share than the rule speaks of
+
+
+def _share_selected(comparison: Comparison, cut: Cuts) -> float:
+    return float(np.average(cut.selects(comparison.values[:, 0]), weights=comparison.weights))
 
 
 def read_periods(period: Any) -> tuple[np.ndarray, list[Any]]:

@@ -194,6 +194,7 @@ def calibration_curves(comparison: Comparison) -> dict[Hashable, dict[Hashable, 
         band, shares = bands[cell.rows], cell.shares
         mass, squares = np.bincount(band, shares), np.bincount(band, shares**2)
         is_drawn = (mass > 0) & (mass**2 >= _FEWEST_IN_BAND * squares)
+        is_drawn &= cell.n_people >= SMALL_CELL
         if is_drawn.any() and len(result.setdefault(terms.attribute.name, {})) < MOST_CURVES:
             predicted, observed = (
                 np.bincount(band, shares * each[cell.rows])[is_drawn] / mass[is_drawn]
@@ -204,11 +205,13 @@ def calibration_curves(comparison: Comparison) -> dict[Hashable, dict[Hashable, 
 
 
 def _drawable(comparison: Comparison, attribute: int) -> list[Panel]:
-    return [p for p in comparison.panels if p.attribute == attribute and len(_large_enough(p)) > 1]
+    own = (panel for panel in comparison.panels if panel.attribute == attribute)
+    return [panel for panel in own if len(_large_enough(panel)) > 1 and not panel.is_unbalanced]
 
 
 def _large_enough(panel: Panel) -> list[int]:
-    return np.flatnonzero(panel.terms.size[panel.stratum, panel.groups] >= SMALL_CELL).tolist()
+    sizes = panel.terms.n_people[panel.stratum, panel.groups]
+    return np.flatnonzero(sizes >= SMALL_CELL).tolist()
 
 
 def _drawn(panel: Panel, cells: pd.DataFrame) -> list[int]:
@@ -255,12 +258,6 @@ def drawn_groups(labels: list[Hashable], panels: list[Curves]) -> list[Hashable]
     return [label for label in labels if any(label in each.cdfs for each in panels)]
 
 
-def ratio_line(rule: Rule) -> float:
-    """Return the ratio that the budget asks for, or else four fifths."""
-    budget = rule.max_unfairness
-    return round(1 - budget, 12) if rule.metric == "ratio" and isinstance(budget, float) else 0.8
-
-
 def cdfs(lines: dict[Hashable, Line], groups: list[Hashable], rule: Rule, is_wide: bool) -> str:
     grid, threshold = next(iter(lines.values())).x, rule.fixed_threshold
     x = Axis.over("Error" if rule.criterion == "risk_parity" else "Score", grid)
@@ -270,11 +267,13 @@ def cdfs(lines: dict[Hashable, Line], groups: list[Hashable], rule: Rule, is_wid
     return _with_lines(chart, lines, groups)
 
 
-def ratios(lines: dict[Hashable, Line], groups: list[Hashable], rule: Rule, is_wide: bool) -> str:
+def ratios(
+    lines: dict[Hashable, Line], groups: list[Hashable], rule: Rule, level: float, is_wide: bool
+) -> str:
     top = np.nanmax([1, *np.concatenate([line.y for line in lines.values()])])
     x = Axis.over("Share of all rows selected", [0, 1], percent=True)
     chart = Chart(x, Axis.over("Impact ratio", [0, min(top, 2)]), is_wide=is_wide)
-    chart.level(ratio_line(rule), _THIN)
+    chart.level(level, _THIN)
     if rule.selection_rate is not None:
         chart.shade(*rule.rate_range)
     return _with_lines(chart, lines, groups)

@@ -40,17 +40,29 @@ class Findings:
         resampling: Resampling,
         baseline: Baseline | None,
         incomplete: Collection[Hashable] = (),
+        is_inherited: bool = False,
     ) -> None:
-        """`incomplete` names the attributes of which the rows lack a group."""
+        """`incomplete` names the attributes of which the rows lack a group.
+
+        `is_inherited` says that the rule's cut-off came from the model, and not from the caller.
+        """
         self.evidence, self.model, self.baseline, self.rule = evidence, model, baseline, model.rule
         self._budgets, self._resampling, self._incomplete = budgets, resampling, incomplete
         self.level, scores = resampling.confidence_level, model.scores
         self.groups = self._groups()
-        self.attributes = [AttributeFindings(terms, self.groups) for terms in scores.terms]
+        self.attributes = [AttributeFindings(k, self.groups) for k in model.metric_input.terms]
         self.distances = distance_table(model.all_class_scores, resampling)
+        self.served = model.as_served()
+        # What a verdict must cover: the rule, and any decisions that the model makes outside it.
+        self._covered = [model.metric_input]
+        if is_inherited and model.served and self.served and self.served.is_outside_rule:
+            self._covered.append(model.served)
+        self.covers_served = len(self._covered) > 1
+        panels = model.metric_input.panels
+        self.unbalanced = {p.terms.attribute.name for p in panels if p.is_unbalanced}
         # The report's `budget`, and the attributes that have none.
         self.summary = pd.DataFrame(
-            self._judged(each.name, limits(model.metric_input.of_attribute(index), resampling))
+            self._judged(each.name, self._limits(index, None, resampling, 1))
             for index, each in enumerate(self.attributes)
         )
         if budgets and self.rule.metric == "kolmogorov" and not self.rule.needs.direction:
@@ -59,12 +71,19 @@ class Findings:
         self.periods = None if evidence.columns["period"] is None else self._periods()
         self.levels = _levels(scores, self.level) if scores.encoded.is_adjusted else None
         self.calibration = _calibration(model, baseline, self.level)
-        self.comparison = baseline and baseline.comparison(resampling)
-        self.swaps = baseline and baseline.swaps(self.level)
+        # Under equal opportunity, the share selected is the share of true cases that are found.
+        is_of_cases = self.rule.criterion == "equal_opportunity" and self.rule.favorable == "high"
+        self.is_sensitivity = is_of_cases and self.rule.metric != "mean"
+        self.sensitivities = _sensitivities(model, self.level) if is_of_cases else None
+        self.comparison = None if baseline is None else baseline.comparison(resampling)
+        self.swaps = None if baseline is None else baseline.swaps(self.level)
         self.baseline_verdicts = baseline and baseline.verdicts(budgets, resampling)
 
         # What was compared, as the page must describe it.
         self.encoded, self.is_weighted = scores.encoded, scores.weights is not None
+        people = scores.encoded.people
+        self.n_people = None if people is None else int(people.max()) + 1
+        self.unit = "rows" if people is None else "people"  # in which a small group is counted
         self.quantity = scores.quantity.lower()  # "score", "decision" or "loss"
         self.things = "errors" if self.quantity == "loss" else f"{self.quantity}s"
         self.are_labels, self.classes = scores.predictions.hard, scores.predictions.classes
@@ -87,6 +106,37 @@ class Findings:
             groups = groups.assign(**of_rates.filter(_OF_DECISIONS))
         return groups.assign(is_ratio_reference=of_rates["is_reference"])
 
+    @property
+    def changes_in_fairness(self) -> dict[str, pd.DataFrame]:
+        """The attributes' changes from the baseline, under a heading that is true of each."""
+        assert self.comparison is not None
+        changes = self.comparison.dropna(subset=["attribute", "change"])
+        is_fairer = changes["change"] < 0
+        parts = {"What it buys": changes[is_fairer], "No fairer than before": changes[~is_fairer]}
+        return {heading: part for heading, part in parts.items() if len(part)}
+
+    def ratio_line(self, name: Hashable) -> float:
+        """Return the ratio that an attribute's budget asks for, or else four fifths."""
+        has_own = self.rule.metric == "ratio" and name in self._budgets
+        return round(1 - self._budgets[name], 12) if has_own else 0.8
+
+    def _limits(
+        self, attribute: int, rows: np.ndarray | None, resampling: Resampling, n_tests: int
+    ) -> Estimate:
+        """Return the worst of all that the verdict covers, on some rows or else on all."""
+        estimates = []
+        for whole in self._covered:
+            own = whole.of_attribute(attribute)
+            own = own if rows is None else own.of_rows(rows)
+            estimate = limits(own, resampling, n_tests * len(self._covered))
+            if (whole.terms[attribute].compared & (own.terms[0].size == 0)).any():
+                estimate = estimate._replace(high=self.rule.ceiling)
+            estimates.append(estimate)
+        of_rule, of_served = estimates[0], estimates[-1]
+        if np.isnan(of_served.high) and not np.isnan(of_rule.high):  # it selects nobody
+            return of_rule._replace(high=self.rule.ceiling)
+        return Estimate(*np.fmax(of_rule, of_served).tolist())
+
     def _judged(self, name: Hashable, estimate: Estimate) -> dict[str, Any]:
         """Here a budget meets its interval, and becomes the verdict."""
         budget = self._budgets.get(name, np.nan)
@@ -106,10 +156,7 @@ class Findings:
             for index, name in enumerate(whole.encoded.names):
                 with held_warnings() as messages:
                     try:
-                        own = whole.of_attribute(index).of_rows(rows)
-                        estimate = limits(own, resampling, n_tests)
-                        if (whole.terms[index].compared & (own.terms[0].size == 0)).any():
-                            estimate = estimate._replace(high=self.rule.ceiling)
+                        estimate = self._limits(index, rows, resampling, n_tests)
                     except NothingToCompare:
                         estimate = Estimate(np.nan, np.nan, np.nan)
                         warn(f"There are no two groups of {name!r} to compare.")
@@ -135,7 +182,7 @@ class AttributeFindings:
         self.name, self.labels = attribute.name, attribute.labels
         self.reference = None if attribute.reference is None else self.labels[attribute.reference]
         self.is_estimated = attribute.probabilities is not None
-        self.smallest_cell = terms.size[terms.compared].min()
+        self.smallest_cell = terms.n_people[terms.compared].min()
         self.n_missing = int(((attribute.codes < 0) & (terms.stratum >= 0)).sum())
         self.n_compared, self.n_set_aside = terms.n_compared.sum(), round(aside.sum())
         self.set_aside = list(compress(self.labels, aside.sum(axis=0) > 1e-6))
@@ -143,8 +190,9 @@ class AttributeFindings:
         cells = of_attribute(groups, self.name)
         # A comparison with a tiny reference would give that reference's figures away.
         is_reference = cells["is_reference"] | cells["is_ratio_reference"]
-        n_reference = cells["n"].where(is_reference).groupby(cells["stratum"]).transform("min")
-        is_shown = ~cells["set_aside"] & (np.minimum(cells["n"], n_reference) >= FEWEST_ROWS)
+        sizes = cells["n_people"]
+        n_reference = sizes.where(is_reference).groupby(cells["stratum"]).transform("min")
+        is_shown = ~cells["set_aside"] & (np.minimum(sizes, n_reference) >= FEWEST_ROWS)
         self.cells = cells = cells.assign(n_reference=n_reference, is_shown=is_shown)
         ratios = -cells.get("impact_ratio", pd.Series(np.nan, cells.index))
         self.lowest_ratio = _worst(cells, ratios, "is_ratio_reference")
@@ -187,7 +235,7 @@ def _extreme_rates(cells: pd.DataFrame) -> Pair | None:
     """Take the stratum where they differ most, and pass over groups that are mostly noise."""
     if "selection_rate" not in cells:
         return None
-    large = cells[~cells["set_aside"] & (cells["n"] >= SMALL_CELL)]
+    large = cells[~cells["set_aside"] & (cells["n_people"] >= SMALL_CELL)]
     rates = large["selection_rate"].groupby(large["stratum"], sort=False)
     ratios = rates.min() / rates.max()
     if not (ratios < 1).any():
@@ -223,6 +271,7 @@ def _levels(comparison: Comparison, level: float) -> pd.DataFrame | None:
     for index in range(len(encoded.names)):
         with held_warnings(), suppress(NothingToCompare):
             records += [_widest_gap(k, level) for k in by_level.of_attribute(index).split().panels]
+    records = [each for each in records if each["fewest_people"] >= FEWEST_ROWS]
     return pd.DataFrame(records).sort_values("gap_low", ascending=False) if records else None
 
 
@@ -237,9 +286,31 @@ def _widest_gap(panel: Panel, level: float) -> dict[str, Any]:
         "lower": panel.label(low),
         "higher": panel.label(high),
         "n": terms.size[panel.stratum, panel.groups[pair]].sum(),
+        "fewest_people": terms.n_people[panel.stratum, panel.groups[pair]].min(),
         "base": means.means[high],
         **means.gap(high, low, (1 - level) / 2 / len(pairs)).named("gap"),  # it is the worst of all
     }
+
+
+def _sensitivities(model: Outputs, level: float) -> pd.DataFrame | None:
+    """Describe each whole group's decisions, at both ends of any range of cut-offs."""
+    comparison, records = model.decisions or model.scores, []
+    if not comparison.has_decision:
+        return None
+    with held_warnings():  # which the table of groups gives
+        cuts = comparison.cuts()
+    describe, predictions = CellDescriber(comparison, 0, level), comparison.predictions
+    is_case = predictions.truth_of(predictions.positive)
+    if comparison.known is not None:
+        is_case = is_case & comparison.known
+    for cut in map(cuts.only, dict.fromkeys([cuts.high, cuts.low])):
+        share = np.average(cut.selects(comparison.values[:, 0]), weights=comparison.weights)
+        for terms, cell in overall_cells(comparison):
+            cases = cell.among(is_case)
+            record = {"attribute": terms.attribute.name, "group": cell.label, "n": cell.size}
+            record |= {"n_cases": cases.size, "n_people": cases.n_people, "share": share}
+            records.append(record | {"tpr": np.nan, "precision": np.nan} | describe(cell, cut))
+    return pd.DataFrame(records)
 
 
 def _calibration(model: Outputs, baseline: Baseline | None, level: float) -> pd.DataFrame | None:
@@ -254,7 +325,7 @@ def _calibration(model: Outputs, baseline: Baseline | None, level: float) -> pd.
         known = cell.among(model.scores.known)
         if len(known.rows):
             record = {"attribute": terms.attribute.name, "group": cell.label, "n": known.size}
-            record |= describe(known, None)
+            record |= {"n_people": known.n_people} | describe(known, None)
             if describe_old is not None:
                 record["baseline_gap"] = describe_old(known, None)["calibration_gap"]
             records.append(record)

@@ -45,9 +45,11 @@ def mover_table(table: pd.DataFrame, model: Outputs, baseline: Baseline) -> pd.D
     mass = as_shares(scores.weights, len(table))
     rows = pd.DataFrame({"n": 1, "mass": mass, "squares": mass**2, "gained": gained, "lost": lost})
     rows = rows.assign(baseline=mass * old, model=mass * new)
+    people = pd.Series(rows.index if scores.encoded.people is None else scores.encoded.people)
     for name, column in table.items():
         codes, labels = _levels(column)
-        sums = rows.groupby(codes).sum(min_count=1).query(f"n >= {FEWEST_ROWS}")
+        sums = rows.groupby(codes).sum(min_count=1).assign(n_people=people.groupby(codes).nunique())
+        sums = sums.query(f"n_people >= {FEWEST_ROWS}")
         parts.append(sums.assign(feature=[name] * len(sums), level=[labels[k] for k in sums.index]))
     movers = pd.concat(parts, ignore_index=True)
     movers[["baseline", "model"]] /= movers[["mass"]].to_numpy()

@@ -29,7 +29,7 @@ from fairipm.audit._evidence import Evidence, Outputs
 from fairipm.audit._findings import Findings
 from fairipm.audit._movers import as_columns, mover_table, reversed_features
 from fairipm.audit._page import render
-from fairipm.metrics._reports import FOR_PAGES
+from fairipm.metrics._reports import DISTANCES_FOR_PAGES, FOR_PAGES
 from fairipm.metrics._resampling import REPORT_KEYWORDS, Resampling, sorted_keywords
 
 _OF_MODEL = "search", "differences", "offset", "movers", "reversals", "is_reweighted"
@@ -43,7 +43,8 @@ class AuditReport:
 
     The page holds no row of data. Its curves are drawn on a coarse grid, and only for groups of 10
     rows or more. Of a group of under 5 rows it gives the name and size, and withholds the figures,
-    although the overall gap and the budget still count it. `groups` and `distances` have them all.
+    although the overall gap and the budget still count it. The tables `groups` and `distances` have
+    them all. If you say whose rows they are, these limits count people.
 
     Attributes
     ----------
@@ -98,10 +99,11 @@ class AuditReport:
         """The page is written now, so that the report keeps no row."""
         context = dict.fromkeys(_OF_MODEL) | context
         self.groups = found.groups.drop(columns=[*FOR_PAGES, "is_ratio_reference"])
-        self.distances = found.distances.drop(columns="place")
+        self.distances = found.distances.drop(columns=DISTANCES_FOR_PAGES)
         budget = found.summary.dropna(subset="budget").reset_index(drop=True)
         self.budget = budget if len(budget) else None
-        self.comparison, self.swaps = found.comparison, found.swaps
+        self.comparison = found.comparison
+        self.swaps = None if found.swaps is None else found.swaps.drop(columns="n_people")
         self.drivers, self.periods, movers = drivers, found.periods, context["movers"]
         self.movers = None if movers is None else movers.drop(columns="is_large")
         self.alternatives = context["search"] and context["search"].alternatives
@@ -193,6 +195,8 @@ class AuditReport:
         What you leave out, or pass as None, comes from `metric` if that is a scorer, and then from
         the model's own rule. Another metric than the model's does not inherit its budget. If a
         classifier is left with no cut-off, or is wrapped in its own, its `predict` gives the rates.
+        If its cut-off is inherited, and its `predict` selects another share than that cut-off does,
+        the verdict covers both.
 
         Parameters
         ----------
@@ -208,6 +212,9 @@ class AuditReport:
         control_features : array or data frame, default=None
             Groups are compared within each level. A model that was fitted with controls needs them
             again, unless you ask for the overall gap with `grouping=Grouping()`.
+        groups : array of shape (n_samples,), default=None
+            Whose row it is, such as a patient's ID. Every interval and verdict then counts people.
+            A model that was fitted with `groups` needs them again.
         baseline : fitted estimator, default=None
             The model in use. It gets those columns of `X` that it was fitted on, and keeps its own
             cut-off if it has one and you name none.
@@ -238,6 +245,12 @@ class AuditReport:
             rule = rule.but(sensitive_columns=None)
         if given.control_features is not None:
             rule = rule.but(control_columns=None)
+        if given.groups is None and binding.was_fitted_on_people(estimator):
+            raise ValueError(
+                "The model was fitted with groups, because people have several rows. Without them "
+                "the audit would count each row as a person, and its intervals would be too "
+                "narrow. Pass groups here too, even if each of these rows is a different person."
+            )
         with held_warnings() as messages:
             metadata = binding.metadata_for(estimator, X, given, rule, stated)
             if metadata.control_features is None and fitted_for.get("control_levels") is not None:
@@ -247,6 +260,9 @@ class AuditReport:
             X, metadata, seed = evidence.columns["X"], evidence.metadata, resampling.seed
             outputs = _predictions(estimator, X, metadata, rule)
             model = Outputs(*outputs, evidence, rule, binding.served_threshold(estimator, rule))
+            if _decides_by_itself(estimator, model, stated):
+                by_labels = rule.but(threshold=None, response_method="predict")
+                model.add_served(binding.respond(estimator, X, by_labels, metadata))
             if (parts := evidence.columns["contributions"]) is None:
                 parts = _drivers.contributions_of(estimator, X, metadata, model.scores, seed)
             else:
@@ -267,7 +283,8 @@ class AuditReport:
                     old_parts = old_parts if _drivers.are_of_columns(old_parts, X) else None
             budgets = _budgets(model, is_inherited=max_unfairness is None)
             absent = binding.absent_groups(estimator, model.scores)
-            found = Findings(evidence, model, budgets, resampling, old, absent)
+            is_inherited = not stated.has_cut_off
+            found = Findings(evidence, model, budgets, resampling, old, absent, is_inherited)
             shown |= _searches.history(estimator, baseline, model.metric_input, rule, resampling)
         shown |= {"title": str(title), "offset": _drivers.offset_name(estimator)}
         shown["is_reweighted"] = _class_weight(estimator) is not None
@@ -322,6 +339,14 @@ def _warned(messages: list[str], baseline: Baseline | None) -> list[str]:
     return messages
 
 
+def _decides_by_itself(estimator: BaseEstimator, model: Outputs, stated: Rule) -> bool:
+    """Tell whether the rule is at a classifier's own cut-offs, which its `predict` may not keep."""
+    rule = model.rule
+    is_own = not stated.has_cut_off or model.threshold is not None
+    selects_people = rule.needs.direction and rule.criterion != "risk_parity"
+    return is_classifier(estimator) and rule.has_cut_off and is_own and selects_people
+
+
 def _predictions(model: BaseEstimator, X: Any, metadata: Metadata, rule: Rule) -> tuple[Any, Any]:
     """Return a model's scores and, if no cut-off turns those into decisions, a classifier's own."""
     scores = binding.respond(model, X, rule.of_whole_distributions(), metadata)
@@ -358,8 +383,7 @@ def _predict_baseline(
     rule = rule.but(**cut_off) if has_own else rule
     X = _columns_for(baseline, evidence.columns["X"])
     outputs = _predictions(baseline, X, evidence.metadata, _as_offered(baseline, rule))
-    is_reweighted = _class_weight(baseline) != _class_weight(estimator)
-    return Baseline(model, *outputs, evidence, rule if has_own else None, threshold, is_reweighted)
+    return Baseline(model, *outputs, evidence, rule if has_own else None, threshold)
 
 
 def _class_weight(model: BaseEstimator) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, clone
 from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 
 from fairipm._budget import BudgetRule, budget_refit_of, frontier
@@ -19,9 +19,15 @@ from fairipm._core.state import fitted_parameters, is_fair
 from fairipm._data.checks import as_mapping
 from fairipm._data.labels import absent_from, label_text
 from fairipm._grouping import Grouping, check_grouping
-from fairipm._measure.binding import bind, fitted_coverage, method_of, rule_of_search
+from fairipm._measure.binding import (
+    bind,
+    fitted_coverage,
+    method_of,
+    rule_of_estimator,
+    rule_of_search,
+)
 from fairipm._measure.comparison import Comparison
-from fairipm._measure.rule import OF_DECISION, SHARED, Rule
+from fairipm._measure.rule import OF_DECISION, SHARED, Rule, merged
 from fairipm._search import FairSearchCV, was_refitted
 from fairipm._selection.certificate import certified_coverage
 from fairipm._selection.folds import score_name
@@ -55,6 +61,7 @@ class SearchRecord:
             if self.frontier.lowest_score is not None:
                 self.chose_by = "tolerance"
                 self.tolerance = fitted_parameters(search)["max_score_loss"]
+        self.mixes_rules = not isinstance(search, FairSearchCV) and _mixes_rules(search)
         read = self._of_fair_search if isinstance(search, FairSearchCV) else self._of_grid
         self.alternatives = pd.DataFrame(read(search))
 
@@ -111,6 +118,19 @@ class SearchRecord:
         if record["control_levels"] is not None:
             sets.append((record["control_columns"], record["control_levels"]))
         return any(not columns and all(map(_is_generic, labels)) for columns, labels in sets)
+
+
+def _mixes_rules(search: Any) -> bool:
+    """Tell whether a grid varied a part of the rule that a fairness scorer left to the model."""
+    scorers = search.scorer_.values() if isinstance(search.scorer_, dict) else [search.scorer_]
+    rules = [each.rule for each in scorers if isinstance(each, FairnessScorer)]
+    questions = set()
+    for parameters in search.cv_results_["params"] if rules else []:
+        model = clone(search.estimator).set_params(**clone(parameters, safe=False))
+        with suppress(ValueError):  # a candidate that could not be fitted either
+            own = rule_of_estimator(innermost(model)) if is_fair(innermost(model)) else Rule()
+            questions.add(repr([_question(merged(rule, own), model) for rule in rules]))
+    return len(questions) > 1
 
 
 def _is_generic(label: Any) -> bool:

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtr, ndtri, stdtrit
 
 from fairipm._core.warnings import held_warnings
+from fairipm._data.people import by_person, count_people
 from fairipm._data.strata import NO_STRATA
 from fairipm._data.terms import Terms, make_terms
-from fairipm._measure.cdfs import Cuts, Panel
+from fairipm._measure.cdfs import Cuts, Panel, Sample
 from fairipm._measure.comparison import Comparison
 from fairipm._measure.distances import lp_norm, snapped
 from fairipm._measure.statistics import (
@@ -33,6 +34,15 @@ class Cell(NamedTuple):
     size: float
     rows: np.ndarray
     shares: np.ndarray  # of those rows. They sum to 1, and are signed if the groups are estimated.
+    people: np.ndarray | None = None  # of all the rows, if some have several
+
+    @property
+    def n_people(self) -> float:
+        return count_people(self.rows, self.people, self.size)
+
+    def by_person(self, values: np.ndarray) -> np.ndarray:
+        """Sum the values of this cell's rows by person."""
+        return by_person(values, None if self.people is None else self.people[self.rows])
 
     def among(self, kept: np.ndarray | None) -> "Cell":
         """Return the cell of the flagged rows alone."""
@@ -55,11 +65,13 @@ def cells_of(terms: Terms, stratum: int, rows: np.ndarray) -> Iterator[Cell]:
         mass = terms.mass[stratum, group] if terms.mass[stratum, group] > 0 else np.nan
         if terms.membership is None:
             own = codes == group
-            yield Cell(group, label, int(size), rows[own], weights[own] / mass)
+            yield Cell(group, label, int(size), rows[own], weights[own] / mass, terms.people)
         else:
-            yield Cell(group, label, size, rows, weights * terms.membership[rows, group] / mass)
+            shares = weights * terms.membership[rows, group] / mass
+            yield Cell(group, label, size, rows, shares, terms.people)
     if (own := codes < 0).any():
-        yield Cell(-1, MISSING, int(own.sum()), rows[own], weights[own] / weights[own].sum())
+        shares = weights[own] / weights[own].sum()
+        yield Cell(-1, MISSING, int(own.sum()), rows[own], shares, terms.people)
 
 
 def overall_cells(comparison: Comparison) -> Iterator[tuple[Terms, Cell]]:
@@ -85,9 +97,11 @@ class CellDescriber:
         if predictions.target is not None:
             self._truth = predictions.truth_of(label)
             errors = self._scores - self._truth
-            if self._known is not None:
-                errors = errors[self._known]
-            self._typical_error = typical_size(errors - errors.mean())
+            rows = slice(None) if self._known is None else self._known
+            errors, people = errors[rows] - errors[rows].mean(), comparison.encoded.people
+            if people is not None:
+                errors = by_person(errors, people[rows]) / np.bincount(people[rows]).clip(1)
+            self._typical_error = typical_size(errors)
 
     def __call__(self, cell: Cell, cut: Cuts | None) -> dict[str, float]:
         record = {"mean_score": cell.shares @ self._scores[cell.rows]}
@@ -106,7 +120,7 @@ class CellDescriber:
             predicted = self._values[cell.rows] > cut.low
         record["mean_target"] = shares @ truth
         if self._predictions.estimates_target:
-            record |= self._calibration(scores - truth, shares).named("calibration_gap")
+            record |= self._calibration(scores - truth, cell).named("calibration_gap")
         if self._predictions.classes is None:
             return record | {"mae": shares @ np.abs(scores - truth)}
         if not hard:
@@ -117,9 +131,10 @@ class CellDescriber:
             record["precision"] = _if_possible(_rate(shares * predicted, truth))
         return record
 
-    def _calibration(self, errors: np.ndarray, shares: np.ndarray) -> Estimate:
-        value, unseen = shares @ errors, typical_size(shares) * self._typical_error
-        influence = with_unseen_row(shares * (errors - value), unseen)
+    def _calibration(self, errors: np.ndarray, cell: Cell) -> Estimate:
+        value = cell.shares @ errors
+        unseen = typical_size(cell.by_person(cell.shares)) * self._typical_error
+        influence = with_unseen_row(cell.by_person(cell.shares * (errors - value)), unseen)
         return interval(value, influence, (1 - self._level) / 2)
 
 
@@ -193,6 +208,8 @@ def contrasts(
                 ratio = ratio_limits(*rate_limits(panel, pair, cut, ratio_risk))
             if panel.doubtful[pair].any():
                 gap, ratio = Estimate(gap.value, -1, 1), Estimate(ratio.value, 0, np.inf)
+            if panel.is_unbalanced:
+                gap, ratio = gap._replace(value=np.nan), ratio._replace(value=np.nan)
         figures = {
             "reference": panel.label(reference),
             "is_reference": position == reference,
@@ -208,7 +225,7 @@ def contrasts(
                 ratio = Estimate(np.nan, 0, np.inf)
             figures |= Estimate(*snapped(np.array(ratio, dtype=float))).named("impact_ratio")
             if panel.terms.adjustment is not None:
-                figures["selection_rate"] = float(rates[0])
+                figures["selection_rate"] = np.nan if panel.is_unbalanced else float(rates[0])
         result[int(group)] = figures
     return result
 
@@ -223,14 +240,22 @@ def _median_gap(panel: Panel, pair: list[int], risk: float) -> Estimate:
     sizes = np.linalg.norm(shares, axis=1)
     # The rows that estimated groups share add noise.
     inflation = max(np.linalg.norm(shares[0] - shares[1]) / np.hypot(*sizes), 1)
+    if panel.people is not None:
+        middles = [_quantiles(panel.samples[group], 0.5) for group in pair]
+        sizes = sizes_of_people(panel, pair, panel.values <= np.array(middles)[:, None], risk)
+        sizes = sizes**-0.5
     for group, size in zip(pair, sizes, strict=True):
         sample, reach = panel.samples[group], (size**2 - ndtri(risk / 2) * size * inflation) / 2
         levels = 0.5 + np.array([-1e-10, 1e-10, -reach, reach])
-        places = np.searchsorted(np.maximum.accumulate(sample.cdf), levels)
-        below, above, low, high = np.r_[-np.inf, sample.values, np.inf][places]
+        below, above, low, high = _quantiles(sample, levels)
         medians.append(Estimate((below + above) / 2, low, high))
     gap = _difference(*medians)
     return Estimate(gap.value, -np.inf, np.inf) if panel.doubtful[pair].any() else gap
+
+
+def _quantiles(sample: Sample, levels: Any) -> np.ndarray:
+    places = np.searchsorted(np.maximum.accumulate(sample.cdf), levels)
+    return np.r_[-np.inf, sample.values, np.inf][places]
 
 
 def _gap_margins(panel: Panel, reference: int, resampling: Resampling) -> np.ndarray:
@@ -240,10 +265,9 @@ def _gap_margins(panel: Panel, reference: int, resampling: Resampling) -> np.nda
     sources = resampler.permuted(n_resamples), resampler.errors(n_resamples)
     gaps = np.array([np.concatenate(list(map(resampler.values, draws))) for draws in sources])
     scaled = gaps[..., 0] / panel.noise
-    sizes = panel.terms.effective_size[panel.stratum, panel.groups, None]
     reach = resampler.binomial_reach(level).max(axis=1, initial=0)
-    reach = np.maximum(reach, upper_limit(0, sizes[:, 0], 1 - level))
-    margins = np.zeros(len(sizes))
+    reach = np.maximum(reach, upper_limit(0, panel.effective_people, 1 - level))
+    margins = np.zeros(len(panel.groups))
     for pair in np.flatnonzero((first == reference) | (second == reference)):
         group = first[pair] + second[pair] - reference
         largest = scaled[..., (first == group) | (second == group)].max(axis=-1)
@@ -277,6 +301,8 @@ def rate_limits(panel: Panel, groups: list[int], cuts: Cuts, risk: float) -> lis
     inflated = covariances.diagonal() - np.minimum(covariances.min(axis=1), 0)
     implied = np.divide(rates * (1 - rates), inflated, out=sizes.copy(), where=inflated > 1e-30)
     sizes = np.clip(implied, 1, np.maximum(sizes, 1))
+    if panel.people is not None:
+        sizes = np.minimum(sizes, sizes_of_people(panel, groups, selected, risk))
     low, high = (limit(rates, sizes, risk / 2) for limit in (lower_limit, upper_limit))
     if panel.weights is not None and panel.terms.membership is None:
         sides = [[own[(own > 1e-150) & (selected == side)] for side in (1, 0)] for own in shares]
@@ -287,6 +313,25 @@ def rate_limits(panel: Panel, groups: list[int], cuts: Cuts, risk: float) -> lis
             low[k] = min(low[k], 1 - weighted_upper_limit(misses, hits, risk / 2, 1 / heavier))
             high[k] = max(high[k], weighted_upper_limit(hits, misses, risk / 2, heavier))
     return [Estimate(*each) for each in zip(rates, low, high, strict=True)]
+
+
+def sizes_of_people(panel: Panel, groups: list[int], event: np.ndarray, risk: float) -> np.ndarray:
+    """Return the numbers of independent rows that would show the groups' rates as exactly.
+
+    This is Korn and Graubard's rule. It allows for one more person, all of whose rows have the rare
+    side of the event, since a small sample may hold no such person.
+    """
+    shares = panel.shares_of(groups)
+    rates = np.clip((shares * event).sum(axis=1), 0, 1)
+    errors = np.array([by_person(k, panel.people) for k in shares * (event - rates[:, None])])
+    covariances = errors @ errors.T
+    variances = covariances.diagonal() - np.minimum(covariances.min(axis=1), 0)
+    unseen = np.array([typical_size(by_person(each, panel.people)) for each in shares])
+    variances += (unseen * np.maximum(rates, 1 - rates)) ** 2
+    fewest = np.maximum(panel.effective_people[groups], 1)
+    caution = (ndtri(risk / 2) / stdtrit(np.maximum(fewest - 1, 1), risk / 2)) ** 2
+    sizes = np.minimum(caution * rates * (1 - rates) / variances, 1 / (shares**2).sum(axis=1))
+    return np.maximum(sizes, fewest)
 
 
 def risk_at_each_cut(panel: Panel, cuts: Cuts, risk: float) -> float:

@@ -18,6 +18,8 @@ from typing import NamedTuple, cast
 import numpy as np
 from scipy.special import ndtri
 
+from fairipm._core.warnings import warn
+from fairipm._data.balance import Unbalanced
 from fairipm._measure.cdfs import Cuts, NobodySelected, Panel
 from fairipm._measure.comparison import Comparison
 from fairipm._measure.distances import Norm, pair_values, snapped
@@ -41,6 +43,9 @@ def limits(comparison: Comparison, resampling: Resampling, n_tests: int = 1) -> 
         value = unfairness(comparison).item()
     except NobodySelected:
         return Estimate(np.nan, np.nan, np.nan)
+    except Unbalanced as error:
+        warn(str(error))
+        return Estimate(np.nan, 0, rule.ceiling)
     is_bounded = rule.max_unfairness is not None and _can_bound(comparison)
     upper_risk = risk * (_RISK_FOR_BOUND if is_bounded else 0.5)
     lower_risk = min(risk - upper_risk, risk / n_tests)
@@ -69,6 +74,7 @@ def _can_bound(comparison: Comparison) -> bool:
         comparison.rule.kind().can_certify
         and comparison.rule.threshold != ABOVE_MEDIAN
         and comparison.weights is None
+        and comparison.terms[0].people is None
         and comparison.terms[0].membership is None
         and comparison.encoded.over_controls != "mean"
         and _count_pairs(comparison) <= _MOST_BOUNDED_PAIRS
@@ -192,7 +198,6 @@ def _describe_pairs(
     panel: Panel, norms: Sequence[Norm], resampler: Resampler, level: float, ceiling: np.ndarray
 ) -> Contenders:
     first, second = panel.pairs
-    sizes = panel.terms.effective_size[panel.stratum, panel.groups, None]
 
     def sized(heights: np.ndarray) -> np.ndarray:
         """Return the norms of gaps that are given at all but the last bin, where a gap is 0."""
@@ -204,7 +209,7 @@ def _describe_pairs(
     spread = np.sqrt(np.maximum(pooled * (1 - pooled), 0))
     scale = sized(spread if spread.max(initial=0) > 1e-7 else spread + 0.5)
     noise = panel.noise[:, None] * np.where(scale > 0, scale, 1)
-    if_constant = upper_limit(0, sizes, 1 - level) * (ceiling == 1)
+    if_constant = upper_limit(0, panel.effective_people[:, None], 1 - level) * (ceiling == 1)
     reach = np.maximum(sized(resampler.binomial_reach(level)), if_constant)
     reach[panel.doubtful] = np.inf
     largest = np.where(ceiling == 1, 1, sized(np.ones(len(pooled))))

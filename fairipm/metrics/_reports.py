@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from fairipm._core import Columns
 from fairipm._core.docs import takes
+from fairipm._core.warnings import warn
 from fairipm._data.problem import Metadata
 from fairipm._data.strata import positive_class
 from fairipm._measure.cdfs import Panel
@@ -30,7 +31,8 @@ _OF_ACCURACY = ["mean_target", "auc", "tpr", "fpr", "precision", "mae"]
 _OF_MEANS = ["reference", *with_ends("mean_gap"), "relative_gap", "standardized_gap"]
 _OF_CALIBRATION = with_ends("calibration_gap")
 # What the audit page needs to know of a row, beyond what `group_report` shows.
-FOR_PAGES = ["place", "is_reference", "is_most_favoured", "share_selected"]
+FOR_PAGES = ["place", "is_reference", "is_most_favoured", "share_selected", "n_people"]
+DISTANCES_FOR_PAGES = ["place", "fewest_people"]
 
 
 @takes(*REPORT_KEYWORDS, like=compare)
@@ -39,7 +41,7 @@ def unfairness_report(
 ) -> pd.DataFrame:
     """Audit any model's predictions: each metric, its uncertainty, and the worst pair of groups.
 
-    Here `sample_weight` holds sampling weights: each row is one observation, whatever its weight.
+    Here `sample_weight` holds sampling weights: a row is one observation, whatever its weight.
     If weights depend on the outcome, a cell needs a few of its heavy rows, since no interval can
     allow for weights that it never saw. A cut-off narrows the Kolmogorov gap alone.
 
@@ -72,7 +74,8 @@ def unfairness_report(
     metadata, resampling, settings = sorted_keywords(sensitive_features, params)
     rule = Rule.of(**settings)
     comparison = compare(y_true, y_pred, metadata, rule, Needs(True, direction=rule.has_cut_off))
-    report = distance_table(comparison, resampling, rule.has_cut_off).drop(columns="place")
+    report = distance_table(comparison, resampling, rule.has_cut_off)
+    report = report.drop(columns=DISTANCES_FOR_PAGES)
     is_plain = rule.grouping is None and metadata.control_features is None
     return report.loc[:, :"n_b"] if is_plain else report
 
@@ -80,7 +83,7 @@ def unfairness_report(
 def distance_table(
     comparison: Comparison, resampling: Resampling, at_cut_offs: bool = False
 ) -> pd.DataFrame:
-    """The last column, `place`, is the stratum as a page should name it."""
+    """Return the table of `unfairness_report`, and the columns `DISTANCES_FOR_PAGES`."""
     distances = {name: Rule(metric=name) for name, metric in METRICS.items() if metric.is_distance}
     distances["kolmogorov"] = Rule(is_gap_at_cut_offs=at_cut_offs)
     summary = summarise(comparison, list(distances.values()), resampling)
@@ -90,6 +93,9 @@ def distance_table(
     index = pd.Index(list(distances), name="metric")
     columns = "value", "ci_low", "ci_high", "noise_floor", "p_value"
     numbers = pd.DataFrame(dict(zip(columns, summary[:5], strict=True)), index=index)
+    if causes := comparison.unbalanced():
+        warn(*causes)
+        numbers[:] = np.nan
     return numbers.join(pd.DataFrame(pairs, index=index))
 
 
@@ -101,6 +107,7 @@ def _worst_pair(comparison: Comparison, panel: Panel, a: int, b: int) -> dict[st
         "n_ignored": sum(int((each.attribute.codes < 0).sum()) for each in comparison.terms),
         "n_set_aside": round(sum((each.size - each.n_compared).sum() for each in comparison.terms)),
         "place": comparison.place(panel.terms, panel.stratum, panel.column),
+        "fewest_people": min(n_a, n_b, *panel.terms.n_people[panel.stratum, panel.groups[[a, b]]]),
     }
 
 
@@ -184,6 +191,7 @@ def compare_for_table(
 
 def group_table(comparison: Comparison, resampling: Resampling) -> pd.DataFrame:
     """Return the table of `group_report`, and the columns `FOR_PAGES`."""
+    warn(*comparison.unbalanced())
     places = product(range(len(comparison.terms)), range(len(comparison.column_names)))
     table = pd.DataFrame([row for at in places for row in _records(comparison, *at, resampling)])
     columns = _FIRST + (OF_RATES if comparison.has_decision else [])
@@ -228,6 +236,7 @@ def _records(
             yield record | {
                 "group": cell.label,
                 "n": cell.size,
+                "n_people": cell.n_people,
                 "set_aside": cell.group not in compared,
                 "standardized_gap": record.get("mean_gap", np.nan) / spread,
             }

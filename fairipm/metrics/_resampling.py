@@ -16,8 +16,8 @@ import numpy as np
 
 from fairipm._core import Seed
 from fairipm._data.checks import check_count, check_share, make_rng
-from fairipm._data.problem import Metadata
-from fairipm._data.proxies import Residuals
+from fairipm._data.problem import Metadata, MetadataOfPeople
+from fairipm._data.regression import Residuals
 from fairipm._measure.cdfs import Panel
 from fairipm._measure.comparison import Comparison
 from fairipm._measure.distances import Grid, Statistic
@@ -68,17 +68,22 @@ class Resampling:
 # The keywords of the public functions, as `takes` wants them.
 ROW_KEYWORDS = Metadata, ("control_features", "sample_weight")
 OF_INTERVALS = "n_resamples", "confidence_level", "random_state"
-REPORT_KEYWORDS = ROW_KEYWORDS, (Rule, SHARED + OF_DECISION), (Resampling, OF_INTERVALS)
+REPORT_KEYWORDS = (
+    ROW_KEYWORDS,
+    (MetadataOfPeople, ("groups",)),
+    (Rule, SHARED + OF_DECISION),
+    (Resampling, OF_INTERVALS),
+)
 
 
 def sorted_keywords(
     sensitive_features: Any, params: dict[str, Any]
-) -> tuple[Metadata, Resampling, dict[str, Any]]:
+) -> tuple[MetadataOfPeople, Resampling, dict[str, Any]]:
     """Sort a public function's keywords into those of the rows, the intervals and the rule."""
     rest = dict(params)
-    of_rows = {name: rest.pop(name) for name in ROW_KEYWORDS[1] if name in rest}
+    of_rows = {name: rest.pop(name) for name in (*ROW_KEYWORDS[1], "groups") if name in rest}
     of_intervals = {name: rest.pop(name) for name in OF_INTERVALS if name in rest}
-    return Metadata(sensitive_features, **of_rows), Resampling(**of_intervals), rest
+    return MetadataOfPeople(sensitive_features, **of_rows), Resampling(**of_intervals), rest
 
 
 class Resampler:
@@ -97,8 +102,12 @@ class Resampler:
         self._adjustment = adjustment = panel.terms.adjustment
         self.cdfs = self._cdfs(self._bins[None])
         self._at_once = max(1, 2**19 // max(len(panel.values), self.cdfs.size * 4, n_pairs * 8))
-        n_groups = len(panel.groups)
-        has_many_rows = len(panel.values) >= _MANY_ROWS * n_groups
+        # Each row's person, as a code from 0. A person's rows are resampled together.
+        self._person = np.arange(len(panel.values))
+        if panel.people is not None:
+            self._person = np.unique(panel.people, return_inverse=True)[1]
+        self._n_people, n_groups = self._person.max() + 1, len(panel.groups)
+        has_many_rows = self._n_people >= _MANY_ROWS * n_groups
         self._is_large = adjustment is None and n_groups <= _FEW_GROUPS and has_many_rows
 
     @property
@@ -116,16 +125,17 @@ class Resampler:
         """Yield the CDFs of a fair model, by shuffling the values within the stratum.
 
         A weight stays with its group, since a group's weights decide how noisy its CDF is. No
-        shuffle keeps what a regression's controls explain, so there the sampling errors serve.
+        shuffle keeps what a regression's controls explain, or how alike a person's rows are, so
+        there the sampling errors serve.
         """
         rng, panel = np.random.default_rng([*self._seed, 0]), self._panel
+        if self._adjustment is not None or panel.people is not None:
+            yield from (self.pooled + errors for errors in self._errors(n_resamples, self.pooled))
+            return
         are_rows_alike = panel.weights is None and panel.terms.membership is None
         if self._is_large and are_rows_alike and panel.is_only_column:
             totals = np.bincount(self._bins, minlength=len(self.grid.tops))
             yield from (self._dealt(rng, totals)[None] for _ in range(n_resamples))
-            return
-        if self._adjustment is not None:
-            yield from (self.pooled + errors for errors in self.errors(n_resamples))
             return
         for n_draws in self._batches(n_resamples):
             yield self._cdfs(rng.permuted(np.tile(self._bins, (n_draws, 1)), axis=1))
@@ -139,28 +149,34 @@ class Resampler:
         return np.cumsum([*counts, left], axis=1) / sizes[:, None]
 
     def errors(self, n_resamples: int) -> Iterator[np.ndarray]:
-        """Yield the CDFs' sampling errors, by giving each row a normal multiplier."""
+        """Yield the CDFs' sampling errors, by giving each person a normal multiplier."""
+        return self._errors(n_resamples, self.cdfs)
+
+    def _errors(self, n_resamples: int, truth: np.ndarray) -> Iterator[np.ndarray]:
+        """A person errs by how far their rows lie from the CDFs that are taken as the truth."""
         rng, widening = np.random.default_rng([*self._seed, 1]), self._widening()
         if self._is_large:
             for sums in self._bucketed_sums(rng, n_resamples):
-                yield (sums - self.cdfs * sums[..., -1:]) * widening
+                yield (sums - truth * sums[..., -1:]) * widening
             return
         for n_draws in self._batches(n_resamples):
-            multipliers = rng.standard_normal((n_draws, len(self._bins)), dtype=np.float32)
+            multipliers = rng.standard_normal((n_draws, self._n_people), dtype=np.float32)
+            if self._panel.people is not None:
+                multipliers = multipliers[:, self._person]
             if self._adjustment is not None:
                 residuals = self._adjustment.residuals
                 yield np.array([self._adjusted_errors(residuals, each) for each in multipliers])
             else:
                 sums = self._sums(np.broadcast_to(self._bins, multipliers.shape), multipliers)
-                yield (sums - self.cdfs * sums[..., -1:]) * widening
+                yield (sums - truth * sums[..., -1:]) * widening
 
     def _bucketed_sums(self, rng: np.random.Generator, n_resamples: int) -> Iterator[np.ndarray]:
-        """Let the rows of a random bucket share a multiplier, each with a random sign.
+        """Let the people of a random bucket share a multiplier, each with a random sign.
 
         The signs keep the covariance unbiased, and the rows are summed only once.
         """
-        n_rows = len(self._bins)
-        buckets, signs = rng.integers(_N_BUCKETS, size=n_rows), rng.choice([-1.0, 1.0], n_rows)
+        buckets = rng.integers(_N_BUCKETS, size=self._n_people)[self._person]
+        signs = rng.choice([-1.0, 1.0], self._n_people)[self._person]
         histograms = self._histograms(self._bins, signs, buckets, _N_BUCKETS)
         multipliers = rng.standard_normal((n_resamples, _N_BUCKETS))
         for some in np.array_split(multipliers, 1 + n_resamples // 32):
@@ -171,7 +187,7 @@ class Resampler:
         rows, weights = self._panel.rows, residuals.weights[self._panel.rows]
         pulls = np.zeros((len(residuals.weights), len(self._panel.groups)))
         widening = (1 - np.minimum(residuals.leverage[rows], 0.9)) ** -0.5
-        pulls[rows] = (self._panel.shares * (multipliers * widening / weights)).T
+        pulls[rows] = (self._panel.shares * (multipliers * widening / weights.clip(1e-300))).T
         left = residuals(pulls)[rows].T * weights
         return np.array([np.bincount(self._bins, k, len(self.grid.tops)).cumsum() for k in left])
 

@@ -11,7 +11,7 @@ from sklearn.utils.metadata_routing import MetadataRequest
 
 from fairipm._core import ColumnKeys, Columns, MatrixLike, ResponseMethod
 from fairipm._core.docs import documented
-from fairipm._core.sklearn import Scorer, accepts, candidate_parameters
+from fairipm._core.sklearn import Scorer, accepts
 from fairipm._data.checks import check_option
 from fairipm._data.problem import Metadata, drop_weightless
 from fairipm._measure import binding
@@ -71,8 +71,7 @@ class FairnessScorer(Scorer):
         sample_weight: ArrayLike | None = None,
     ) -> float:
         stated = self.rule
-        withheld = binding.varied_settings(candidate_parameters())
-        rule = binding.bind(estimator, stated, withheld=withheld)
+        rule = binding.bind(estimator, stated)
         given = Metadata(sensitive_features, control_features, sample_weight)
         metadata = binding.metadata_for(estimator, X, given, rule, stated)
         metadata, (X, y_true) = drop_weightless(metadata, X=X, y_true=y_true)
@@ -145,8 +144,8 @@ def make_fairness_scorer(
         Likewise for `control_features`.
     **metric_params
         Passed to the metric, such as `criterion` or `grouping`. What you leave out comes from
-        the model's own rule, unless a search varies that rule. A grouping's positions count among
-        the `sensitive_columns`.
+        the model's own rule, so state here whatever a grid varies. A grouping's positions count
+        among the `sensitive_columns`.
 
     Returns
     -------

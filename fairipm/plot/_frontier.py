@@ -17,7 +17,7 @@ from fairipm._core import Columns, MatrixLike
 from fairipm._core.state import fitted_parameters
 from fairipm._data.checks import as_mapping
 from fairipm._data.problem import Data, Metadata
-from fairipm._measure.binding import bind, metadata_for, respond, varied_settings
+from fairipm._measure.binding import bind, metadata_for, respond
 from fairipm._measure.rule import Rule
 from fairipm._search import FairSearchCV
 from fairipm._selection.candidates import Evaluator
@@ -141,8 +141,8 @@ class FrontierDisplay:
 
 
 def _noise_floor(search: Any, stated: Rule, X: Any, y: Any, given: Metadata, groups: Any) -> float:
-    model, withheld = search.best_estimator_, varied_settings(search.best_params_)
-    rule = bind(model, stated, withheld=withheld).but(max_unfairness=1)
+    model = search.best_estimator_
+    rule = bind(model, stated).but(max_unfairness=1)
     data = Data.checked(X, y, metadata_for(model, X, given, rule, stated), groups)
     evaluator, y_pred = Evaluator(rule, data), respond(model, data.X, rule, data.metadata)
     splitter = check_cv(search.cv, data.y, classifier=is_classifier(search))

@@ -159,6 +159,7 @@ class GroupCDFDisplay:
 
 def _arguments(comparison: Comparison) -> dict[str, Any]:
     """Return the arguments of a `GroupCDFDisplay`."""
+    comparison.check_balance()
     gaps = [_largest_gap(panel) for panel in comparison.panels]
     largest_first = np.argsort([low - high for _, low, high, *_ in gaps], kind="stable")
     shown = np.sort(largest_first[:_MOST_PANELS])

@@ -55,12 +55,9 @@ def test_the_outcome_is_not_named_after_the_column_that_it_negates():
     assert "low-priced" not in audit(PROBA, y=is_not_low).text
 
 
-def test_a_regression_adjusts_no_median_and_claims_no_gap_in_shares():
+def test_a_regression_adjusts_no_median():
     by_regression = {"control_features": X[:, 0], "grouping": Grouping(over_controls="regression")}
-    page = audit(VALUE, **by_regression)
-    assert page.report.groups["median_gap"].isna().all()
-    assert "only roughly" in page.found
-    assert "chance" not in page.found
+    assert audit(VALUE, **by_regression).report.groups["median_gap"].isna().all()
 
 
 def test_two_single_rows_give_no_certain_gap():

@@ -155,7 +155,8 @@ def test_equal_opportunity_and_risk_parity():
     chosen = MODEL.predict(X)
     page = audit(chosen, y=Y, criterion="equal_opportunity")
     f, m = (chosen[rows & (Y == 1)].mean() for rows in (F, M))
-    assert "Where y = 1, " + rates_sentence(f, "f", m, "m") in page.found
+    assert f"“f” has a sensitivity of {f:.1%}, against {m:.1%} for “m”." in page.found
+    assert "y = 1" not in page.text
     assert "Rows whose true outcome is not “1” are not compared" in page.text
     page, loss = audit_model(MODEL, criterion="risk_parity"), np.abs(Y - PROBA)
     assert page.row("group")[1] == f"{ks_2samp(loss[F], loss[M]).statistic:.3f}"

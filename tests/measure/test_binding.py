@@ -9,8 +9,11 @@ import pytest
 from scipy import stats
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import TransformedTargetRegressor
+from sklearn.feature_selection import SelectFromModel
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.tree import DecisionTreeClassifier
 
 import fairipm
 from fairipm import (
@@ -20,7 +23,12 @@ from fairipm import (
     Grouping,
     fairness_path,
 )
-from fairipm.metrics import kolmogorov_scorer, make_fairness_scorer, ratio_scorer
+from fairipm.metrics import (
+    kolmogorov_scorer,
+    kolmogorov_unfairness,
+    make_fairness_scorer,
+    ratio_scorer,
+)
 from fairipm.plot import GroupCDFDisplay
 from tests.audit.pages import (
     AGE,
@@ -100,14 +108,30 @@ def test_a_scorer_inherits_the_cut_off_and_its_direction_only_for_the_same_metri
 
 
 @pytest.mark.parametrize("n_jobs", [None, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_search_over_the_criterion_asks_every_candidate_one_question(routing, n_jobs):
+def test_a_scorer_that_states_a_criterion_asks_every_candidate_one_question(routing, n_jobs):
     criteria, everyone = ["equalized_odds", "risk_parity"], np.arange(len(Y))
-    options = {"scoring": kolmogorov_scorer, "cv": [(everyone, everyone)], "n_jobs": n_jobs}
+    scoring = make_fairness_scorer(criterion="statistical_parity")
+    options = {"scoring": scoring, "cv": [(everyone, everyone)], "n_jobs": n_jobs}
     search = GridSearchCV(FairBoostingClassifier(**BOOSTING), {"criterion": criteria}, **options)
     results = search.fit(X, Y, **BY).cv_results_["mean_test_score"]
     for criterion, score in zip(criteria, results, strict=True):
         model = FairBoostingClassifier(criterion=criterion, **BOOSTING).fit(X, Y, **BY)
         assert -score == gap(model.predict_proba(X)[:, 1])
+    assert "under its own criterion" not in audit_model(search).text
+    search.set_params(scoring=kolmogorov_scorer).fit(X, Y, **BY)
+    assert "Each alternative was measured under its own criterion" in audit_model(search).text
+
+
+def test_a_grid_over_another_steps_criterion_leaves_the_rule_alone(routing):
+    model = FairBoostingClassifier(max_unfairness=0.3, criterion="equalized_odds", **BOOSTING)
+    selector = SelectFromModel(DecisionTreeClassifier(random_state=0), threshold=0)
+    everyone, grid = np.arange(len(Y)), {"selectfrommodel__estimator__criterion": ["gini"]}
+    options = {"scoring": kolmogorov_scorer, "cv": [(everyone, everyone)]}
+    search = GridSearchCV(make_pipeline(selector, model), grid, **options).fit(X, Y, **BY)
+    expected = kolmogorov_unfairness(Y, search.predict_proba(X), criterion="equalized_odds", **BY)
+    assert -search.best_score_ == expected
+    budget = audit_model(search).report.budget
+    assert budget[["budget", "value"]].to_numpy().tolist() == [[0.3, expected]]
 
 
 def test_an_argument_wins_even_if_it_equals_the_default():
@@ -122,6 +146,7 @@ def test_an_argument_wins_even_if_it_equals_the_default():
     [
         ({"criterion": "equalized_odds"}, "criterion='equalized_odds', but its metric has"),
         ({"kernel": "gaussian"}, "replaces the penalty and its kernel"),
+        ({"fairness_weight": 1}, "replaces the penalty and its fairness_weight"),
         ({"bandwidth": 0.3}, "replaces the penalty and its bandwidth"),
     ],
 )

@@ -75,10 +75,11 @@ def test_every_metric_takes_adjusted_terms():
         np.abs(gaps).max()
     )
     selected = PAY >= 11.5
-    gap = coefficients(selected, SEX).item()
-    men = selected.mean() - gap * SEX.mean()
+    share_of_women = pd.Series(SEX * 1.0).groupby(LEVEL).transform("mean").to_numpy()
+    men = np.average(selected, weights=(1 - SEX) * share_of_women)
+    women = np.average(selected, weights=SEX * (1 - share_of_women))
     value = ratio_unfairness(None, PAY, sensitive_features=SEX, threshold=11.5, **ADJUSTED)
-    assert value == pytest.approx(-gap / men)
+    assert value == pytest.approx(1 - women / men)
 
 
 def test_missing_small_and_estimated_groups_under_adjustment():

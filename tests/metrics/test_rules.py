@@ -72,7 +72,7 @@ def test_the_gap_at_the_cut_offs_of_all_rows(rates, is_weighted):
     page = audit(scores, group, y, metric="kolmogorov", max_unfairness=0.03, **given)
     assert page.report.budget["value"].item() == expected
     assert abs(page.report.groups["selection_rate"].diff().iloc[1]) == expected
-    assert "Gap in shares selected at most 0.03, with" in page.found
+    assert "Gap in sensitivity at most 0.03, with" in page.found
     assert "any cut-off" not in page.found
 
 

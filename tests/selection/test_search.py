@@ -29,6 +29,7 @@ from fairipm import (
     FairnessWarning,
     FairRegressor,
     FairSearchCV,
+    Grouping,
     TreeBinEncoder,
     fairness_path,
 )
@@ -289,3 +290,30 @@ def test_resorted_splitter_groups_are_refused():
     ids = pd.Series(np.arange(900) % 9).sort_values()
     with pytest.raises(ValueError, match="another order"):
         search_over(FairClassifier()).fit(X, pd.Series(Y), sensitive_features=GROUP, groups=ids)
+
+
+def test_lambda_trains_for_the_criterion_and_grouping_that_the_search_measures():
+    X, _, y, group = toy(1200)
+    people = {"first": group, "second": X[:, 1] > 0}
+    stated = {"criterion": "equal_opportunity", "grouping": Grouping("separate")}
+    model = FairBoostingClassifier(max_iter=15, n_jobs=1, random_state=0)
+    options = {"max_unfairness": 0.9, "fairness_weights": [3], "cv": 2}
+    search = FairSearchCV(model, metric=make_fairness_scorer(**stated), **options)
+    search.fit(X, y, sensitive_features=people)
+    direct = clone(model).set_params(fairness_weight=3, **stated)
+    direct.fit(X, y, sensitive_features=people)
+    np.testing.assert_array_equal(search.predict_proba(X), direct.predict_proba(X))
+
+    model.set_params(criterion="equalized_odds")
+    assert search.fit(X, y, sensitive_features=people).best_estimator_.criterion == "equalized_odds"
+
+
+def test_a_missed_budget_compares_two_figures_of_one_kind():
+    X, _, y, group = toy(1200)
+    model = FairBoostingClassifier(max_iter=15, n_jobs=1, random_state=0)
+    search = FairSearchCV(model, max_unfairness=0.15, fairness_weights=[0, 0.01], cv=2)
+    with pytest.warns(FairnessWarning, match="the lowest unfairness is") as caught:
+        search.fit(X, y, sensitive_features=group)
+    lowest, chosen = search.cv_results_["unfairness"].min(), search.best_unfairness_
+    assert f"is {lowest:.3g}. " in str(caught[0].message)
+    assert f"at {chosen:.3g}." in str(caught[0].message)

@@ -62,7 +62,8 @@ class Pairs:
             return self.shares
         assert problem.encoded is not None
         with held_warnings():
-            of_parity = make_terms(problem.encoded, NO_STRATA, None, problem.weights)
+            rows = problem.encoded, NO_STRATA, None, problem.weights
+            of_parity = make_terms(*rows, of_means=first.least_squares is None)
         parts = []
         for index, attribute in enumerate(self._attributes):
             cells, own = Cells(of_parity[attribute]), self.attribute_of_cell == index

@@ -1,0 +1,53 @@
+"""The argument `groups`: whose row each is. These are not the protected groups."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from fairipm._core.warnings import warn
+from fairipm._data.groups import Role, as_table, factorize
+
+CLUSTERS = Role("groups", "people", sys.maxsize, "Give each such row an ID of its own.")
+# Fewer IDs than this, with more rows each than this, are sites. No variance can be estimated there.
+FEWEST_PEOPLE = 30
+
+
+def read_clusters(groups: Any, n_rows: int) -> np.ndarray | None:
+    """Return `groups` as codes from 0."""
+    if groups is None:
+        return None
+    return factorize(as_table(groups, CLUSTERS.argument, n_rows), CLUSTERS).codes
+
+
+def are_sites(clusters: np.ndarray) -> bool:
+    """Tell a few large sites from people."""
+    n_clusters = clusters.max() + 1
+    return bool(n_clusters < FEWEST_PEOPLE < len(clusters) / n_clusters)
+
+
+def people_among(clusters: np.ndarray | None) -> np.ndarray | None:
+    """Return whose row each is, or None if every row counts as a person of its own."""
+    if clusters is None or are_sites(clusters) or clusters.max() + 1 == len(clusters):
+        return None
+    return clusters
+
+
+def warn_of_sites(clusters: np.ndarray | None, consequence: str) -> None:
+    if clusters is not None and are_sites(clusters):
+        warn(
+            f"groups holds only {clusters.max() + 1} value(s), which are taken as sites and not as "
+            f"people. {consequence}"
+        )
+
+
+def by_person(values: np.ndarray, people: np.ndarray | None, n_people: int = 0) -> np.ndarray:
+    """Sum each person's values. Sums are independent of each other, where rows are not."""
+    return values if people is None else np.bincount(people, values, n_people)
+
+
+def count_people(rows: np.ndarray, people: np.ndarray | None, size: float) -> float:
+    """Count the people of a cell of `size` rows, which are an expected number if it has more."""
+    if people is None or not len(rows):
+        return size
+    return len(np.unique(people[rows])) * size / len(rows)
