@@ -34,14 +34,7 @@ def make_model(method, setting, seed):
 
 
 def fitted(model, train):
-    """A network refuses a far value, such as a mortgage's income, and names the remedy."""
-    arguments = metadata(train) | {"groups": train.person}
-    try:
-        return model.fit(train.X, train.y, **arguments)
-    except ValueError as error:
-        if "pass max_bins" not in str(error):
-            raise
-        return model.set_params(max_bins=32).fit(train.X, train.y, **arguments)
+    return model.fit(train.X, train.y, **metadata(train), groups=train.person)
 
 
 def trial(method, name, n_rows, seed):

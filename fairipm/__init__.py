@@ -35,6 +35,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     # These need libraries that are slow to load, so they are imported on first use.
-    if name in ("audit", "onnx", "penalty", "plot"):
+    if name in ("audit", "onnx", "penalty", "plot", "scorecard"):
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

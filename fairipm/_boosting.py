@@ -66,11 +66,13 @@ class BoostingEstimator(TreeSettings, FairEstimator):
 
     interaction_cst: Interactions = None
 
+    _has_levels = False
+
     def booster_input(self, X: MatrixLike) -> np.ndarray | sparse.csr_matrix:
         """Return the table of numbers that `booster_` takes, for any `X` that the model accepts.
 
-        Categories become their codes, and a missing value or a new category becomes NaN. The
-        offset's column is left out: add it to the booster's raw score.
+        Categories become their codes, and a missing value, a special value or a new category
+        becomes NaN. The offset's column is left out: add it to the booster's raw score.
         """
         check_is_fitted(self)
         return backend.as_matrix(self._read_X(X).X)

@@ -7,10 +7,11 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.utils.metaestimators import available_if
 
 from fairipm._core import Columns, MatrixLike
 from fairipm._core.docs import documented
-from fairipm._core.network import NetworkEstimator
+from fairipm._core.network import NetworkEstimator, can_stream
 from fairipm._core.state import unchanged_on_failure
 from fairipm._core.tasks import Classifying
 from fairipm._data.checks import check_values
@@ -43,6 +44,7 @@ class FairClassifier(Classifying, NetworkEstimator):
     array([False,  True])
     """
 
+    @available_if(can_stream)
     @documented(NetworkEstimator.partial_fit)
     def partial_fit(
         self,

@@ -23,8 +23,14 @@ def migrated(estimator: object, state: State, version: int) -> State:
             f"This {type(estimator).__name__} was saved in format version {version} by a newer "
             f"fairipm; this one reads up to version {FORMAT_VERSION}. Upgrade fairipm."
         )
+    if version < 5:  # a parameter that came later takes its default
+        defaults = {k: each.default for k, each in signature(type(estimator)).parameters.items()}
+        state = defaults | state
+        if "best_estimator_" in state or "n_iter_" in state:
+            stated = {name: state[name] for name in defaults}
+            state["_parameters"] = stated | (state.get("_parameters") or {})
     if version < 4:
-        state = _as_format_4(estimator, state, version)
+        state = _as_format_4(state, version)
     if version < 5:
         state = _as_format_5(state)
     return state
@@ -35,6 +41,13 @@ def _as_format_5(state: State) -> State:
         # The default was 1, which a budget ignored and now refuses.
         if parameters.get("max_unfairness") is not None and parameters.get("fairness_weight") == 1:
             parameters["fairness_weight"] = "auto"
+    if "n_iter_" in state:
+        state |= {"_has_people": False, "_schema": _schema_of_format_5(state["_schema"])}
+    if "coefs_" in state:
+        state |= {
+            "_design": _design_of_format_5(state["_design"], state["_schema"]),
+            "_evidence": {},
+        }
     if "training_unfairness_" in state:
         # These fits measured only their own rows, which are all that a margin of 0 speaks of.
         is_known = state["_parameters"]["margin"] == 0
@@ -42,17 +55,28 @@ def _as_format_5(state: State) -> State:
     return state
 
 
-def _as_format_4(estimator: object, state: State, version: int) -> State:
-    # A parameter that came later takes its default.
-    defaults = {name: each.default for name, each in signature(type(estimator)).parameters.items()}
-    state = defaults | state
-    parameters = {name: state[name] for name in defaults} | (state.get("_parameters") or {})
+def _schema_of_format_5(schema: State) -> State:
+    # These did not count their rarest categories. The figures below warn once a third are new.
+    texts = [column for column, labels in enumerate(schema["categories"]) if labels is not None]
+    singles = [[column, 24, 200] for column in texts]
+    return schema | {"booleans": [], "singles": singles, "special": [], "as_missing": []}
+
+
+def _design_of_format_5(design: State, schema: State) -> State:
+    """A missing value stood for a slope's mean, the commonest band, or no category at all."""
+    totals, width = design["totals"], len(schema["categories"])
+    stand_ins = np.zeros(len(totals))
+    stand_ins[:width] = totals[:width] / np.maximum(1 - totals[width : 2 * width], 1e-300)
+    return design | {"bulks": [], "stand_ins": stand_ins}  # the commonest band has no inputs
+
+
+def _as_format_4(state: State, version: int) -> State:
     if "thresholds_" in state:  # an encoder of format 1 never saw a missing value
         return {"has_missing_": np.zeros(len(state["thresholds_"]), dtype=bool), **state}
     if "best_estimator_" in state:
-        return _fitted_search(state | {"_parameters": parameters}, version)
+        return _fitted_search(state, version)
     if "n_iter_" in state:
-        return _fitted_model(state | {"_parameters": parameters}, version)
+        return _fitted_model(state, version)
     return state
 
 

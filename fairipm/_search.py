@@ -245,8 +245,8 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
             if rule != trained or given_weights(self.fairness_weights) is not None:
                 raise ValueError(
                     "The estimator has a budget, so the search takes its metric and varies that "
-                    "budget. Leave out the search's metric and fairness_weights, or the "
-                    "estimator's max_unfairness and metric to search λ."
+                    "budget. Move the search's metric to the estimator, and leave out "
+                    "fairness_weights. Or, to search λ, move the budget to the search."
                 )
         if rule.max_unfairness is None:
             raise ValueError(

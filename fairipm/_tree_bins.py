@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -24,7 +25,7 @@ from fairipm._data.checks import (
     take_rows,
     to_pandas,
 )
-from fairipm._data.design import find_splits, make_tree
+from fairipm._data.far import bulk_of
 from fairipm._data.features import describe_columns
 from fairipm._data.problem import Metadata, drop_weightless
 
@@ -87,7 +88,7 @@ class TreeBinEncoder(TransformerMixin, VersionedEstimator):
             data, target = validate_data(self, _check_X(counted), given, **_X_RULES)
             weights = check_weights(metadata.sample_weight, len(target))
             has_classes = target.dtype.kind not in "iuf" or bool(few_whole_numbers(target))
-            tree, target = make_tree(target, has_classes)
+            tree, target = _make_tree(target, has_classes)
             fitted = [_fit_column(tree, x, target, weights, self.max_bins) for x in data.T]
             means, scales, thresholds = zip(*fitted, strict=True)
             self.mean_, self.scale_ = np.array(means), np.array(scales)
@@ -168,5 +169,33 @@ def _fit_column(
     if not known.any():
         return 0.0, 1.0, np.empty(0)
     summary = describe_columns("X", column[known, None], take_rows(weights, known))
-    values, below = find_splits(tree, column, target, weights, max_bins)
+    values, below = _find_splits(tree, column, target, weights, max_bins)
     return summary.mean[0], summary.std[0], (values[below] + values[below + 1]) / 2
+
+
+def _make_tree(target: np.ndarray, has_classes: bool) -> tuple[Any, np.ndarray]:
+    """Return a tree that suits the target, and the target as it should get it."""
+    if has_classes:
+        return DecisionTreeClassifier(random_state=0), np.unique(target, return_inverse=True)[1]
+    # Standardised, because a tree's sums of squares lose a spread under an offset.
+    return DecisionTreeRegressor(random_state=0), (target - target.mean()) / (target.std() or 1)
+
+
+def _find_splits(
+    tree: Any, column: np.ndarray, target: np.ndarray, weights: np.ndarray | None, most_bands: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return a column's distinct values, and the position of the last in each band but the top."""
+    known = np.flatnonzero(~np.isnan(column))
+    # Trees work in float32, which would merge close values such as timestamps. Ranks survive it.
+    values, ranks = np.unique(column[known].astype(float), return_inverse=True)
+    first, last = 0, len(values) - 1
+    if (bulk := bulk_of(values)) is not None:  # the far values at each end get one step
+        first, last = np.searchsorted(values, [bulk.low, bulk.high])
+    splits = [k for k in (first - 1, last) if 0 <= k < len(values) - 1][: most_bands - 1]
+    if first < last and most_bands - len(splits) > 1:
+        is_real = (first <= ranks) & (ranks <= last)
+        rows = known[is_real]
+        tree.set_params(max_leaf_nodes=most_bands - len(splits))
+        tree.fit(ranks[is_real, None], target[rows], None if weights is None else weights[rows])
+        splits += tree.tree_.threshold[tree.tree_.feature == 0].tolist()
+    return values, np.unique(np.array(splits, dtype=int))

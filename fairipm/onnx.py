@@ -18,6 +18,8 @@ from fairipm._core.sklearn import THRESHOLD_WRAPPERS, nested
 from fairipm._core.state import cut_class
 from fairipm._data.checks import quoted
 from fairipm._data.design import Design
+from fairipm._data.far import Bulk
+from fairipm._data.special import with_rounded
 from fairipm._measure.binding import regression_loss_of
 from fairipm._regressor import FairRegressor
 from fairipm._search import FairSearchCV
@@ -59,7 +61,8 @@ def register() -> None:
     of its input. So the runtime must support float64, even for float32 input. ONNX's maps hold
     float32 only, so pass `options={"zipmap": False}` to get probabilities in float64.
 
-    A graph matches a category only in the spellings that `fit` saw, and reads others as missing. It
+    A graph matches a category only in the spellings that `fit` saw, and reads others as missing.
+    Send a missing text as "". A model with a category "None" is refused. A graph
     cannot raise an error, so where `TreeBinEncoder` refuses a NaN, it gives NaN.
 
     Examples
@@ -208,7 +211,15 @@ def _raw_output(graph: _Graph, operator: Operator) -> str:
     own = columns if position is None else np.delete(columns, position)
     categories = {k: labels for k, labels in enumerate(design.schema.categories) if labels}
     texts = [k for k, labels in categories.items() if any(isinstance(x, str) for x in labels)]
-    X = graph.read(operator, {int(own[k]): design.schema.codes_by_spelling(k) for k in texts})
+    codes = {int(own[k]): design.schema.codes_by_spelling(k) for k in texts}
+    if unclear := [column for column, own_codes in codes.items() if "None" in own_codes]:
+        names = getattr(model, "feature_names_in_", columns)[unclear].tolist()
+        raise ValueError(
+            f"The column(s) {quoted(names)} have a category 'None', and onnxruntime sends a "
+            "missing value as that same text, so a graph could not tell them apart. Rename the "
+            "category, as to 'no cover', and fit again."
+        )
+    X = graph.read(operator, codes)
     numbered = {k: labels for k, labels in categories.items() if k not in texts}
     out, steps = graph.node("Gather", X, own, axis=1), graph.scope.operators.values()
     if design.is_plain and any(isinstance(step.raw_operator, TreeBinEncoder) for step in steps):
@@ -229,27 +240,58 @@ def _first_layer(
     graph: _Graph, X: str, design: Design, numbered: dict[int, list[Any]], coef: np.ndarray
 ) -> str:
     """Add up the weights of each row's levels. `numbered` has the categories that are numbers."""
-    weights, width = design.coding @ coef, len(design.schema.categories)
+    weights, width = design.coding @ coef, design.width
+    as_missing = dict(map(tuple, design.schema.as_missing))
+    is_apart = np.isin(
+        np.arange(width), [*design.edges, *design.special, *design.bulks, *as_missing]
+    )
     is_missing = graph.node("IsNaN", X)
-    filled = graph.node("Where", is_missing, 0.0, X)
-    of_missing = weights[width : 2 * width].copy()
-    of_missing[list(design.edges)] = 0
+    filled = graph.node("Where", graph.node("Or", is_missing, is_apart), 0.0, X)
+    of_missing = weights[width : 2 * width] * ~is_apart[:, None]
     terms = [
         graph.node("MatMul", filled, weights[:width]),
         graph.node("MatMul", graph.node("Where", is_missing, 1.0, 0.0), of_missing),
     ]
-    for column, edges in design.edges.items():
+    for column in np.flatnonzero(is_apart).tolist():
         x = graph.node("Gather", X, np.array([column]), axis=1)
         if column in numbered:
-            flags = graph.node("Equal", x, np.array(numbered[column], float))
-            counts = np.arange(len(edges) + 1) + 1.0
-        else:
-            flags = graph.node("Greater", x, np.append(-np.inf, edges))
-            counts = np.ones(len(edges) + 1)
-        level = graph.node("MatMul", graph.node("Where", flags, 1.0, 0.0), counts)  # 0 if missing
-        table = weights[np.r_[width + column, design.levels[column]]]
-        terms.append(graph.node("Gather", table, graph.node("Cast", level, to=_INT64)))
+            x = _position(graph, x, numbered[column])
+        term = _usual_levels(graph, x, design, column, weights)
+        special = design.special.get(column, {}) | dict.fromkeys(
+            as_missing.get(column, []), width + column
+        )
+        for code, level in special.items():
+            for value in with_rounded([code]):
+                term = graph.node("Where", graph.node("Equal", x, value), weights[level], term)
+        terms.append(graph.node("Where", graph.node("IsNaN", x), weights[width + column], term))
     return graph.node("Sum", *terms)
+
+
+def _position(graph: _Graph, x: str, labels: list[Any]) -> str:
+    """Return the position of each number among these categories, or NaN."""
+    flags = graph.node("Where", graph.node("Equal", x, np.array(labels, float)), 1.0, 0.0)
+    count = graph.node("MatMul", flags, np.arange(len(labels))[:, None] + 1.0)
+    return graph.node(
+        "Where", graph.node("Equal", count, 0.0), np.nan, graph.node("Sub", count, 1.0)
+    )
+
+
+def _usual_levels(graph: _Graph, x: str, design: Design, column: int, weights: np.ndarray) -> str:
+    """Return the weights of one column's band, category or slope."""
+    if column in design.edges:
+        flags = graph.node("Greater", x, np.append(design.edges[column], np.inf))
+        ones = np.ones(len(design.edges[column]) + 1)
+        band = graph.node("MatMul", graph.node("Where", flags, 1.0, 0.0), ones)
+        return graph.node(
+            "Gather", weights[design.levels[column]], graph.node("Cast", band, to=_INT64)
+        )
+    bulk = design.bulks.get(column, Bulk(0, 0, 0, 0))
+    for end, gap, sign in bulk.sides():  # as in `Bulk.drawn_in`
+        beyond = graph.node("Mul", graph.node("Sub", x, end), sign)
+        share = graph.node("Div", beyond, graph.node("Add", beyond, gap))
+        drawn_in = graph.node("Add", graph.node("Mul", share, sign * bulk.reach), end)
+        x = graph.node("Where", graph.node("Greater", beyond, 0.0), drawn_in, x)
+    return graph.node("Mul", x, weights[column])
 
 
 def _convert_classifier(scope: Scope, operator: Operator, container: Container) -> None:

@@ -32,6 +32,7 @@ LAYERS = [
     "_classifier _regressor _boosting _tree_bins",
     "metrics",
     "_selection _search",
+    "scorecard",
     "plot audit onnx __init__",
 ]
 ONLY_IN = {
@@ -40,6 +41,7 @@ ONLY_IN = {
     "lightgbm": ("_train/trees/backend.py",),
     "matplotlib": ("plot/",),
     "skl2onnx": ("onnx.py",),
+    "sqlglot": ("scorecard/_sql.py",),
 }
 
 

@@ -130,10 +130,11 @@ SAVED_KEYS = {
         "_stream": "layers moments recent_lengths X target cells offset",
     },
     "boosting": {
-        "_schema": "categories unordered complete empty spellings",
+        "_schema": "categories unordered complete empty spellings booleans singles special "
+        "as_missing",
         "_coverage": "attributes control_columns control_levels is_weighted",
     },
-    "scorecard": {"_design": "columns edges totals"},
+    "scorecard": {"_design": "columns edges bulks totals stand_ins"},
     "budgeted": {"_rule": "metric max_unfairness target_type selection_rate"},
 }
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -17,10 +17,11 @@ from fairipm._core.state import VersionedEstimator, fitted_parameters
 from fairipm._data.checks import check_no_times, to_pandas
 from fairipm._data.features import Features, split_offset
 from fairipm._data.groups import column_position
-from fairipm._data.table import Schema, as_features, encode, learn_schema, read_monotonic
+from fairipm._data.special import read_special
+from fairipm._data.table import Declared, Schema, as_features, encode, learn_schema, read_monotonic
 
 Monotonic: TypeAlias = Mapping[str, int] | Mapping[int, int] | ArrayLike | None
-_OF_COLUMNS = "offset", "monotonic_cst", "interaction_cst"
+_OF_COLUMNS = "offset", "monotonic_cst", "interaction_cst", "special_values"
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -34,6 +35,11 @@ class TableEstimator(VersionedEstimator):
         with a column, -1 if it may only fall, and 0 if it is free; a dict names the columns. It
         holds exactly, and leaves a missing value free. A constrained categorical must be ordered,
         and is used by rank. It cannot be had with hidden layers.
+    special_values : list, dict or None, default=None
+        Codes that are no amounts, such as -9 for "never": a list for every column, or
+        `{column: codes}`. For a linear model or a network each is a level of its own, outside any
+        slope, band or monotone constraint. The trees read them as missing, and so does any model
+        that never met the code in `fit`.
 
     Attributes
     ----------
@@ -45,6 +51,9 @@ class TableEstimator(VersionedEstimator):
 
     offset: str | int | None = None
     monotonic_cst: Monotonic = None
+    special_values: Sequence[Any] | Mapping[Any, Any] | None = None
+
+    _has_levels: ClassVar[bool]  # for special values and ordered bands, as in `Declared`
 
     if TYPE_CHECKING:
         n_features_in_: int
@@ -85,7 +94,10 @@ class TableEstimator(VersionedEstimator):
         names = self._column_names()
         self._offset_column = None if key is None else column_position(names, key, "offset", "X")
         table, offset = split_offset(table, self._offset_column, key)
-        X, schema = learn_schema(table, self._directions(), self._feature_names())
+        special = read_special(self.special_values, names)
+        special = [codes for k, codes in enumerate(special) if k != self._offset_column]
+        declared = Declared(self._feature_names(), self._directions(), special, self._has_levels)
+        X, schema = learn_schema(table, declared)
         self._schema = schema.state()
         return Features(X, offset)
 

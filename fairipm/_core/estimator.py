@@ -31,13 +31,14 @@ from fairipm._core.sklearn import (
 )
 from fairipm._core.state import remember_parameters, unchanged_on_failure
 from fairipm._core.warnings import warn
+from fairipm._data.adjusted import check_balance
 from fairipm._data.checks import check_number, check_option, check_target, check_weights
 from fairipm._data.features import Features
+from fairipm._data.make_terms import make_terms
 from fairipm._data.people import people_among, read_clusters, warn_of_sites
 from fairipm._data.problem import Data, Metadata, Problem, drop_weightless
 from fairipm._data.strata import CRITERIA, Strata
 from fairipm._data.table import read_monotonic
-from fairipm._data.terms import check_balance, make_terms
 from fairipm._grouping import Grouping, check_grouping, for_subset
 from fairipm._measure.binding import bind, coverage_of
 from fairipm._measure.comparison import strata_of
@@ -57,6 +58,7 @@ class SearchSubset(NamedTuple):
 
     n_all_rows: int  # among which a `min_size` counts, so that every part sets the same cells aside
     rule: Rule  # the search's, by whose cut-off its candidates decide
+    is_fold: bool = False
 
 
 @dataclass(eq=False, repr=False)
@@ -149,6 +151,9 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
     @abstractmethod
     def _make_trainer(self, problem: Problem, subset: SearchSubset | None) -> Trainer: ...
 
+    def _describe(self, trainer: Any) -> None:
+        """Record what else a reader may ask of the trained model. A fold's model needs none."""
+
     @abstractmethod
     def _forward(self, X: Any) -> np.ndarray:
         """Return the raw output for a checked `X`, without the offset, of shape (outputs, rows)."""
@@ -226,13 +231,14 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         context = callback_context(self)
         with unchanged_on_failure(self), blas_for(self):
             problem = self._prepare(data, subset)
-            run = self._make_trainer(problem, subset).start([swept_value(self)])
+            trainer = self._make_trainer(problem, subset)
+            run = trainer.start([swept_value(self)])
             with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
                 if context is None:
                     run.advance(run.n_rounds, tick)
                 else:
                     self._train_with_callbacks(run, tick, context, data)
-            self._adopt(run.fitted(0), problem, subset)
+            self._adopt(run.fitted(0), problem, trainer, subset)
         return self
 
     def _prepare(self, data: Data, subset: SearchSubset | None) -> Problem:
@@ -245,17 +251,11 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         weights = check_weights(metadata.sample_weight, len(y))
         self._learn_target(y)
         target = self._encode_target(y)
-        self._check_offset(offset, target, weights)
+        if subset is None or not subset.is_fold:  # a search decides once, on all its rows
+            self._check_offset(offset, target, weights)
         self._loss().warn_of_extremes(target, weights)
         strata = self._learn_strata(target, weights)
         clusters = read_clusters(groups, len(y))
-        if self.max_unfairness is not None:
-            warn_of_sites(
-                clusters,
-                "Folds keep a site together if there are several, but the margin counts rows, and "
-                "so does not cover a new site.",
-            )
-        self._has_people = people_among(clusters) is not None
         self.group_labels_: Any = None
         self._coverage, encoded, terms = None, None, []
         if metadata.sensitive_features is not None:
@@ -264,11 +264,20 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
             self.group_labels_ = encoded.group_labels()
             self._coverage = coverage_of(encoded, weights)
             terms = make_terms(encoded, strata, target, weights, of_means=self._compares_means())
+            terms = [part for each in terms for part in each.parts]
             for each in terms:
                 check_balance(each, target)  # or training would add a gap, to cancel a false one
         elif metadata.control_features is not None:
             raise ValueError("control_features needs sensitive_features: the groups to compare.")
         self._check_has_groups("fit")
+        self._has_people = people_among(clusters, encoded) is not None
+        if self.max_unfairness is not None and encoded is not None:
+            warn_of_sites(
+                clusters,
+                encoded,
+                "Folds keep a site together if there are several, but the margin counts rows, and "
+                "so does not cover a new site.",
+            )
         loss_weights = self._loss_weights(target, weights)
         return Problem(X, offset, target, weights, loss_weights, encoded, terms, clusters)
 
@@ -337,8 +346,12 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
                 break
         context.call_on_fit_task_end(**end)
 
-    def _adopt(self, fitted: Fitted, problem: Problem, subset: SearchSubset | None) -> None:
+    def _adopt(
+        self, fitted: Fitted, problem: Problem, trainer: Trainer, subset: SearchSubset | None
+    ) -> None:
         self.__dict__.update(fitted.attributes)
+        if subset is None or not subset.is_fold:
+            self._describe(trainer)
         self._learn_cut_off(bind(self) if subset is None else subset.rule, problem, fitted.raw)
         if subset is None:
             warn(*fitted.misses)
@@ -441,6 +454,8 @@ class Path:
         if has_callbacks(estimator):  # each model needs its own hooks, and may be stopped by them
             self._data = data
         else:
+            if self._template.max_unfairness is None:  # so that it is made ready for any λ
+                self._template.set_params(fairness_weight="auto")
             self._problem = self._template._prepare(data, subset)
             self._trainer = self._template._make_trainer(self._problem, subset)
         # Whether one call for many values costs much less than a call for each.
@@ -464,7 +479,7 @@ class Path:
                 for index, model in enumerate(stack):
                     vars(model).update(deepcopy(learned))
                     remember_parameters(model)
-                    model._adopt(run.fitted(index), self._problem, self._subset)
+                    model._adopt(run.fitted(index), self._problem, self._trainer, self._subset)
         return models
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -9,14 +10,17 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import is_regressor
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from fairipm._core import Columns, MatrixLike
 from fairipm._core.docs import documented
 from fairipm._core.estimator import FairEstimator, SearchSubset, swept_value
 from fairipm._core.state import fitted_parameters, unchanged_on_failure
-from fairipm._data.checks import check_alignment, check_target, quoted
-from fairipm._data.design import Design, check_no_codes, learn_design
+from fairipm._data.checks import as_shares, check_alignment, check_target, quoted
+from fairipm._data.design import Design
+from fairipm._data.effects import SLOPE, effects_table
+from fairipm._data.far import find_bulks, warn_of_leverage
 from fairipm._data.features import Features
 from fairipm._data.groups import (
     SENSITIVE,
@@ -29,16 +33,17 @@ from fairipm._data.groups import (
 )
 from fairipm._data.labels import absent_from, label_array, positions_among
 from fairipm._data.problem import Metadata, Problem
+from fairipm._data.special import blanked
 from fairipm._data.strata import Strata
 from fairipm._data.table import Schema
 from fairipm._data.terms import cell_codes, cell_name
 from fairipm._grouping import Grouping, check_grouping
-from fairipm._measure.binding import bind
 from fairipm._train import Trainer, progress_bar
-from fairipm._train.losses import LossOfRows
+from fairipm._train.network import errors
+from fairipm._train.network.bands import Bands, choose_bands
 from fairipm._train.network.context import NetworkContext
 from fairipm._train.network.direct import LinearBudgetTrainer
-from fairipm._train.network.layers import raw_output
+from fairipm._train.network.layers import Network, raw_output
 from fairipm._train.network.progress import Progress
 from fairipm._train.network.settings import (
     MOST_TO_FINISH,
@@ -50,9 +55,15 @@ from fairipm._train.network.settings import (
 # partial_fit cannot continue a model after a change to one of these.
 _STRUCTURAL = (
     *("criterion", "standardize", "n_strata", "pos_label"),
-    *("loss", "power", "offset", "max_bins"),
+    *("loss", "power", "offset", "max_bins", "special_values"),
 )
 _FEWEST_ROWS_TO_MEASURE = 10
+
+
+def can_stream(estimator: FairEstimator) -> bool:
+    if estimator.max_unfairness is not None:
+        raise AttributeError("A budget needs all the rows at once. Use fit, or a fairness_weight.")
+    return True
 
 
 class NetworkEstimator(NetworkSettings, FairEstimator):
@@ -65,9 +76,11 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
         Categories, bands and missing values make further inputs.
     effects_ : DataFrame
         A linear model as a table: a row for each `feature` and `level`, with its `effect` on the
-        raw output and its `share` of the training rows. A level is a category, a band, "(missing)",
-        or "(slope)", whose effect is multiplied by the value. One row is the "(intercept)". Under
-        a log link each has its `relativity`, and with over two classes its `class`.
+        raw output and its `share` of the training rows. A level is a category, a band, a special
+        value, "(missing)", or "(slope)", whose effect is multiplied by the value. One row is the
+        "(intercept)". A band has its edges, `low` and `high`. `std_error` is that of a slope, or of
+        an effect against its feature's average. Under a log link each row has its `relativity`,
+        and with over two classes its `class`.
     loss_curve_, penalty_curve_ : list of float
         The loss and D², in rescaled units: the mean of each epoch after `fit`, and the value on
         each of the last 100 batches after `partial_fit`.
@@ -81,7 +94,9 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
     coefs_: list[np.ndarray]
     intercepts_: list[np.ndarray]
     _seen: dict[str, int]  # the steps and rows trained on
+    _has_levels = True
 
+    @available_if(can_stream)
     @documented(FairEstimator.fit)
     def partial_fit(
         self,
@@ -128,36 +143,48 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
         self._check_linear("effects_")
         design, names = design_of(self), self._feature_names()
         outputs = zip(self.coefs_[0].T, self.intercepts_[0], strict=True)
-        tables = [design.table(weights, intercept, names) for weights, intercept in outputs]
+        errors = self._evidence.get("errors")
+        tables = [effects_table(design, *each, errors, names) for each in outputs]
         if len(tables) > 1:
             by_class = pd.concat(tables, keys=vars(self)["classes_"], names=["class"])
             return by_class.reset_index("class").reset_index(drop=True)
         (table,) = tables
         if self._offset_column is not None:
-            table.loc[len(table)] = self._column_names()[self._offset_column], "(slope)", 1.0, 1.0
+            name = self._column_names()[self._offset_column]
+            table.loc[len(table)] = name, SLOPE, 1.0, 1.0, np.nan, np.nan, 0.0
         if self._loss().link == "log":
             table["relativity"] = np.exp(table["effect"])
         return table
 
-    def _learn_design(self, problem: Problem) -> Design:
-        schema = Schema.from_state(self._schema)
-        if self.max_bins and problem.offset is not None and np.ptp(problem.target):
-            # Bands must follow what the offset leaves.
-            left, masses = LossOfRows.of(self._loss(), problem, 0, 1).signals(problem.offset)[0]
-            problem = replace(problem, target=left / masses.clip(1e-300), loss_weights=masses)
-        # A budget's measure of new rows cannot see what the edges have memorised of the outcomes.
-        is_wary = self.max_unfairness is not None and bind(self).criterion != "statistical_parity"
-        design = learn_design(problem, schema, self._monotonic(), self.max_bins, is_wary)
+    def _learn_design(self, problem: Problem, is_final: bool) -> tuple[Design, Bands]:
+        """`is_final` is as in `choose_bands`."""
+        schema, X = Schema.from_state(self._schema), problem.X
+        bands = choose_bands(
+            problem, schema, self._loss(), self._monotonic(), self.max_bins, is_final=is_final
+        )
+        amounts = blanked(X, schema.special)
+        bulks = find_bulks(amounts, np.delete(np.arange(X.shape[1]), list(bands.edges)))
+        if not np.size(self.hidden_layer_sizes):  # which is a GLM, and stays one
+            warn_of_leverage(amounts, bulks, self._feature_names())
+            bulks = {}
+        shares = as_shares(problem.weights, X.shape[0])
+        design = Design.of_rows(X, shares, schema, bands.edges, bulks)
         self._design: dict[str, Any] = design.state()
-        return design
+        self._evidence: dict[str, np.ndarray] = {}  # by level: standard errors, rows and outcomes
+        return design, bands
 
     def _make_trainer(self, problem: Problem, subset: SearchSubset | None) -> Trainer:
         settings = network_settings(self.__dict__)
         if subset is not None and subset.n_all_rows * self._loss().n_outputs > MOST_TO_FINISH:
             settings.solver = optimiser_of(settings)  # a fold must train what the refit trains
-        design = self._learn_design(problem)
-        check_no_codes(problem.X, design.slopes, self._feature_names())
-        context = NetworkContext(problem, design, self._monotonic(), self._objective(), settings)
+        is_linear = not settings.hidden_layer_sizes
+        # The bands of a model with no rule do not depend on the groups.
+        of_bands = replace(problem, terms=()) if self.fairness_weight == 0 else problem
+        design, bands = self._learn_design(of_bands, is_final=is_linear)
+        if is_linear and not len(design.slopes):
+            self._evidence = errors.observed(design, problem)
+        signs = self._monotonic()
+        context = NetworkContext(problem, design, bands, signs, self._objective(), settings)
         if self.max_unfairness is None:
             from fairipm._train.network.fit import NetworkTrainer
 
@@ -170,8 +197,16 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
 
         return NetworkBudgetTrainer(context, *aim)
 
+    def _describe(self, trainer: Any) -> None:
+        has_one_table = len(self.coefs_) == 1 and len(self.intercepts_[0]) == 1
+        if has_one_table and len(self.coefs_[0]) <= errors.MOST_INPUTS:
+            model = Network(self.coefs_, self.intercepts_)
+            found = errors.standard_errors(trainer.context, design_of(self), model)
+            self._evidence = self._evidence | {"errors": found}
+
     def _forward(self, X: Any) -> np.ndarray:
-        return raw_output(self.coefs_, self.intercepts_, design_of(self).inputs(X))
+        X, first = design_of(self).first_layer(X, self.coefs_[0])
+        return raw_output([first, *self.coefs_[1:]], self.intercepts_, X)
 
     def _contributions(self, X: Any) -> np.ndarray:
         self._check_linear("contributions")
@@ -193,8 +228,8 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
         self._check_linear("coef_, with intercept_,")
         if not design_of(self).is_plain:
             raise AttributeError(
-                "With categories, bands or missing values, a column has more than one coefficient, "
-                "so there is no coef_ or intercept_. Use effects_."
+                "With categories, bands, or missing or special values, a column has more than one "
+                "coefficient, so there is no coef_ or intercept_. Use effects_."
             )
         return self._with_offset_column(self.coefs_[0].T, 1.0), self.intercepts_[0]
 
@@ -239,14 +274,13 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
         with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
             progress = stream.learn(progress, rows, codes, swept_value(self), tick)
         self.__dict__.update(progress.state())
+        self._evidence = {}  # which spoke of other rows
         if len(target) >= _FEWEST_ROWS_TO_MEASURE:
             self._warn_if_collapsed(features, target)
 
     def _start_stream(self, rows: Features, target: np.ndarray, labels: list[Any] | None) -> None:
         self._check_offset(rows.offset, target, None)
-        design = self._learn_design(Problem(*rows, target))
-        if self.standardize:  # otherwise the first chunk is like any other
-            check_no_codes(rows.X, design.slopes, self._feature_names())
+        self._learn_design(Problem(*rows, target), is_final=False)
         needs = {
             "the scaling; or pass standardize=False and scale the data yourself": self.standardize,
             "the quantile bins of y": self.criterion == "equalized_odds" and is_regressor(self),
@@ -258,6 +292,7 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
                     f"{_FEWEST_ROWS_TO_MEASURE}, ideally hundreds, since it fixes {what}."
                 )
         self.group_labels_, self._coverage = None if labels is None else label_array(labels), None
+        self._has_people = False
         self._learn_strata(target, None)
 
     def _check_unchanged(self, group_labels: Any) -> None:
@@ -286,6 +321,20 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
 def design_of(model: NetworkEstimator) -> Design:
     state = vars(model)
     return Design.from_state(Schema.from_state(state["_schema"]), state["_design"])
+
+
+def evidence_of(model: NetworkEstimator) -> dict[str, np.ndarray]:
+    """Return what `fit` saw in each level, as far as it is known."""
+    return vars(model)["_evidence"]
+
+
+def features_of(model: NetworkEstimator, X: Any) -> Features:
+    return model._read_X(X)
+
+
+def names_of(model: NetworkEstimator) -> list[Hashable]:
+    """Return the columns' names or positions, without the offset's."""
+    return model._feature_names()
 
 
 def _structure(parameters: dict[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,14 @@ from fairipm._core import Label, MatrixLike
 from fairipm._core.estimator import FairEstimator
 from fairipm._core.state import cut_class, fitted_parameters
 from fairipm._core.warnings import warn
-from fairipm._data.checks import as_classes, check_count, check_values, quoted, with_class_weights
+from fairipm._data.checks import (
+    as_classes,
+    check_count,
+    check_values,
+    looks_like_number,
+    quoted,
+    with_class_weights,
+)
 from fairipm._data.features import Features
 from fairipm._data.labels import absent_from, positions_among
 from fairipm._data.problem import Problem
@@ -205,7 +212,10 @@ class Regressing(RegressorMixin, FairEstimator):
                 raise TypeError("it holds dates or times")
             numbers = y.astype(float, copy=False)
         except (TypeError, ValueError) as error:
-            raise ValueError(f"y must be numeric ({error}). Labels need a classifier.") from error
+            remedy = "Labels need a classifier."
+            if np.mean([looks_like_number(each) for each in y[:100]]) > 0.5:
+                remedy = "Strip signs such as % and $, and convert it with pandas.to_numeric."
+            raise ValueError(f"y must be numeric ({error}). {remedy}") from error
         target = check_values("y", numbers)
         self._loss().check_target(target)
         return target

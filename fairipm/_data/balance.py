@@ -63,7 +63,7 @@ class BalanceCheck:
         forest = ExtraTreesRegressor(
             30, min_samples_leaf=10, bootstrap=True, oob_score=True, random_state=0
         )
-        forest.fit(controls[rows], self._centred[rows], residuals.weights[rows])
+        forest.fit(controls[rows], self._centred[rows])
         return rows, forest.oob_prediction_
 
     def fails(self, values: np.ndarray, rows: np.ndarray) -> bool:

@@ -1,8 +1,9 @@
 """Check the arguments that estimators, metrics and searches share, in any library's container."""
 
 import math
+import re
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from fractions import Fraction
+from decimal import Decimal
 from itertools import combinations
 from numbers import Integral, Real
 from typing import Any
@@ -21,6 +22,7 @@ from fairipm._data.labels import absent_from, positions_among, respelled, spelle
 MOST_CLASSES = 20
 # What pandas calls the contents of a column of dates or times.
 _TIMES = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period")
+_NUMBER_AS_TEXT = re.compile(r"\s*[-+(]?[$€£]?\s*[-+]?\.?\d[\d,. ]*([eE][-+]?\d+)?\s*[%)$€£]?\s*")
 # The largest value of each size argument. They lie above real use, and turn a slip of the finger
 # into an error before it fills the memory or runs for days. docs/inputs.md lists them.
 LIMITS = {
@@ -72,6 +74,8 @@ def _decoded(column: pd.Series) -> pd.Series:
 def _column(column: nw.Series) -> Any:
     if isinstance(column.dtype, nw.Enum):
         return pd.Categorical(column.to_list(), column.dtype.categories, ordered=True)
+    if column.implementation.is_pyarrow():  # narwhals would read a dictionary's null as a category
+        return column.to_arrow().to_pandas().array
     if not column.implementation.is_polars():
         return column.to_pandas().array
     if column.dtype == nw.Categorical:
@@ -91,6 +95,8 @@ def take_rows(values: Any, rows: np.ndarray) -> Any:
     """Return the rows at these positions in the same kind of container, which a model may need."""
     if values is None:
         return None
+    if type(values).__module__.startswith("pyarrow"):  # which cannot take rows of every type
+        values = to_pandas(values)
     if not isinstance(values, pd.DataFrame | pd.Series):
         wrapped = nw.from_native(values, allow_series=True, pass_through=True)
         if isinstance(wrapped, nw.DataFrame | nw.Series):
@@ -179,8 +185,7 @@ def as_array(values: Any) -> np.ndarray:
         kind = infer_dtype(array.ravel())
         if kind in ("integer", "boolean"):
             return np.array(array.tolist())
-        is_fraction = array.size and isinstance(array.flat[0], Fraction)
-        if is_fraction or kind in ("floating", "mixed-integer-float", "decimal"):
+        if array.size and are_numbers(array.ravel()):
             return array.astype(float)
     return array
 
@@ -350,12 +355,24 @@ def quoted(items: Iterable[Any], most: int = 6) -> str:
 
 def numeric_columns(table: pd.DataFrame) -> list[tuple[Hashable, np.ndarray]]:
     """Return the name and the floats of each column of numbers, whatever type holds them."""
-    kinds = "integer", "floating", "mixed-integer-float", "decimal"
     return [
         (name, column.to_numpy(float, na_value=np.nan))
         for name, column in table.items()
-        if infer_dtype(column) in kinds
+        if are_numbers(column)
     ]
+
+
+def are_numbers(values: pd.Series | np.ndarray) -> bool:
+    """Tell whether all that are not missing are numbers, even of several types, and not flags."""
+    kind = infer_dtype(values)
+    if kind.startswith("mixed"):
+        return all(isinstance(each, Real | Decimal) for each in values[pd.notna(values)])
+    return kind in ("integer", "floating", "decimal")
+
+
+def looks_like_number(label: object) -> bool:
+    """Tell whether text is a number as people write one, such as "$67,349" or "14.65%"."""
+    return _NUMBER_AS_TEXT.fullmatch(str(label)) is not None
 
 
 def has_fractions(numbers: np.ndarray) -> bool:

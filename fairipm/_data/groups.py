@@ -18,6 +18,7 @@ from fairipm._data.checks import (
 )
 from fairipm._data.covariates import Covariates
 from fairipm._data.labels import (
+    Codes,
     Labelled,
     label_array,
     plain,
@@ -47,6 +48,7 @@ class Role(NamedTuple):
         "Drop those rows, give them a group of their own, such as 'unknown', or pass "
         "grouping=Grouping(missing='ignore')."
     )
+    cases: Codes = "refused"
 
 
 SENSITIVE = Role("sensitive_features")
@@ -134,13 +136,23 @@ def _is_continuous(codes: np.ndarray, n_labels: int) -> bool:
 
 
 def _factorize_column(column: pd.Series, role: Role, allow_missing: bool) -> Labelled:
-    codes, found, merged, _ = read_labels(column)
+    is_declared = isinstance(column.dtype, pd.CategoricalDtype)
+    try:
+        codes, found, merged, _ = read_labels(column, "apart" if is_declared else role.cases)
+    except TypeError as error:
+        raise ValueError(
+            f"{role.argument} must hold one label in each row and column, but holds a list or the "
+            f"like ({error}). Give each attribute a column, or join each list into one text."
+        ) from None
     if len(found) > role.most:
         raise _too_many(role, len(found), len(column))
     order, cause = sorted_order(found), "missing values (NaN, None, blank or a mark such as '?')"
-    if role is SENSITIVE and _marks_missing_as_minus_one(column, found):
-        order = order[1:]
-        cause = "the code -1, which marks a missing value (for a real group, use text),"
+    if role is SENSITIVE and _may_mark_missing(column, found):
+        raise ValueError(
+            "sensitive_features holds the code -1, which pandas gives to a missing value, but "
+            "which may be a real group. If it is missing, replace it with NaN, and pass "
+            "Grouping(missing='ignore'). If it is a group, pass it as text or a categorical."
+        )
     new_codes = np.full(len(found) + 1, -1)  # the last entry serves code -1
     new_codes[order] = np.arange(len(order))
     codes, labels = new_codes[codes], [plain(found[code]) for code in order]
@@ -155,10 +167,10 @@ def _factorize_column(column: pd.Series, role: Role, allow_missing: bool) -> Lab
     return Labelled(codes, labels, merged)
 
 
-def _marks_missing_as_minus_one(column: pd.Series, labels: list[Any]) -> bool:
+def _may_mark_missing(column: pd.Series, labels: list[Any]) -> bool:
     """pandas counts its codes from 0, and gives -1 to a missing value. -1 and 1 are two groups."""
-    are_codes = column.infer_objects().dtype.kind in "if" and not column.hasnans
-    return are_codes and min(labels) == -1 and not set(labels) <= {-1, 1}
+    are_numbers = column.dropna().infer_objects().dtype.kind in "if"
+    return are_numbers and min(labels, default=0) == -1 and not set(labels) <= {-1, 1}
 
 
 def _too_many(role: Role, n_labels: int, n_rows: int) -> ValueError:

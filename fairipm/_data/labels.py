@@ -2,9 +2,10 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,11 @@ _BLANKS = re.compile(
     "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0"
     "\U000e0100-\U000e01ef]"
 )
+_NUMBER = r"(-?(?:inf|\d+(?:\.\d+)?(?:e[-+]?\d+)?))"
+_INTERVAL = re.compile(rf"[(\[]{_NUMBER}, {_NUMBER}[)\]]")
+_STRAY = 0.05  # of the rows of a code, below which another case of it is a slip
+# What to do with codes that differ only in case, such as "Aa" and "AA".
+Codes = Literal["apart", "refused", "merged"]
 
 
 class Labelled(NamedTuple):
@@ -27,17 +33,39 @@ class Labelled(NamedTuple):
     columns: tuple[str, ...] = ()  # the names of those of its columns that have one
 
 
-def spelling(label: Any) -> Any:
-    """Return what is left of a label without its type, case, outer spaces and invisible marks."""
+def tidy(label: Any) -> Any:
+    """Return what is left of a label without its type, outer spaces and invisible marks."""
     if isinstance(label, tuple):
-        return tuple(map(spelling, label))
+        return tuple(map(tidy, label))
     if isinstance(label, float) and label.is_integer():
         label = int(label)
     text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
     if not (text.isascii() and text.isprintable()):
         text = " ".join(unicodedata.normalize("NFKC", _BLANKS.sub("", text)).split())
         text = "".join(c for c in text if not unicodedata.category(c).startswith("C"))
-    return " ".join(text.split()).casefold()
+    text = " ".join(text.split())
+    # With a NaN in the column, pandas writes the band (80, 100] as (80.0, 100.0].
+    return re.sub(r"\.0\b", "", text) if _INTERVAL.fullmatch(text) else text
+
+
+def spelling(label: Any) -> Any:
+    """Return the tidy label without its case."""
+    if isinstance(label, tuple):
+        return tuple(map(spelling, label))
+    return tidy(label).casefold()
+
+
+def ends_of_band(label: Any) -> tuple[float, float] | None:
+    """Return the ends of a band from `pandas.cut`, or None if the label is no such band."""
+    match = _INTERVAL.fullmatch(str(label))
+    return match and (float(match[1]), float(match[2]))
+
+
+def _are_one_word(texts: list[Any]) -> bool:
+    """Tell "Male" and "MALE" from codes such as "a" and "A", "Aa" and "AA", or "aB" and "Ab"."""
+    words = re.findall(r"[^\W\d_]+", " ".join(map(label_text, texts)))
+    is_plain = all(word.islower() or word.isupper() or word.istitle() for word in words)
+    return is_plain and len(set("".join(words).casefold())) > 1
 
 
 def is_missing(label: Any) -> bool:
@@ -48,24 +76,44 @@ def is_missing(label: Any) -> bool:
     return bool(pd.isna(label))
 
 
-def read_labels(column: Any) -> Labelled:
+def read_labels(column: Any, cases: Codes = "refused") -> Labelled:
     """Encode a column, in the order of appearance. A label keeps its commonest spelling."""
     codes, uniques = pd.factorize(column)
     found = pd.Index(uniques, tupleize_cols=False).tolist()
     if uniques.dtype.kind in "biufmM":
         return Labelled(codes, found)
     counts = np.bincount(codes + 1, minlength=len(found) + 1)[1:]
-    variants: dict[Any, list[int]] = {}
+    alike: dict[Any, dict[Any, list[int]]] = {}  # positions, by spelling and then by case
     for code, label in enumerate(found):
         if not is_missing(label):
-            variants.setdefault(spelling(label), []).append(code)
+            alike.setdefault(spelling(label), {}).setdefault(tidy(label), []).append(code)
     new_codes, labels, merged = np.full(len(found) + 1, -1), list[Any](), []
-    for own in variants.values():
-        kept, *rarer = sorted(own, key=lambda k: (-counts[k], len(str(found[k])), str(found[k])))
-        new_codes[own] = len(labels)
-        labels.append(found[kept])
-        merged += [(found[code], found[kept]) for code in rarer]
+    for by_case in alike.values():
+        for own in _labels_among(by_case, counts, cases):
+            own.sort(key=lambda k: (-counts[k], len(str(found[k])), str(found[k])))
+            new_codes[own] = len(labels)
+            labels.append(found[own[0]])
+            merged += [(found[code], found[own[0]]) for code in own[1:]]
     return Labelled(new_codes[codes], labels, tuple(merged))
+
+
+def _labels_among(
+    by_case: dict[Any, list[int]], counts: np.ndarray, cases: Codes
+) -> list[list[int]]:
+    """Return the spellings of each label, among some that differ only in case."""
+    together = [[code for own in by_case.values() for code in own]]
+    if len(by_case) == 1 or cases == "merged" or _are_one_word(list(by_case)):
+        return together
+    if cases == "apart":
+        return list(by_case.values())
+    sizes = sorted(counts[own].sum() for own in by_case.values())
+    if sizes[-2] < _STRAY * sum(sizes):
+        return together
+    raise ValueError(
+        f"The labels {', '.join(map(repr, by_case))} differ only in case, and could be one label "
+        "or several. If they are one, spell them alike, as with .str.upper(). Otherwise give them "
+        "names that differ in more than case or, for groups and controls, pass a categorical."
+    )
 
 
 def respelled(values: np.ndarray) -> np.ndarray:
@@ -77,12 +125,24 @@ def respelled(values: np.ndarray) -> np.ndarray:
 
 
 def positions_among(labels: Sequence[Any], known: Sequence[Any]) -> np.ndarray:
-    """Find each label among the known ones, however it is spelled, or give it -1."""
+    """Find each label among the known ones, however it is spelled, or give it -1.
+
+    Where known labels differ only in case, the case must match.
+    """
     exact = {label: position for position, label in enumerate(known)}
     if all(label in exact for label in labels):
         return np.array([exact[label] for label in labels], dtype=int)
-    alike = {spelling(label): position for position, label in enumerate(known)}
-    return np.array([exact.get(x, alike.get(spelling(x), -1)) for x in labels], dtype=int)
+    by_case = {tidy(label): position for position, label in enumerate(known)}
+    alike = unique_spellings(known)
+    found = (exact.get(x, by_case.get(tidy(x), alike.get(spelling(x), -1))) for x in labels)
+    return np.fromiter(found, dtype=int)
+
+
+def unique_spellings(known: Sequence[Any]) -> dict[Any, int]:
+    """Return the position of each spelling that only one of the labels has."""
+    spellings = list(map(spelling, known))
+    counts = Counter(spellings)
+    return {each: position for position, each in enumerate(spellings) if counts[each] == 1}
 
 
 def absent_from(labels: Sequence[Any], known: Sequence[Any]) -> list[Any]:

@@ -4,13 +4,13 @@ import sys
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fairipm._core.warnings import warn
-from fairipm._data.groups import Role, as_table, factorize
+from fairipm._data.groups import EncodedGroups, Role, as_table, factorize
 
-CLUSTERS = Role("groups", "people", sys.maxsize, "Give each such row an ID of its own.")
-# Fewer IDs than this, with more rows each than this, are sites. No variance can be estimated there.
-FEWEST_PEOPLE = 30
+CLUSTERS = Role("groups", "people", sys.maxsize, "Give each such row an ID of its own.", "apart")
+FEWEST_PEOPLE = 30  # with fewer IDs, each of which holds several groups, they are sites
 
 
 def read_clusters(groups: Any, n_rows: int) -> np.ndarray | None:
@@ -20,21 +20,27 @@ def read_clusters(groups: Any, n_rows: int) -> np.ndarray | None:
     return factorize(as_table(groups, CLUSTERS.argument, n_rows), CLUSTERS).codes
 
 
-def are_sites(clusters: np.ndarray) -> bool:
-    """Tell a few large sites from people."""
+def are_sites(clusters: np.ndarray, encoded: EncodedGroups | None) -> bool:
+    """Tell a few sites, such as hospitals, from people, each of whom is in one group."""
     n_clusters = clusters.max() + 1
-    return bool(n_clusters < FEWEST_PEOPLE < len(clusters) / n_clusters)
+    if n_clusters >= FEWEST_PEOPLE:
+        return False
+    if encoded is None:
+        return True
+    codes = pd.DataFrame({k: each.codes for k, each in enumerate(encoded.attributes)})
+    is_mixed = (codes.groupby(clusters).nunique() > 1).any(axis=1)
+    return bool(is_mixed.mean() > 0.5)
 
 
-def people_among(clusters: np.ndarray | None) -> np.ndarray | None:
+def people_among(clusters: np.ndarray | None, encoded: EncodedGroups | None) -> np.ndarray | None:
     """Return whose row each is, or None if every row counts as a person of its own."""
-    if clusters is None or are_sites(clusters) or clusters.max() + 1 == len(clusters):
+    if clusters is None or clusters.max() + 1 == len(clusters) or are_sites(clusters, encoded):
         return None
     return clusters
 
 
-def warn_of_sites(clusters: np.ndarray | None, consequence: str) -> None:
-    if clusters is not None and are_sites(clusters):
+def warn_of_sites(clusters: np.ndarray | None, encoded: EncodedGroups, consequence: str) -> None:
+    if clusters is not None and are_sites(clusters, encoded):
         warn(
             f"groups holds only {clusters.max() + 1} value(s), which are taken as sites and not as "
             f"people. {consequence}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,9 +102,9 @@ class MetadataOfPeople(Metadata):
     groups: ArrayLike | None = None
 
     def encoded(self, grouping: Grouping | None, n_rows: int) -> EncodedGroups:
-        clusters = read_clusters(self.groups, n_rows)
-        warn_of_sites(clusters, "The intervals count rows, and so do not cover a new site.")
-        return super().encoded(grouping, n_rows)._replace(people=people_among(clusters))
+        clusters, encoded = read_clusters(self.groups, n_rows), super().encoded(grouping, n_rows)
+        warn_of_sites(clusters, encoded, "The intervals count rows, and do not cover a new site.")
+        return encoded._replace(people=people_among(clusters, encoded))
 
 
 def drop_weightless(metadata: Metadata, **arrays: Any) -> tuple[Metadata, list[Any]]:
@@ -136,10 +137,10 @@ class Problem:
     terms: Sequence[Terms] = ()  # for each attribute; empty if there are no groups
     clusters: np.ndarray | None = None  # `groups`, as codes from 0: the rows that share a fold
 
-    @property
+    @cached_property
     def people(self) -> np.ndarray | None:
         """Whose row each is, or None if every row counts as a person of its own."""
-        return people_among(self.clusters)
+        return people_among(self.clusters, self.encoded)
 
 
 class Data(NamedTuple):

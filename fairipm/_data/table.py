@@ -8,41 +8,79 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
+from scipy import sparse, stats
 from sklearn.utils import assert_all_finite, check_array
 
 from fairipm._core.warnings import warn
-from fairipm._data.checks import MOST_CLASSES, as_mapping, check_no_times, quoted
+from fairipm._data.checks import (
+    MOST_CLASSES,
+    are_numbers,
+    as_mapping,
+    check_no_times,
+    looks_like_number,
+    quoted,
+)
 from fairipm._data.features import row_slices
 from fairipm._data.groups import column_position
-from fairipm._data.labels import is_missing, plain, positions_among, read_labels, sorted_order
+from fairipm._data.labels import (
+    ends_of_band,
+    is_missing,
+    plain,
+    positions_among,
+    read_labels,
+    sorted_order,
+    tidy,
+)
+from fairipm._data.special import Special, blanked, split_special
 
-# What pandas calls the contents of a column of objects.
-_NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
-_SCHEMA_KEYS = "categories", "unordered", "complete", "empty", "spellings"
-_NUMBER_AS_TEXT = re.compile(r"\s*[-+(]?[$€£]?\s*[-+]?\.?\d[\d,. ]*([eE][-+]?\d+)?\s*[%)$€£]?\s*")
+_DATE_AS_TEXT = re.compile(
+    r"\s*(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/. ])(\d\d?|[A-Za-z]{3,9})\3(\d{4}|\d\d))"
+    r"([ T]\d\d?:\d\d.*)?\s*"
+)
+# Ordered levels are coded as steps, whose memory grows with the square of their number.
+_MOST_ORDERED = 256
+_UNLIKELY = 1e-3
 
 
 class Schema(NamedTuple):
-    """What `fit` learns of the columns. The middle three fields list positions."""
+    """What `fit` learns of the columns. The lists of integers hold columns' positions."""
 
     categories: list[list[Any] | None]  # a column's labels in the order of their codes, or None
     unordered: list[int]  # split as sets, and not as numbers
     complete: list[int]  # no value was missing
     empty: list[int]  # every value was, so the type is unknown
     spellings: list[list[Any]]  # each category's rarer spellings, as [column, spelling, label]
+    booleans: list[int]  # held True and False, which a database may not multiply
+    singles: list[list[int]]  # as [column, categories of one row, rows that have a category]
+    special: Special  # the codes that are levels of their own
+    as_missing: Special  # and those that are read as missing
 
     def codes_by_spelling(self, column: int) -> dict[str, float]:
+        """Return the code of each text that `fit` saw, and of a band as pandas may rewrite it."""
         codes = {str(k): float(code) for code, k in enumerate(self.categories[column] or [])}
-        return codes | {rare: codes[label] for k, rare, label in self.spellings if k == column}
+        codes |= {rare: codes[label] for k, rare, label in self.spellings if k == column}
+        for text, code in list(codes.items()):
+            if (ends := ends_of_band(text)) is not None:
+                codes.setdefault(f"{text[0]}{ends[0]}, {ends[1]}{text[-1]}", code)
+                codes.setdefault(tidy(text), code)
+        return codes
 
     def state(self) -> dict[str, Any]:
         """Return the saved form, in plain containers, which skops trusts."""
-        return dict(zip(_SCHEMA_KEYS, self, strict=True))
+        return self._asdict()
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Schema":
-        return cls(*(state[key] for key in _SCHEMA_KEYS))
+        return cls(**state)
+
+
+class Declared(NamedTuple):
+    """What the model and its parameters say of each column."""
+
+    names: list[Hashable]
+    monotonic: np.ndarray
+    special: list[list[Any]]
+    has_levels: bool  # as a network has, and trees have not: for special values and ordered bands
 
 
 def as_features(X: Any) -> Any:
@@ -67,39 +105,105 @@ def as_features(X: Any) -> Any:
     return X
 
 
-def learn_schema(table: Any, monotonic: np.ndarray, names: list[Hashable]) -> tuple[Any, Schema]:
+def learn_schema(table: Any, declared: Declared) -> tuple[Any, Schema]:
     """Return the table as numbers, and what is needed to read other tables in the same way."""
-    categories: list[list[Any] | None] = [None] * table.shape[1]
-    spellings = []
-    for k, (name, column) in enumerate(table.items() if isinstance(table, pd.DataFrame) else []):
-        categories[k], merged = _categories(name, column, is_constrained=monotonic[k] != 0)
-        spellings += [[k, str(plain(rare)), str(plain(label))] for rare, label in merged]
-    unordered = [k for k, own in enumerate(categories) if own is not None and not monotonic[k]]
-    schema = Schema(categories, unordered, [], [], spellings)
-    X = encode(table, schema, names)
+    schema = Schema([None] * table.shape[1], [], [], [], [], [], [], [], [])
+    if isinstance(table, pd.DataFrame):
+        _learn_types(table, declared, schema)
+    X = encode(table, schema, declared.names)
+    special, as_missing = split_special(X, declared.special, schema.categories)
+    if declared.has_levels:  # where an unordered category is a level already
+        special = [each for each in special if each[0] not in schema.unordered]
+    else:
+        special, as_missing = [], special + as_missing
+    X = blanked(X, as_missing)
     n_missing = _count_missing(X)
-    complete, empty = np.flatnonzero(n_missing == 0), np.flatnonzero(n_missing == X.shape[0])
-    return X, schema._replace(complete=complete.tolist(), empty=empty.tolist())
+    return X, schema._replace(
+        complete=np.flatnonzero(n_missing == 0).tolist(),
+        empty=np.flatnonzero(n_missing == X.shape[0]).tolist(),
+        special=special,
+        as_missing=as_missing,
+    )
 
 
-def _categories(name: Hashable, column: pd.Series, is_constrained: bool) -> tuple[Any, Any]:
-    """Also return the merged spellings. Sorting makes every container give the same model."""
-    is_declared = isinstance(column.dtype, pd.CategoricalDtype)
-    if not is_declared and _holds_numbers(name, column):
-        return None, ()
-    if is_constrained and not (is_declared and column.cat.ordered):
-        raise ValueError(
-            f"monotonic_cst constrains the column {name!r}, whose categories have no order. Make "
-            "it an ordered categorical, or numbers, or drop the constraint."
-        )
-    if is_constrained:
-        return list(dict.fromkeys(map(plain, column.cat.categories.tolist()))), ()
-    _factorize(name, column)  # which refuses lists
-    codes, labels, merged, _ = read_labels(column)
-    if not is_declared:
-        _check_not_mostly_numbers(name, codes, labels)
-    labels = list(dict.fromkeys(map(plain, labels)))
-    return [labels[index] for index in sorted_order(labels)], merged
+def _learn_types(table: pd.DataFrame, declared: Declared, schema: Schema) -> None:
+    """Fill in what the schema says of the columns that hold no plain numbers."""
+    numbers_as_text, dates_as_text = {}, {}
+    for k, (name, column) in enumerate(table.items()):
+        is_categorical = isinstance(column.dtype, pd.CategoricalDtype)
+        if not is_categorical and _holds_numbers(name, column):
+            if pd.api.types.infer_dtype(column) == "boolean":
+                schema.booleans.append(k)
+            continue
+        _factorize(name, column)  # which refuses lists
+        codes, labels, merged, _ = read_labels(column, "apart")
+        counts = np.bincount(codes + 1, minlength=len(labels) + 1)[1:]
+        # A few levels, such as 1, 2 and "3+", serve as well as categories.
+        if not is_categorical and len(labels) > MOST_CLASSES:
+            dates_as_text[name] = _examples(labels, counts, _DATE_AS_TEXT.fullmatch)
+            if not any(re.fullmatch(r"0\d+", str(label)) for label in labels):  # as codes are
+                numbers_as_text[name] = _examples(labels, counts, looks_like_number)
+
+        labels = list(dict.fromkeys(map(plain, labels)))
+        in_order = _in_order(column, labels, declared.special[k])
+        is_constrained = declared.monotonic[k] != 0
+        if is_constrained and in_order is None:
+            raise ValueError(
+                f"monotonic_cst constrains the column {name!r}, whose categories have no order. "
+                "Make it an ordered categorical, or numbers, or drop the constraint."
+            )
+        if in_order and (
+            is_constrained or (declared.has_levels and len(in_order) <= _MOST_ORDERED)
+        ):
+            schema.categories[k] = in_order
+        else:  # sorted, so that every container gives the same model
+            schema.categories[k] = [labels[index] for index in sorted_order(labels)]
+            schema.unordered.append(k)
+        schema.spellings.extend([k, str(plain(rare)), str(plain(kept))] for rare, kept in merged)
+        schema.singles.append([k, int((counts == 1).sum()), int(counts.sum())])
+    _refuse_text(dates_as_text, numbers_as_text)
+
+
+def _in_order(column: pd.Series, labels: list[Any], special: list[Any]) -> list[Any] | None:
+    """Return an ordered column's levels, used or not, with any special ones last."""
+    if isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered:
+        declared = [plain(each) for each in column.cat.categories.tolist() if not is_missing(each)]
+        merged_away = set(map(plain, column.dropna().unique().tolist())) - set(labels)
+        ordered = list(dict.fromkeys(each for each in declared if each not in merged_away))
+    elif labels and all(ends := list(map(ends_of_band, labels))):
+        ordered = [labels[index] for index in sorted_order(ends)]
+    else:
+        return None
+    return sorted(ordered, key=lambda label: label in special)
+
+
+def _examples(labels: list[Any], counts: np.ndarray, is_like: Any) -> list[Any]:
+    """If most rows hold such text, return some labels, and first any that are not such text."""
+    flags = np.array([bool(is_like(str(label))) for label in labels])
+    if counts[flags].sum() <= counts.sum() / 2:
+        return []
+    return [labels[index] for index in np.argsort(flags, kind="stable")[:2]]
+
+
+def _refuse_text(dates: dict[Hashable, list[Any]], numbers: dict[Hashable, list[Any]]) -> None:
+    """One error names every column in which each date or number would be a category."""
+    numbers = {name: examples for name, examples in numbers.items() if not dates.get(name)}
+    kinds = {
+        "dates": (dates, "Drop them, or encode them as numbers, like age in days."),
+        "mostly numbers": (
+            numbers,
+            "Convert them to numbers or, if they are codes, to categoricals.",
+        ),
+    }
+    sentences = []
+    for kind, (columns, remedy) in kinds.items():
+        if named := [f"{name!r} (such as {quoted(own)})" for name, own in columns.items() if own]:
+            sentences.append(
+                f"X holds {kind}, but as text, in the column(s) {', '.join(named)}. Each value "
+                f"would be a category, with no order. {remedy}"
+            )
+    if sentences:
+        raise ValueError(" ".join(sentences))
 
 
 def encode(table: Any, schema: Schema, names: list[Hashable]) -> Any:
@@ -112,12 +216,16 @@ def encode(table: Any, schema: Schema, names: list[Hashable]) -> Any:
     elif not has_categories and set(table.dtypes) in ({np.dtype("f4")}, {np.dtype("f8")}):
         X = table.to_numpy()
     else:
+        _check_still_numbers(table, schema, names)
         X = np.full(table.shape, np.nan, order="F")
+        singles = {column: counts for column, *counts in schema.singles}
         for k, (name, own) in enumerate(zip(names, schema.categories, strict=True)):
+            if k in schema.empty:
+                continue
             column = table.iloc[:, k]
-            if k not in schema.empty:
-                X[:, k] = _numbers(name, column) if own is None else _codes(name, column, own)
+            X[:, k] = _numbers(column) if own is None else _codes(name, column, own, singles[k])
     _check_no_infinity(X, names)
+    X = blanked(X, schema.as_missing)
     _warn_of_new_gaps(table, X, schema, names)
     return X
 
@@ -136,6 +244,8 @@ def _warn_of_new_gaps(table: Any, X: Any, schema: Schema, names: list[Hashable])
             count = table.iloc[:, position].isna().sum()
         elif schema.categories[position] is not None:
             what += " or a new level"
+        elif any(column == position for column, _ in schema.as_missing):
+            what += " or a new special value"
         if count:
             warn(
                 f"The column {names[position]!r} of X has {what} in {count} row(s), but had none "
@@ -149,13 +259,11 @@ def _holds_numbers(name: Hashable, column: pd.Series) -> bool:
         return True
     contents = pd.api.types.infer_dtype(column)
     if contents.startswith("mixed"):  # which can be numbers with two spellings of "missing"
-        column = column.dropna()
-        contents = pd.api.types.infer_dtype(column)
+        contents = pd.api.types.infer_dtype(column.dropna())
     if contents == "complex":
         raise ValueError(f"Complex data not supported: X has it in the column {name!r}.")
-    if contents.startswith("mixed") and all(isinstance(value, Real) for value in column):
-        return True
-    return contents in _NUMBERS or not (pd.notna(column.iloc[0]) or column.notna().any())
+    is_empty = not (pd.notna(column.iloc[0]) or column.notna().any())
+    return contents == "boolean" or is_empty or are_numbers(column)
 
 
 def _factorize(name: Hashable, column: pd.Series) -> tuple[np.ndarray, list[Any]]:
@@ -169,21 +277,33 @@ def _factorize(name: Hashable, column: pd.Series) -> tuple[np.ndarray, list[Any]
     return codes, labels.tolist()
 
 
-def _numbers(name: Hashable, column: pd.Series) -> np.ndarray:
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        column = column.astype(object)
-    if not _holds_numbers(name, column):
-        labels = [x for x in map(plain, _factorize(name, column)[1]) if isinstance(x, str)]
+def _check_still_numbers(table: pd.DataFrame, schema: Schema, names: list[Hashable]) -> None:
+    named = []
+    for k, name in enumerate(names):
+        if schema.categories[k] is None and k not in schema.empty:
+            column = _uncoded(table.iloc[:, k])
+            if not _holds_numbers(name, column):
+                texts = [x for x in map(plain, _factorize(name, column)[1]) if isinstance(x, str)]
+                named.append(f"{name!r} (such as {quoted(texts, 3)})")
+    if named:
         raise ValueError(
-            f"The column {name!r} of X held numbers in fit, but now holds text, such as "
-            f"{quoted(labels, 3)}. Convert it, e.g. with pandas.to_numeric."
+            f"X held numbers in fit, but now holds text, in the column(s) {', '.join(named)}. "
+            "Convert them, e.g. with pandas.to_numeric."
         )
+
+
+def _uncoded(column: pd.Series) -> pd.Series:
+    return column.astype(object) if isinstance(column.dtype, pd.CategoricalDtype) else column
+
+
+def _numbers(column: pd.Series) -> np.ndarray:
+    column = _uncoded(column)
     if column.dtype == object:
         column = column.where(column.notna(), np.nan)
     return column.astype(float).to_numpy()
 
 
-def _codes(name: Hashable, column: pd.Series, known: list[Any]) -> np.ndarray:
+def _codes(name: Hashable, column: pd.Series, known: list[Any], singles: list[int]) -> np.ndarray:
     codes, labels = _factorize(name, column)
     labels = list(map(plain, labels))
     was, now = ({"text" if isinstance(v, str) else "numbers" for v in x} for x in (known, labels))
@@ -196,25 +316,24 @@ def _codes(name: Hashable, column: pd.Series, known: list[Any]) -> np.ndarray:
     positions = np.append(positions_among(labels, known), -1)
     is_new = (positions < 0) & np.array([*(not is_missing(x) for x in labels), False], dtype=bool)
     result = np.where(positions < 0, np.nan, positions)[codes]
-    if is_new[codes].sum() > max(np.count_nonzero(codes >= 0) / 2, 20):
+    n_new = is_new[codes].sum()
+    if n_new and _chance_of_new(n_new, int((codes >= 0).sum()), *singles) < _UNLIKELY:
         warn(
-            f"Most rows of the column {name!r} hold a category that fit never saw, such as "
-            f"{quoted(compress(labels, is_new), 3)}, so they count as "
-            f"missing. Check their spelling against those that it saw, such as {quoted(known, 3)}."
+            f"The column {name!r} holds a category that fit never saw in {n_new:,} row(s), such as "
+            f"{quoted(compress(labels, is_new), 3)}. That is far more than the training rows "
+            "suggested, and they count as missing. Check their spelling against those that it "
+            f"saw, such as {quoted(known, 3)}, or fit again."
         )
     return result
 
 
-def _check_not_mostly_numbers(name: Hashable, codes: np.ndarray, labels: list[Any]) -> None:
-    is_number = np.array([bool(_NUMBER_AS_TEXT.fullmatch(str(label))) for label in labels])
-    # A few levels, such as 1, 2 and "3+", serve as well as categories.
-    if len(labels) > MOST_CLASSES and is_number[codes[codes >= 0]].mean() > 0.5:
-        examples = [labels[index] for index in np.argsort(is_number, kind="stable")[:3]]
-        raise ValueError(
-            f"The column {name!r} of X holds mostly numbers, but as text, such as "
-            f"{quoted(examples)}, so each value would be a category, with no order. Convert it "
-            "to numbers or, if they are codes, to a categorical."
-        )
+def _chance_of_new(n_new: int, n_rows: int, n_singles: int, n_fitted: int) -> float:
+    """Return the chance of so many new categories, if nothing has changed since `fit`.
+
+    They are about as common as categories of one row were, as Good and Turing found. Twice that
+    rate is allowed, since a real population drifts.
+    """
+    return float(stats.betabinom.sf(n_new - 1, n_rows, n_singles + 1, n_fitted / 2 + 1))
 
 
 def _check_no_infinity(X: Any, names: list[Hashable]) -> None:

@@ -8,20 +8,19 @@ become 32,640 arrays.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import compress
-from typing import Any
 
 import numpy as np
 
 from fairipm._core.warnings import warn
-from fairipm._data.balance import BalanceCheck, Unbalanced, within_overlap
+from fairipm._data.balance import BalanceCheck
 from fairipm._data.checks import listed
 from fairipm._data.groups import Attribute, EncodedGroups
 from fairipm._data.labels import Labelled, label_text
-from fairipm._data.proxies import WEAK, memberships, weak_groups
-from fairipm._data.regression import Adjustment, Residuals, regress
+from fairipm._data.proxies import WEAK, weak_groups
+from fairipm._data.regression import Adjustment
 from fairipm._data.strata import ALL_ROWS, Strata
 
 SMALL_CELL = 10
@@ -44,7 +43,9 @@ class Terms:
     # If these are adjusted for rates and distances, the same cells as adjusted for means.
     least_squares: "Terms | None" = None
     balance: BalanceCheck | None = None
-    is_separated: bool = False  # the controls leave a group no counterparts, so no rate is adjusted
+    obstacle: str | None = None  # why no rate can be adjusted, if that is so
+    # Rates are adjusted for two groups at a time. With more, this has the terms of each pair.
+    by_pair: tuple["Terms", ...] = ()
     people: np.ndarray | None = None  # whose row each is, as codes, if some have several
     stratum_names: list[str]
     short_names: list[str]  # of the strata, for messages and pages
@@ -95,7 +96,17 @@ class Terms:
 
     def is_unbalanced(self, values: np.ndarray, rows: np.ndarray) -> bool:
         """Tell whether the controls still explain a gap in these values, of one stratum's rows."""
-        return self.is_separated or (self.balance is not None and self.balance.fails(values, rows))
+        return bool(self.obstacle or (self.balance and self.balance.fails(values, rows)))
+
+    @property
+    def has_ratios(self) -> bool:
+        """Over two groups that are adjusted together have gaps, but no rates to divide."""
+        return self.adjustment is None or self.n_groups == 2
+
+    @property
+    def parts(self) -> tuple["Terms", ...]:
+        """The terms that are really compared: those of each pair, or else these."""
+        return self.by_pair or (self,)
 
     @cached_property
     def is_uneven(self) -> np.ndarray:
@@ -235,135 +246,6 @@ def cell_codes(stratum: np.ndarray, attribute: Attribute) -> np.ndarray:
 
 def cell_name(stratum: str, group: object) -> str:
     return f"group {group!r}" + ("" if stratum == ALL_ROWS else f" where {stratum}")
-
-
-def make_terms(
-    encoded: EncodedGroups,
-    strata: Strata,
-    target: np.ndarray | None,
-    weights: np.ndarray | None,
-    counted: np.ndarray | None = None,
-    *,
-    of_means: bool = False,
-) -> list[Terms]:
-    """Return each attribute's terms. Raise if one has none, and warn of cells that mislead.
-
-    `counted` flags the rows that have the outcome which the criterion needs, if some lack it.
-    `of_means` says that only means will be compared, for which least squares adjusts the groups.
-    """
-    n_rows, controls = len(encoded.attributes[0].codes), encoded.controls
-    stratum, names, short_names = strata.of_rows(target, n_rows), strata.names, strata.short_names
-    if counted is not None:
-        stratum = np.where(counted, stratum, -1)
-    level, level_mass = np.zeros(len(names), dtype=int), np.ones(1)
-    if controls is not None and not encoded.is_adjusted:
-        stratum = np.where(stratum < 0, -1, controls.codes * len(names) + stratum)
-        level = np.repeat(np.arange(len(controls.labels)), len(names))
-        level_mass = np.bincount(controls.codes, weights, len(controls.labels)).astype(float)
-        names, short_names = _within(controls.labels, names), _within(controls.labels, short_names)
-    min_size = encoded.grouping.min_size
-    min_size = min_size * n_rows * (1 - 1e-12) if min_size < 1 else min_size
-    people = encoded.people
-    if people is not None and np.bincount(people).max() == 1:
-        people = None
-
-    result = []
-    for attribute in encoded.attributes:
-        membership = None
-        if (probabilities := attribute.probabilities) is not None and probabilities.any():
-            membership = memberships(probabilities, weights, encoded.grouping.proxy)
-        terms = Terms(
-            attribute=attribute,
-            weights=weights,
-            stratum=stratum,
-            membership=membership,
-            people=people,
-            stratum_names=names,
-            short_names=short_names,
-            level=level,
-            level_mass=level_mass,
-            min_size=min_size,
-        )
-        if controls is not None and encoded.is_adjusted:
-            terms = _adjusted_for_means(terms, controls.codes, encoded)
-        check_cells(terms, encoded, strata)
-        if controls is not None and encoded.is_adjusted and not of_means:
-            terms = _adjusted_for_rates(terms, controls.codes, encoded)
-        result.append(terms)
-    return result
-
-
-def _within(levels: list[Any], names: list[str]) -> list[str]:
-    endings = ["" if name == ALL_ROWS else f", {name}" for name in names]
-    return [f"control = {label_text(level)}{ending}" for level in levels for ending in endings]
-
-
-def _adjusted_for_means(terms: Terms, level: np.ndarray, encoded: EncodedGroups) -> Terms:
-    if terms.attribute.probabilities is not None:
-        is_used = (terms.stratum >= 0) & (terms.attribute.codes >= 0)
-    else:
-        is_used = np.append((terms.size > 0) & ~terms.set_aside, False)[terms.cells]
-    weights = is_used * (1.0 if terms.weights is None else terms.weights)
-    columns = encoded.covariates and encoded.covariates.linear()
-    residuals = Residuals(terms.stratum, level, columns, weights)
-    adjusted = _regressed(terms, residuals, encoded, is_of_overlap=False)
-    assert adjusted.adjustment is not None
-    if encoded.covariates is not None and (confounded := adjusted.adjustment.confounded).any():
-        raise NothingToCompare(
-            f"control_features predict who is in {named(terms, confounded)} perfectly, "
-            "so no gap is left to measure. Drop the control that gives the group away."
-        )
-    return replace(adjusted, unadjusted=terms)
-
-
-def _adjusted_for_rates(for_means: Terms, level: np.ndarray, encoded: EncodedGroups) -> Terms:
-    assert for_means.adjustment is not None
-    residuals, balance = for_means.adjustment.residuals, None
-    if (covariates := encoded.covariates) is not None:
-        sizes = for_means.n_compared[for_means.compared.any(axis=1)]
-        columns = covariates.flexible(level, (sizes.sum(axis=1) - sizes.max(axis=1)).mean())
-        indicators = for_means.indicators()
-        weights = residuals.weights * for_means.in_shared_level
-        residuals_of = partial(Residuals, for_means.stratum, level, columns)
-        residuals = within_overlap(indicators, weights, residuals_of)
-        balance = BalanceCheck(indicators, residuals, covariates)
-    terms = _regressed(for_means, residuals, encoded, is_of_overlap=True)
-    if (terms.compared != for_means.compared).any():
-        return replace(for_means, least_squares=for_means, is_separated=True)
-    return replace(terms, least_squares=for_means, balance=balance)
-
-
-def _regressed(
-    terms: Terms, residuals: Residuals, encoded: EncodedGroups, *, is_of_overlap: bool
-) -> Terms:
-    attribute, indicators = terms.attribute, terms.indicators()
-    adjustment = regress(
-        indicators,
-        residuals,
-        (terms.size > 0) & ~terms.set_aside,
-        attribute.reference,
-        as_shares=attribute.probabilities is not None and encoded.grouping.proxy == "weighted",
-        is_of_overlap=is_of_overlap,
-    )
-    return replace(terms, membership=adjustment.memberships(indicators), adjustment=adjustment)
-
-
-def check_balance(terms: Terms, values: np.ndarray) -> None:
-    if terms.least_squares is not None and any(
-        terms.is_unbalanced(values[rows], rows) for _, rows in terms.rows_by_stratum()
-    ):
-        raise Unbalanced(unbalanced_text(terms))
-
-
-def unbalanced_text(terms: Terms) -> str:
-    why = "they tell the groups apart in a way that no weighting of these rows undoes"
-    if terms.is_separated:
-        why = "they leave a group no counterparts in the others"
-    return (
-        f"The controls cannot be balanced between the groups of {terms.attribute.name!r}: {why}. "
-        "So no rate or distance can be adjusted for them. Use fewer controls, or join those that "
-        "act together into one column of levels. The gap in means needs no balance."
-    )
 
 
 class NothingToCompare(ValueError):

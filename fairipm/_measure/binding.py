@@ -163,7 +163,9 @@ def served_threshold(model: BaseEstimator, rule: Rule) -> float | None:
     is_other = spelling(fair.classes_.tolist()[position]) != spelling(own.pos_label)
     if len(fair.classes_) > 2 and (is_other or is_calibrated(model)):
         return None
-    threshold = 0.5 if is_calibrated(model) else fair.threshold_  # a calibrator has its own predict
+    # A calibrator has its own predict, and a scorecard its own threshold.
+    threshold = next(step.threshold_ for step in nested(model) if hasattr(step, "threshold_"))
+    threshold = 0.5 if is_calibrated(model) else threshold
     threshold = 1 - threshold if is_other else threshold
     return special.logit(threshold) if rule.response_method == "decision_function" else threshold
 

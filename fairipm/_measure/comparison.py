@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from fairipm._core.warnings import warn
+from fairipm._data.adjusted import unbalanced_text
 from fairipm._data.balance import Unbalanced
 from fairipm._data.checks import check_length, check_values, check_weights, listed, take_rows
 from fairipm._data.groups import EncodedGroups
+from fairipm._data.make_terms import make_terms
 from fairipm._data.problem import Metadata, drop_weightless
 from fairipm._data.strata import ALL_ROWS, Strata, binned_strata, make_strata
-from fairipm._data.terms import Terms, make_terms, unbalanced_text
+from fairipm._data.terms import Terms
 from fairipm._measure.cdfs import Cuts, Panel, cut_at, take
 from fairipm._measure.predictions import (
     Predictions,
@@ -51,6 +53,13 @@ class Comparison:
         rows = self.encoded, self.strata, target, self.weights, counted
         terms = make_terms(*rows, of_means=self.of_means)
         return replace(self, terms=terms, panels=_panels(terms, self.values, self.column_names))
+
+    def whole_panels(self) -> list[Panel]:
+        """Return panels that each hold all the groups, as a comparison of means needs."""
+        if not any(terms.by_pair for terms in self.terms):
+            return self.panels
+        whole = [replace(terms, by_pair=()) for terms in self.terms]
+        return _panels(whole, self.values, self.column_names)
 
     @property
     def value_weights(self) -> np.ndarray | None:
@@ -241,21 +250,26 @@ def _panels(all_terms: list[Terms], values: np.ndarray, names: list[str]) -> lis
         prefix = f"{terms.attribute.name}: " if len(all_terms) > 1 else ""
         own = [
             Panel(
-                terms=terms,
+                terms=part,
                 attribute=index,
                 stratum=stratum,
                 column=column,
                 is_only_column=len(names) == 1,
                 rows=rows,
                 values=take(values[:, column], rows),
-                title=prefix + terms.stratum_names[stratum] + name,
+                title=prefix + terms.stratum_names[stratum] + name + _pair_name(part, terms),
             )
-            for stratum, rows in terms.rows_by_stratum()
+            for part in terms.parts
+            for stratum, rows in part.rows_by_stratum()
             for column, name in enumerate(names)
         ]
         _warn_of_impossible_rates(own)
         panels += own
     return panels
+
+
+def _pair_name(part: Terms, whole: Terms) -> str:
+    return "" if part is whole else ", {!r} and {!r}".format(*part.attribute.labels)
 
 
 def strata_of(

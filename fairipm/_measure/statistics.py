@@ -1,5 +1,6 @@
 """The exact unfairness of a comparison, and the metrics that are no distance: mean and ratio."""
 
+import math
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from fairipm._core.warnings import warn
+from fairipm._data.adjusted import check_has_ratios
 from fairipm._data.checks import check_option, listed
 from fairipm._data.people import by_person
 from fairipm._measure.cdfs import Cuts, Gap, NobodySelected, Panel, shortfall
@@ -194,7 +196,7 @@ class GroupMeans:
         influence = self._difference(parts, [k.shares * k.residuals for k in parts], times)
         # A small group may show none of the rare, large values. So allow for one more person who
         # has one, but for no more than such values add to the variance on average.
-        one_share = np.hypot(*(typical_size(self._by_person(k.shares, k.rows)) for k in parts))
+        one_share = math.hypot(*(typical_size(self._by_person(k.shares, k.rows)) for k in parts))
         typical, on_average = self._sizes_of_residuals
         unseen = min(one_share * typical, float(np.linalg.norm(shares)) * on_average)
         return with_unseen_row(influence, unseen)
@@ -292,6 +294,7 @@ class MeanGap(Statistic):
 
 class Ratio(Statistic):
     def __init__(self, cuts: Cuts, panel: Panel) -> None:
+        check_has_ratios(panel.terms)
         self.range, self.to_reference = cuts, panel.reference is not None
         self.cuts = np.array([cuts.low, cuts.high])
 

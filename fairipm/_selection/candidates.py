@@ -53,7 +53,7 @@ class Evaluator:
         self.free_names = list(compress(names, ~is_limited))
         self.names, self.budgets = list(compress(names, is_limited)), budgets[is_limited]
         limited = [each for each in encoded.attributes if each.name not in self.free_names]
-        people = people_among(read_clusters(data.clusters, len(data.y)))
+        people = people_among(read_clusters(data.clusters, len(data.y)), encoded)
         self.encoded = encoded._replace(attributes=limited, people=people)
 
     def compare(

@@ -88,7 +88,8 @@ class Search:
             self._path = PreparedPath(estimator, training, subset)
         encoded = evaluator.encoded.take(self._rows)
         splits = make_splits(cv, training, encoded, by_class=is_classifier(estimator), seed=seed)
-        self._folds = [Fold(estimator, settings.scoring, training, subset, k) for k in splits]
+        of_fold = subset._replace(is_fold=True)
+        self._folds = [Fold(estimator, settings.scoring, training, of_fold, k) for k in splits]
         # A certificate has a slack of its own, and a tolerance on the score has no budget to keep.
         margin = margin if self.certifier is None and self.max_score_loss is None else 0.0
         self.candidates = Candidates(evaluator, [self._rows[test] for _, test in splits], margin)

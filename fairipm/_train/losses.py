@@ -20,6 +20,8 @@ from fairipm._data.problem import Problem
 
 Array: TypeAlias = Any  # of NumPy, JAX or PyTorch, whichever the accompanying `xp` is
 
+_CLEAR = 3.3  # standard errors, which chance passes one time in two thousand
+
 
 class Ops(NamedTuple):
     xp: Any  # numpy or jax.numpy
@@ -115,24 +117,41 @@ class Loss(ABC):
 
     def offset_fault(self, offset: np.ndarray, target: np.ndarray, weights: Masses) -> str | None:
         """Say what is wrong with an offset that the target shows to be on another scale."""
-        # A factor or a probability is rarely 0, and a logarithm often is.
-        is_positive = self.link != "identity" and offset.min() >= 0 and np.mean(offset == 0) < 0.1
-        as_it_is, without = (self.constant_loss(target, weights, each) for each in (offset, None))
         fault = None
-        if is_positive and self.bounded and offset.max() <= 1:
-            fault = "it looks like a probability"
-        elif is_positive:
-            logged = np.log(np.maximum(offset, offset[offset > 0].min()))
-            if not as_it_is <= self.constant_loss(target, weights, logged):
+        if self.bounded and offset.min() >= 0 and offset.max() <= 1:
+            # Log-odds rise at least four times as fast as their probability does.
+            if self._fits_better(4 * offset, offset, target, weights):
+                fault = "it looks like a probability"
+        elif self.link != "identity" and offset.min() >= 0:
+            rows = offset > 0
+            own = offset[rows], target[rows], None if weights is None else weights[rows]
+            if np.ptp(target[rows]) and self._fits_better(np.log(offset[rows]), *own):
                 fault = "its logarithm fits y better"
         if fault:
             return f"{fault}. It must be {self.raw_units}. If it is that already, centre it on 0"
+        as_it_is, without = (self.constant_loss(target, weights, each) for each in (offset, None))
         # A target in numbers can have so little noise that even a proper offset adds much loss.
         if runs_against(offset, target) and (self.bounded or as_it_is > 1.5 * without):
             return f"it runs against y, so negate it. It must be {self.raw_units}"
         if not as_it_is <= (3 if self.bounded else 100) * without:
             return f"it fits y far worse than a constant does. It must be {self.raw_units}"
         return None
+
+    def _fits_better(
+        self, other: np.ndarray, offset: np.ndarray, target: np.ndarray, weights: Masses
+    ) -> bool:
+        """Tell whether another offset has a lower loss, and by a score test not by chance."""
+        losses = [self.constant_loss(target, weights, each) for each in (other, offset)]
+        raw = self.best_intercept(target, weights, offset)[:, None] + offset
+        shares = as_shares(weights, len(target))
+        first, second = (each[0] * shares for each in self.derivatives(raw, target))
+        direction = other - offset
+        direction = direction - second @ direction / (second.sum() + 1e-300)
+        # With few events the robust variance is too small whenever they happen to agree.
+        robust = np.sum((first * direction) ** 2)
+        modelled = (first @ first) / (second.sum() + 1e-300) * (second @ direction**2)
+        is_clear = -(first @ direction) > _CLEAR * np.sqrt(max(robust, modelled))
+        return bool(losses[0] < losses[1] and is_clear)
 
     def units(self, target: np.ndarray, weights: Masses) -> tuple[float, float]:
         """Return a centre and a scale for the raw output that free λ of the target's units."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -142,7 +143,13 @@ class Baseline:
     def _by_attribute(self) -> dict[Hashable, tuple[Comparison, Comparison]]:
         """Return what the metric reads of both models, unless it means another thing for each."""
         old, new = self.outputs.metric_input, self._model.metric_input
-        if new.rule.needs.units or new.quantity == "Loss":
+        if (served := self._model.decisions_outside) is not None and self.before is not None:
+            # The two are compared as they really decide.
+            is_high = self.before if served.rule.favorable == "high" else ~self.before
+            with held_warnings():
+                old, new = replace(served, values=1.0 * is_high[:, None]).split(), served
+            is_shared = True
+        elif new.rule.needs.units or new.quantity == "Loss":
             is_shared = self.is_same_scale
         elif new.rule.needs.direction:
             is_shared = not self.lacks_range
@@ -213,7 +220,8 @@ def _match_shares(first: Outputs, second: Outputs) -> None:
     That threshold was placed on the training rows, and selects a little more or less of these.
     """
     for fixed, free in (first, second), (second, first):
-        if fixed.threshold is not None and free.threshold is None:
+        has_own = fixed.threshold is not None or fixed.decisions_outside is not None
+        if has_own and free.threshold is None and free.decisions_outside is None:
             with held_warnings():
                 if (selected := fixed.selected()) is not None:
                     free.share = float(np.average(selected, weights=fixed.scores.weights))

@@ -30,6 +30,7 @@ from fairipm._measure.statistics import Estimate, GroupMeans, interval
 from fairipm._train.losses import has_log_link
 from fairipm._train.trees import backend
 from fairipm.audit._findings import Findings
+from fairipm.scorecard._card import Scorecard
 
 _MOST_VALUES = 10**8
 # SHAP takes about this many steps in a third of a second. A row takes its leaves times depth².
@@ -96,7 +97,10 @@ def contributions_of(
 ) -> pd.DataFrame | None:
     """Return None unless the model is boosted trees or linear, perhaps in a pipeline or search."""
     *outer, model = nested(estimator)
-    if not ((is_fair(model) and hasattr(model, "contributions")) or _is_linear(model)):
+    if cards := [step for step in outer if isinstance(step, Scorecard)]:
+        outer, model = outer[: outer.index(cards[0])], cards[0]
+    is_ours = bool(cards) or (is_fair(model) and hasattr(model, "contributions"))
+    if not (is_ours or _is_linear(model)):
         return None
     table, sources = to_pandas(X), _raw_names(X)
     names: list[str] | None = sources
@@ -115,7 +119,7 @@ def contributions_of(
 
     if np.prod(np.shape(X)) > _MOST_VALUES:
         return None
-    if is_fair(model):
+    if is_ours:
         values = _of_own_model(model, X, output, comparison, seed)
     else:
         coefs = np.atleast_2d(dense(model.coef_))[output]
@@ -251,7 +255,7 @@ def _drivers(findings: Findings, contributions: pd.DataFrame) -> Iterator[tuple[
     for index, attribute in enumerate(findings.attributes):
         label = attribute.usual_reference
         reference = attribute.labels.index(label)
-        own = comparison.of_attribute(index).panels
+        own = comparison.of_attribute(index).whole_panels()
         panels = [panel for panel in own if panel.column == 0 and reference in panel.groups]
         groups = sorted({int(group) for panel in panels for group in panel.groups} - {reference})
         found = {}

@@ -67,6 +67,8 @@ class Outputs:
         # The share that is selected, if it must match another model's and is not the rule's own.
         self.share: float | None = None
         self.served: Comparison | None = None
+        # The same, if the rule is the model's own and these decisions lie outside its cut-offs.
+        self.decisions_outside: Comparison | None = None
         self._evidence = evidence
         y_true, metadata, known = evidence.y_true, evidence.metadata, evidence.known
         scores, self.rule = with_all_classes(y_true, scores, rule)
@@ -92,6 +94,8 @@ class Outputs:
 
     def selected(self) -> np.ndarray | None:
         """Flag the rows that get the favourable outcome; of a range of rates, at its middle."""
+        if (outside := self.decisions_outside) is not None:
+            return outside.cuts().selects(outside.values[:, 0])
         comparison, rule = self.decisions or self.scores, self.rule
         selects_people = comparison.quantity != "Loss" and len(comparison.column_names) == 1
         if not (comparison.has_decision and selects_people):
@@ -102,13 +106,15 @@ class Outputs:
             rule = rule.but(selection_rate=self.share or sum(rule.rate_range) / 2)
         return replace(comparison, rule=rule).cuts().selects(comparison.values[:, 0])
 
-    def add_served(self, decisions: Any) -> None:
+    def add_served(self, decisions: Any, is_rule_inherited: bool) -> None:
         """Take a classifier's own decisions, which need not be those of the rule's cut-off."""
         evidence, rule = self._evidence, self.rule.but(threshold=None, selection_rate=None)
         with held_warnings():  # which the scores have given
             self.served = compare(
                 evidence.y_true, decisions, evidence.metadata, rule, known=evidence.known
             )
+        if is_rule_inherited and (served := self.as_served()) and served.is_outside_rule:
+            self.decisions_outside = self.served
 
     def as_served(self) -> "Served | None":
         if self.served is None:
@@ -144,7 +150,7 @@ def read_periods(period: Any) -> tuple[np.ndarray, list[Any]]:
     if table.shape[1] > 1:
         raise ValueError("period must be one column. Join a year and a month into one date.")
     column = table.iloc[:, 0].infer_objects()
-    codes, labels, *_ = read_labels(column)
+    codes, labels, *_ = read_labels(column, "merged")
     reject_rows("period", codes < 0, "missing values", "Drop those rows.")
     if len(labels) > min(_MOST_PERIODS, len(column) / _FEWEST_ROWS):
         raise ValueError(

@@ -147,6 +147,8 @@ def make_curves(comparison: Comparison, groups: pd.DataFrame) -> list[Curves]:
     grids = [_round_grid(values) for values in columns]
     cut_offs = [_cut_offs(values, comparison.weights, favorable) for values in columns]
     for index, name in enumerate(comparison.encoded.names):
+        if comparison.terms[index].by_pair:  # a group's curve would depend on its partner
+            continue
         cells = of_attribute(groups, name)
         names, drawable = comparison.column_names, _drawable(comparison, index)
         panels = {p.terms.stratum_names[p.stratum] + names[p.column]: p for p in drawable}

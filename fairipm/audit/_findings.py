@@ -26,7 +26,7 @@ FEWEST_ROWS = 5
 _MOST_TABLE_ROWS = 100  # for each attribute; beyond this, only some strata are listed
 _FEW_TABLE_ROWS = 24
 _MOST_WARNINGS = 3  # from the periods
-_OF_DECISIONS = [*OF_RATES, "tpr", "fpr", "precision", "is_most_favoured"]
+_OF_DECISIONS = [*OF_RATES, "tpr", "fpr", "precision", "is_most_favoured", "reference_rate"]
 
 
 class Findings:
@@ -40,31 +40,24 @@ class Findings:
         resampling: Resampling,
         baseline: Baseline | None,
         incomplete: Collection[Hashable] = (),
-        is_inherited: bool = False,
     ) -> None:
-        """`incomplete` names the attributes of which the rows lack a group.
-
-        `is_inherited` says that the rule's cut-off came from the model, and not from the caller.
-        """
+        """`incomplete` names the attributes of which the rows lack a group."""
         self.evidence, self.model, self.baseline, self.rule = evidence, model, baseline, model.rule
         self._budgets, self._resampling, self._incomplete = budgets, resampling, incomplete
         self.level, scores = resampling.confidence_level, model.scores
         self.groups = self._groups()
         self.attributes = [AttributeFindings(k, self.groups) for k in model.metric_input.terms]
         self.distances = distance_table(model.all_class_scores, resampling)
-        self.served = model.as_served()
+        self.served, self.covers_served = model.as_served(), model.decisions_outside is not None
         # What a verdict must cover: the rule, and any decisions that the model makes outside it.
-        self._covered = [model.metric_input]
-        if is_inherited and model.served and self.served and self.served.is_outside_rule:
-            self._covered.append(model.served)
-        self.covers_served = len(self._covered) > 1
-        panels = model.metric_input.panels
-        self.unbalanced = {p.terms.attribute.name for p in panels if p.is_unbalanced}
+        self._covered = [each for each in (model.metric_input, model.decisions_outside) if each]
         # The report's `budget`, and the attributes that have none.
         self.summary = pd.DataFrame(
             self._judged(each.name, self._limits(index, None, resampling, 1))
             for index, each in enumerate(self.attributes)
         )
+        has_no_figure = self.summary["value"].isna() & self.summary["ci_high"].notna()
+        self.unbalanced = set(self.summary["attribute"][has_no_figure])
         if budgets and self.rule.metric == "kolmogorov" and not self.rule.needs.direction:
             ends = ["ci_low", "ci_high"]  # one figure, so one interval
             self.distances.loc["kolmogorov", ends] = self.summary[ends].max()
@@ -198,11 +191,12 @@ class AttributeFindings:
         self.lowest_ratio = _worst(cells, ratios, "is_ratio_reference")
         if "selection_rate" in cells:
             rates = cells["selection_rate"].where(cells["is_ratio_reference"])
-            gaps = cells["selection_rate"] - rates.groupby(cells["stratum"]).transform("max")
+            rates = cells["reference_rate"].fillna(rates.groupby(cells["stratum"]).transform("max"))
+            gaps = cells["selection_rate"] - rates
             self.widest_rates = _worst(cells, gaps.abs(), "is_ratio_reference")
         self.largest_gap = _worst(cells, cells["gap"].abs(), "is_reference")
         self.largest_mean_gap = _worst(cells, cells["mean_gap"].abs(), "is_reference")
-        self.extremes = _extreme_rates(cells)  # whatever the reference
+        self.extremes = None if terms.by_pair else _extreme_rates(cells)  # whatever the reference
         ahead = cells[cells["is_most_favoured"] & ~is_reference & is_shown]
         # The most favoured group, where that is not the named reference.
         is_passed = self.reference is not None and len(ahead)
@@ -228,7 +222,10 @@ def _worst(cells: pd.DataFrame, badness: pd.Series, is_reference: str) -> Pair |
         return None
     cell = cells.loc[badness.idxmax()]
     others = cells[(cells["stratum"] == cell["stratum"]) & cells[is_reference]]
-    return Pair(cell, others.iloc[0])
+    other = others.iloc[0].copy()
+    if pd.notna(cell["reference_rate"]):  # an adjusted rate depends on whom it is compared with
+        other["selection_rate"] = cell["reference_rate"]
+    return Pair(cell, other)
 
 
 def _extreme_rates(cells: pd.DataFrame) -> Pair | None:

@@ -7,9 +7,8 @@ import numpy as np
 import pandas as pd
 
 from fairipm._data.checks import as_shares, make_rng, numeric_columns, runs_against, to_pandas
-from fairipm._data.design import band_names, readable_edges
+from fairipm._data.edges import band_names, even_edges
 from fairipm._data.labels import read_labels
-from fairipm._data.strata import quantile_edges
 from fairipm.audit._baseline import Baseline
 from fairipm.audit._evidence import Outputs
 from fairipm.audit._findings import FEWEST_ROWS
@@ -64,14 +63,15 @@ def _levels(column: pd.Series) -> tuple[np.ndarray, list[Any]]:
     """Return a column's categories or, if it has many numbers, its bands. Missing comes last."""
     numbers = dict(numeric_columns(column.to_frame(0))).get(0)
     known = np.zeros(0) if numbers is None else numbers[np.isfinite(numbers)]
-    if numbers is not None and len(values := np.unique(known)) > _N_BANDS:
-        splits = np.searchsorted(values, quantile_edges(known, None, _N_BANDS))
-        edges = readable_edges(known, values, splits)
+    if numbers is not None and len(np.unique(known)) > _N_BANDS:
+        edges = even_edges(known, _N_BANDS)
         labels = band_names(edges)
         codes = np.where(np.isnan(numbers), -1, np.searchsorted(edges, numbers))
     else:
         is_plain = numbers is not None or isinstance(column.dtype, pd.CategoricalDtype)
-        codes, labels, *_ = read_labels(column if is_plain else column.map(str, na_action="ignore"))
+        codes, labels, *_ = read_labels(
+            column if is_plain else column.map(str, na_action="ignore"), "apart"
+        )
     return codes % (len(labels) + 1), [*labels, MISSING]
 
 

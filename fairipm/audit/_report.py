@@ -262,7 +262,8 @@ class AuditReport:
             model = Outputs(*outputs, evidence, rule, binding.served_threshold(estimator, rule))
             if _decides_by_itself(estimator, model, stated):
                 by_labels = rule.but(threshold=None, response_method="predict")
-                model.add_served(binding.respond(estimator, X, by_labels, metadata))
+                decisions = binding.respond(estimator, X, by_labels, metadata)
+                model.add_served(decisions, is_rule_inherited=not stated.has_cut_off)
             if (parts := evidence.columns["contributions"]) is None:
                 parts = _drivers.contributions_of(estimator, X, metadata, model.scores, seed)
             else:
@@ -283,8 +284,7 @@ class AuditReport:
                     old_parts = old_parts if _drivers.are_of_columns(old_parts, X) else None
             budgets = _budgets(model, is_inherited=max_unfairness is None)
             absent = binding.absent_groups(estimator, model.scores)
-            is_inherited = not stated.has_cut_off
-            found = Findings(evidence, model, budgets, resampling, old, absent, is_inherited)
+            found = Findings(evidence, model, budgets, resampling, old, absent)
             shown |= _searches.history(estimator, baseline, model.metric_input, rule, resampling)
         shown |= {"title": str(title), "offset": _drivers.offset_name(estimator)}
         shown["is_reweighted"] = _class_weight(estimator) is not None

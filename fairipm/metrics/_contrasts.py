@@ -9,9 +9,10 @@ from scipy import optimize
 from scipy.special import ndtr, ndtri, stdtrit
 
 from fairipm._core.warnings import held_warnings
+from fairipm._data.make_terms import make_terms
 from fairipm._data.people import by_person, count_people
 from fairipm._data.strata import NO_STRATA
-from fairipm._data.terms import Terms, make_terms
+from fairipm._data.terms import Terms
 from fairipm._measure.cdfs import Cuts, Panel, Sample
 from fairipm._measure.comparison import Comparison
 from fairipm._measure.distances import lp_norm, snapped
@@ -20,12 +21,14 @@ from fairipm._measure.statistics import (
     GroupMeans,
     interval,
     typical_size,
+    with_ends,
     with_unseen_row,
 )
 from fairipm.metrics._bounds import lower_limit, upper_limit, weighted_upper_limit
 from fairipm.metrics._resampling import Resampler, Resampling, critical_value
 
 MISSING = "(missing)"
+_OF_PAIR = {*with_ends("gap"), *with_ends("impact_ratio"), "selection_rate", "reference_rate"}
 
 
 class Cell(NamedTuple):
@@ -178,14 +181,20 @@ def most_favoured(panel: Panel, cut: Cuts | None, favorable: str) -> int:
 
 
 def contrasts(
-    panel: Panel, cut: Cuts | None, among: Cuts | None, favorable: str, resampling: Resampling
+    panel: Panel,
+    cut: Cuts | None,
+    among: Cuts | None,
+    favorable: str,
+    resampling: Resampling,
+    chosen: int | None = None,
 ) -> dict[int, dict[str, Any]]:
     """Return the figures of each group that the panel compares, by its code.
 
-    `cut` is the worst of the range `among`, and so is partly the unluckiest.
+    `cut` is the worst of the range `among`, and so is partly the unluckiest. `chosen` is the
+    position of the most favoured group, if other panels have shown which that is.
     """
     reference, risk = panel.reference, 1 - resampling.confidence_level
-    favourite = most_favoured(panel, cut, favorable)
+    favourite = most_favoured(panel, cut, favorable) if chosen is None else chosen
     if reference is None:
         # The most favoured group in a sample is partly the luckiest, so allow for any being it.
         reference, risk = favourite, risk / (len(panel.groups) - 1)
@@ -221,12 +230,56 @@ def contrasts(
         }
         if cut is not None:
             rates = panel.rates(cut, groups=pair)
-            if not rates[1] or (position != reference and panel.impossible[pair].any()):
+            has_no_ratio = panel.impossible[pair].any() or not panel.terms.has_ratios
+            if not rates[1] or (position != reference and has_no_ratio):
                 ratio = Estimate(np.nan, 0, np.inf)
             figures |= Estimate(*snapped(np.array(ratio, dtype=float))).named("impact_ratio")
             if panel.terms.adjustment is not None:
                 figures["selection_rate"] = np.nan if panel.is_unbalanced else float(rates[0])
+                figures["reference_rate"] = np.nan if panel.is_unbalanced else float(rates[1])
         result[int(group)] = figures
+    return result
+
+
+def worst_pair(pairs: list[Panel], cuts: Cuts | None, by_gap: bool) -> tuple[Panel, Cuts | None]:
+    """Of panels of two groups each, return the least equal one, and its worst cut-off."""
+
+    def inequality(panel: Panel) -> float:
+        if cuts is None:
+            return float(np.abs(panel.gap(0, 1).height).max())
+        cut = panel.worst_cut(cuts, by_gap)
+        if by_gap:
+            return float(np.ptp(panel.rates(cut)))
+        return float(1 - np.nan_to_num(panel.ratios(cut, np.array([cut.low])), nan=1).min())
+
+    panel = max(pairs, key=inequality)
+    return panel, cuts and panel.worst_cut(cuts, by_gap)
+
+
+def contrasts_by_pair(
+    whole: Panel, pairs: list[Panel], worst: Panel, cut: Cuts | None, *settings: Any
+) -> dict[int, dict[str, Any]]:
+    """Take the means from the panel of all groups, and each group's rates from its own pair's.
+
+    `settings` are the further arguments of `contrasts`.
+    """
+    among, favorable, resampling = settings
+    labels = [whole.label(position) for position in range(len(whole.groups))]
+    favourite = worst.label(most_favoured(worst, cut, favorable))
+    reference = favourite if whole.reference is None else labels[whole.reference]
+    result = contrasts(whole, cut, among, favorable, resampling, labels.index(favourite))
+    by_label = {whole.terms.attribute.labels[group]: own for group, own in result.items()}
+    for figures in result.values():  # for a group that never meets the reference
+        figures |= dict.fromkeys(figures.keys() & _OF_PAIR, np.nan)
+    if whole.reference is None:
+        risk = (1 - resampling.confidence_level) / (len(labels) - 1)
+        resampling = replace(resampling, confidence_level=1 - risk)
+    # The worst pair comes last, so that the reference's own rate is the one in that pair.
+    for panel in sorted(pairs, key=lambda each: each is worst):
+        if reference in (own := panel.terms.attribute.labels):
+            found = contrasts(panel, cut, among, favorable, resampling, own.index(reference))
+            for group, figures in found.items():
+                by_label[own[group]] |= {k: figures[k] for k in figures.keys() & _OF_PAIR}
     return result
 
 

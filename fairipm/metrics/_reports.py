@@ -21,7 +21,13 @@ from fairipm._measure.comparison import Comparison, compare
 from fairipm._measure.predictions import check_direction
 from fairipm._measure.rule import METRICS, Needs, Rule
 from fairipm._measure.statistics import unfairness, with_ends
-from fairipm.metrics._contrasts import CellDescriber, cells_of, contrasts
+from fairipm.metrics._contrasts import (
+    CellDescriber,
+    cells_of,
+    contrasts,
+    contrasts_by_pair,
+    worst_pair,
+)
 from fairipm.metrics._limits import summarise
 from fairipm.metrics._resampling import REPORT_KEYWORDS, Resampling, sorted_keywords
 
@@ -32,6 +38,7 @@ _OF_MEANS = ["reference", *with_ends("mean_gap"), "relative_gap", "standardized_
 _OF_CALIBRATION = with_ends("calibration_gap")
 # What the audit page needs to know of a row, beyond what `group_report` shows.
 FOR_PAGES = ["place", "is_reference", "is_most_favoured", "share_selected", "n_people"]
+FOR_PAGES += ["reference_rate"]
 DISTANCES_FOR_PAGES = ["place", "fewest_people"]
 
 
@@ -148,7 +155,8 @@ def group_report(
           Within a stratum of the outcome these, and `precision`, are NaN.
 
         Under `over_controls="adjusted"` or `"regression"` a group has one row. Its gaps, selection
-        rate and ratio are adjusted, and the other columns describe its own rows.
+        rate and ratio are adjusted, and the other columns describe its own rows. Its rate is that
+        where it overlaps with the reference.
 
     See Also
     --------
@@ -206,13 +214,19 @@ def _records(
     """Yield the rows for one attribute and one column of scores."""
     terms, values = comparison.terms[index], comparison.values[:, column]
     weights = comparison.value_weights
-    panels = {p.stratum: p for p in comparison.panels if (p.attribute, p.column) == (index, column)}
+    place, rule = (index, column), comparison.rule
+    panels = {p.stratum: p for p in comparison.whole_panels() if (p.attribute, p.column) == place}
+    pairs = [p for p in comparison.panels if terms.by_pair and (p.attribute, p.column) == place]
     cuts = comparison.cuts(column) if comparison.has_decision else None
     spread = np.sqrt(np.cov(values, aweights=weights, ddof=0)) or np.nan
     describe = CellDescriber(comparison, column, resampling.confidence_level)
     for stratum, rows in terms.split_by_stratum(terms.stratum):
         cut, compared, impossible = cuts, {}, []
-        if (panel := panels.get(stratum)) is not None:
+        if own_pairs := [each for each in pairs if each.stratum == stratum]:
+            worst, cut = worst_pair(own_pairs, cuts, rule.is_gap_at_cut_offs)
+            settings = cuts, rule.favorable, resampling
+            compared = contrasts_by_pair(panels[stratum], own_pairs, worst, cut, *settings)
+        elif (panel := panels.get(stratum)) is not None:
             cut = cuts and panel.worst_cut(cuts, comparison.rule.is_gap_at_cut_offs)
             compared = contrasts(panel, cut, cuts, comparison.rule.favorable, resampling)
             impossible = panel.groups[panel.impossible].tolist()

@@ -7,6 +7,7 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import precision_score, recall_score
+from sklearn.model_selection import FixedThresholdClassifier
 
 from fairipm import FairClassifier
 from fairipm.metrics import make_fairness_scorer, ratio_unfairness
@@ -82,3 +83,11 @@ def test_equal_opportunity_gives_each_groups_decisions_at_both_ends_of_the_range
         y, enrolled = Y[GROUP == 1], (scores > np.quantile(scores, 1 - rate))[GROUP == 1]
         expected = recall_score(y, enrolled), precision_score(y, enrolled), enrolled.mean()
         assert row == [f"{each:.1%}" for each in expected]
+
+
+def test_a_model_that_decides_outside_its_rule_is_no_fairer_than_itself():
+    frozen = FixedThresholdClassifier(FrozenEstimator(FAIR), threshold=FAIR.threshold_)
+    for baseline in FAIR, frozen.fit(X[OLD], Y[OLD]):
+        page = audit_model(FAIR, **ROWS | {"X": X[NEW] - [0, 2.5, 2.5]}, baseline=baseline)
+        assert not page.report.comparison["change"].any()
+        assert "the model in use fails the rule" in page.found

@@ -125,3 +125,10 @@ def test_a_searchs_margin_counts_people():
     once = search.fit(X, Y, sensitive_features=SEX).cv_results_["margin"]
     search.fit(X[PERSON], Y[PERSON], sensitive_features=SEX[PERSON], groups=PERSON)
     assert search.cv_results_["margin"] == pytest.approx(once, rel=0.3)
+
+
+def test_a_few_people_with_many_rows_are_still_people():
+    rng, person = np.random.default_rng(0), np.arange(25).repeat(52)
+    scores = rng.normal(size=25)[person] + 0.1 * rng.normal(size=len(person))
+    page = by_person(scores, person % 2, person, max_unfairness=0.1)
+    assert page.report.budget["verdict"].item() == "undecided"

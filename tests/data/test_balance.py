@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from fairipm import FairBoostingRegressor, FairnessWarning, FairRegressor, Grouping
+from fairipm import FairBoostingRegressor, FairClassifier, FairnessWarning, FairRegressor, Grouping
 from fairipm.metrics import (
     group_report,
     kolmogorov_unfairness,
@@ -174,3 +174,40 @@ def test_high_pay_in_jobs_of_one_sex_does_not_widen_the_interval():
     row = group_report(None, np.append(pay, rng.lognormal(6, 1, 9)), **rows).set_index("group")
     width = (row["mean_gap_high"] - row["mean_gap_low"]).max()
     assert width == pytest.approx(2 * 1.96 * 5 * np.sqrt(4 / 950), rel=0.1)
+
+
+def hires(*cells):
+    """Each cell has its group, its job, its number of rows, and how many of them were hired."""
+    group, job, sizes, _ = zip(*cells, strict=True)
+    hired = np.concatenate([np.arange(size) < n_hired for *_, size, n_hired in cells])
+    return hired.astype(int), np.repeat(group, sizes), np.repeat(job, sizes)
+
+
+@pytest.mark.parametrize(
+    ("job", "n_hired", "ratio"), [("clerk", 100, 0.5), ("driver", 2000, 5 / 6)]
+)
+def test_a_third_group_is_compared_in_the_jobs_that_it_holds(job, n_hired, ratio):
+    others = [(k, *each) for k in "AB" for each in [("clerk", 4000, 200), ("driver", 4000, 2400)]]
+    hired, group, jobs = hires(*others, ("C", job, 4000, n_hired))
+    options = {"control_features": jobs, "grouping": Grouping(over_controls="adjusted")}
+    page = audit(hired, group, metric="ratio", max_unfairness=0.2, **options)
+    assert page.report.budget["value"].item() == pytest.approx(1 - ratio)
+    assert page.report.groups["impact_ratio"].tolist() == pytest.approx([1, 1, ratio])
+    rate = n_hired / 4000
+    assert f"{rate:.1%} of “C” are selected, against {rate / ratio:.1%} of" in page.found
+
+
+@pytest.mark.parametrize("criterion", ["statistical_parity", "equal_opportunity"])
+def test_a_budget_holds_for_a_third_group_in_the_job_that_it_holds(criterion):
+    rng = np.random.default_rng(0)
+    group, noise = rng.integers(3, size=24_000), rng.normal(size=(3, 24_000))
+    is_driver = (group < 2) & (noise[0] > 0)
+    X = np.c_[is_driver, noise[1] - 0.5 * (group == 2), noise[2]]
+    y = X @ [3, 1, 1] + rng.logistic(size=24_000) > 3
+    grouping = Grouping(over_controls="adjusted")
+    rule = make_fairness_scorer("ratio", selection_rate=0.4, grouping=grouping, criterion=criterion)
+    model = FairClassifier(hidden_layer_sizes=(), max_unfairness=0.2, metric=rule)
+    model.fit(X, y, sensitive_features=group, control_features=is_driver)
+    counted = ~is_driver & (y | (criterion == "statistical_parity"))
+    rates = [model.predict(X)[counted & (group == k)].mean() for k in range(3)]
+    assert min(rates) / max(rates) > 0.8

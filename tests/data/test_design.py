@@ -161,26 +161,15 @@ def test_contributions_of_several_classes(kind):
 
 
 @pytest.mark.parametrize("code", [999_999_999, -9999, 999])
-def test_a_code_is_refused_or_gets_its_own_band(code):
+def test_an_undeclared_code_does_not_spoil_bands_or_steps(code):
     rng = np.random.default_rng(0)
     age = rng.integers(18, 80, 4000)
     y, is_coded = (age - 50) / 10 + rng.logistic(size=4000) > 0, rng.random(4000) < 0.03
     table = pd.DataFrame({"age": np.where(is_coded, code, age), "other": rng.normal(size=4000)})
-    with pytest.raises(ValueError, match="'age' of X runs from 18 to 79.*max_bins"):
-        FairClassifier(0).fit(table, y)
     card = FairClassifier(0, max_bins=8, **LINEAR).fit(table, y)
-    assert np.isclose(card.effects_["share"], is_coded.mean()).sum() == 1
     encoded = make_pipeline(TreeBinEncoder(), FairClassifier(0, random_state=0)).fit(table, y)
     for model in card, encoded:
         assert roc_auc_score(y, model.predict_proba(table)[:, 1]) > roc_auc_score(y, age) - 0.02
-
-
-def test_one_wild_value_among_many_rows_is_refused_but_a_long_tail_is_not():
-    amounts = np.random.default_rng(0).lognormal(0, 2.5, (30_000, 3))
-    FairRegressor(0, max_iter=1).fit(amounts, amounts[:, 0])
-    amounts[1, 2] = 1e12
-    with pytest.raises(ValueError, match="1 row.*1e.12"):
-        FairRegressor(0).fit(amounts, amounts[:, 0])
 
 
 @pytest.mark.slow
@@ -277,12 +266,6 @@ def test_bands_follow_what_an_offset_leaves():
     table = model.fit(pd.DataFrame({"age": age, "years": np.log(years)}), claims).effects_
     assert table["level"][1] == "x ≤ 24"
     assert table["relativity"][1] / table["relativity"][2] == pytest.approx(3, rel=0.15)
-
-
-def test_a_far_code_is_refused_without_scaling_too():
-    X = np.r_[np.linspace(0, 1, 200), [999_999] * 6][:, None]
-    with pytest.raises(ValueError, match="pass max_bins"):
-        FairRegressor(0, standardize=False).fit(X, X[:, 0].clip(0, 1))
 
 
 def test_few_bands_leave_no_slivers():

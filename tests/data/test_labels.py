@@ -64,12 +64,11 @@ def test_a_word_that_may_be_a_name_stays_a_group():
     assert actual == pytest.approx(gap(Y >= 0))
 
 
-def test_the_code_of_a_missing_category_is_missing_and_signed_groups_are_groups():
+def test_both_remedies_for_the_code_minus_one_work_and_signed_groups_are_groups():
     codes = pd.Series(SEX).mask(IS_STRAY).astype("category").cat.codes
-    actual = kolmogorov_unfairness(None, VALUE, sensitive_features=codes, grouping=IGNORING)
+    blanked = codes.mask(codes == -1)
+    actual = kolmogorov_unfairness(None, VALUE, sensitive_features=blanked, grouping=IGNORING)
     assert actual == pytest.approx(gap(~IS_STRAY))
-    with pytest.raises(ValueError, match="the code -1.*for a real group, use text"):
-        kolmogorov_unfairness(None, VALUE, sensitive_features=codes)
     assert len(group_report(None, VALUE, sensitive_features=codes.astype(str), **SEEDED)) == 3
     signed = kolmogorov_unfairness(None, VALUE, sensitive_features=2 * GROUP - 1, grouping=IGNORING)
     assert signed == pytest.approx(gap(Y >= 0))

@@ -61,8 +61,14 @@ def outcome(
     limited = np.flatnonzero(np.isfinite(constraint.budgets)).tolist()
     misses = [_miss(constraint, verdict, index, measured[index]) for index in limited]
     names = [terms.attribute.name for terms in constraint.pairs.terms]
-    by_name = dict(zip(names, measured.tolist(), strict=True))
-    return Fitted(attributes, list(filter(None, misses)), raw, _cost(constraint, verdict), by_name)
+    by_name = {name: float(measured[[k == name for k in names]].max()) for name in names}
+    return Fitted(
+        attributes,
+        list(filter(None, dict.fromkeys(misses))),
+        raw,
+        _cost(constraint, verdict),
+        by_name,
+    )
 
 
 def _expected_worst(constraint: Constraint, gaps: Gaps) -> np.ndarray:

@@ -4,22 +4,24 @@ A *pair* says that one cell may be only so far ahead of another. The cells and p
 attributes stand in one list.
 """
 
+from collections.abc import Hashable
 from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
 from fairipm._core.warnings import held_warnings
+from fairipm._data.make_terms import make_terms
 from fairipm._data.problem import Problem
 from fairipm._data.strata import NO_STRATA
-from fairipm._data.terms import make_terms
+from fairipm._data.terms import Terms
 from fairipm._train.penalty import Cells
 
 
 class Pairs:
     def __init__(self, problem: Problem, attributes: np.ndarray, is_one_sided: bool) -> None:
         """`is_one_sided` lets a group be far ahead of its reference."""
-        self._problem, self._attributes, self._people = problem, attributes, problem.people
+        self._problem, self._people = problem, problem.people
         self.terms = terms = [problem.terms[index] for index in attributes]
         by_attribute = [Cells(each) for each in terms]
         starts = np.cumsum([0, *(cells.size for cells in by_attribute)])
@@ -64,9 +66,13 @@ class Pairs:
         with held_warnings():
             rows = problem.encoded, NO_STRATA, None, problem.weights
             of_parity = make_terms(*rows, of_means=first.least_squares is None)
+        # Pairs of groups that are adjusted one by one need not be the same pairs here.
+        alike = {_key(part): part for each in of_parity for part in each.parts}
         parts = []
-        for index, attribute in enumerate(self._attributes):
-            cells, own = Cells(of_parity[attribute]), self.attribute_of_cell == index
+        for index, terms in enumerate(self.terms):
+            if _key(terms) not in alike:
+                return self.shares
+            cells, own = Cells(alike[_key(terms)]), self.attribute_of_cell == index
             positions = cells.position(self.terms[index].level[self.stratum[own]], self.group[own])
             # Signed shares can leave a whole group unreadable. The cell then stands for itself.
             is_absent = positions == cells.size
@@ -117,6 +123,10 @@ class Pairs:
     def _by_person(self, values: np.ndarray) -> sparse.csr_array:
         """Sum each person's shares of each cell, times the values."""
         return self.shares @ sparse.csr_array((values, (np.arange(len(values)), self._people)))
+
+
+def _key(terms: Terms) -> tuple[Hashable, ...]:
+    return terms.attribute.name, *terms.attribute.labels
 
 
 def rates_of(shares: sparse.csr_array, values: np.ndarray, cuts: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from scipy import special
 
 from fairipm._core import Budget
 from fairipm._core.warnings import held_warnings
+from fairipm._data.adjusted import check_has_ratios
 from fairipm._data.checks import as_shares
 from fairipm._data.problem import Problem
 from fairipm._data.strata import positive_class
@@ -65,6 +66,9 @@ class Reader:
                 "max_unfairness needs sensitive_features: the groups to compare. Pass them to fit; "
                 "on a pipeline, turn metadata routing on, or prefix the step's name."
             )
+        if rule.metric == "ratio":
+            for terms in self.problem.terms:
+                check_has_ratios(terms)
         by_loss = rule.criterion == "risk_parity"
         is_own_type = (rule.target_type == "classification") == self.loss.bounded
         if rule.columns:
@@ -170,9 +174,11 @@ class Reader:
         with held_warnings():
             try:
                 rows = y_true, y_pred, problem.encoded, problem.weights
-                return unfairness(compare_rows(*rows, self.rule))
+                values = unfairness(compare_rows(*rows, self.rule))
             except NobodySelected:
                 return np.full(len(problem.terms), np.nan)
+        # An attribute that is adjusted pair by pair has several terms.
+        return values[[problem.encoded.names.index(each.attribute.name) for each in problem.terms]]
 
     def unfairness_of_offset(self) -> np.ndarray:
         """Return that of the best model which adds only a constant to its offset."""

@@ -9,15 +9,18 @@ from sklearn.exceptions import ConvergenceWarning
 
 from fairipm._core.warnings import warn
 from fairipm._data.checks import effective_size
-from fairipm._data.design import Design, columns_of_small_levels, level_codes, prior_mass
+from fairipm._data.design import Design
 from fairipm._data.problem import Problem
+from fairipm._data.small_levels import columns_of_small_levels, level_codes, prior_mass
 from fairipm._train import Objective
 from fairipm._train.linear import Addition, Linear, Weights
 from fairipm._train.losses import LossOfRows
 from fairipm._train.network import settings as auto
+from fairipm._train.network.bands import Bands
 from fairipm._train.network.layers import Network, raw_output
 from fairipm._train.network.progress import Progress
 from fairipm._train.network.settings import NetworkSettings, measure_units
+from fairipm._train.network.smoothing import VARIANCE_OF_EXTRAS
 from fairipm._train.penalty import Penalty
 
 _MOST_ALPHA = 0.2
@@ -31,6 +34,7 @@ class NetworkContext:
         self,
         table: Problem,
         design: Design,
+        bands: Bands,
         monotonic: np.ndarray,
         objective: Objective,
         settings: NetworkSettings,
@@ -49,6 +53,20 @@ class NetworkContext:
         self.alpha = auto.l2_weight(settings, n_effective, units.variance, loss)
         if isinstance(settings.alpha, str):
             self._suit_alpha(table.X, design)
+        # The L2 penalty on each of a linear model's weights, beside the loss of `fit`.
+        self.ridge = self.alpha / loss.multiple * units.scaling.scale**2
+        if isinstance(settings.alpha, str) and not settings.hidden_layer_sizes and bands.variances:
+            self._smooth(design, bands)
+
+    def _smooth(self, design: Design, bands: Bands) -> None:
+        """Give the bands and categories their own priors, in place of the common one."""
+        ridge, sources = self.ridge.copy(), design.input_sources
+        ridge[sources < 0] = bands.noise / VARIANCE_OF_EXTRAS
+        for column, variances in bands.variances.items():
+            ridge[sources == column] = bands.noise / np.maximum(variances, 1e-12)
+        # Stochastic steps have one `alpha`, and feel a tighter prior through a smaller input.
+        self.units.scaling.scale[:] *= np.sqrt(np.maximum(ridge / self.ridge, 1))
+        self.ridge = ridge
 
     def _suit_alpha(self, X: Any, design: Design) -> None:
         """Allow for the target's noise, and rescale a column such as a postcode for its effects."""
@@ -70,11 +88,6 @@ class NetworkContext:
     def raw(self, network: Network) -> np.ndarray:
         """Return the output on the training rows in the units of training."""
         return (self.output(network) - self.units.scaling.y_center) / self.units.scaling.y_scale
-
-    @property
-    def ridge(self) -> np.ndarray:
-        """The L2 penalty on each of a linear model's weights, beside the loss of `fit`."""
-        return self.alpha / self.fit.loss.multiple * self.units.scaling.scale**2
 
     def moved(self, network: Network, steps: Any = 0.0, shifts: Any = 0.0) -> Network:
         """Add a solution to the last layer, keep its signs exactly, and balance any total."""

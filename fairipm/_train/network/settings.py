@@ -33,13 +33,14 @@ class NetworkSettings:
     hidden_layer_sizes : tuple of int, default=(32,)
         The widths of the ReLU layers. `()` is a linear model.
     max_bins : int or None, default=None
-        Cut each numeric column into at most this many bands, as `TreeBinEncoder` does, but with
-        round edges. A linear model is then a scorecard or a rating table.
+        Cut each numeric column into at most this many bands, at round edges. A linear model is
+        then a scorecard or a rating table, in which neighbouring bands that are alike are merged.
     standardize : bool, default=True
         Rescale the features and a numeric target internally, so that the defaults and λ suit any
         units. Weights and predictions are always in your units.
     alpha : float or "auto", default="auto"
-        The objective includes `alpha / 2` times the sum of the squared (rescaled) weights.
+        The objective includes `alpha / 2` times the sum of the squared (rescaled) weights. In a
+        linear model, "auto" smooths each column's bands as far as the data suggest.
     solver : {"auto", "adam", "sgd"}, default="auto"
         Adam, or plain stochastic gradient descent. "auto" is Adam, after which `fit` finishes a
         linear model by L-BFGS on all rows, so that its coefficients do not depend on the seed.

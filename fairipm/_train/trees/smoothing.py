@@ -6,7 +6,6 @@ and share of each group, and a split on those is a split on a set of levels. No 
 from a model that saw that row.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import product
@@ -15,13 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse, special
 
-from fairipm._data.design import columns_of_small_levels, level_codes, prior_mass
 from fairipm._data.problem import Problem
+from fairipm._data.small_levels import columns_of_small_levels, level_codes, prior_mass
 from fairipm._data.table import Schema
 from fairipm._data.terms import Terms
 from fairipm._train import Objective
 from fairipm._train.folds import make_folds
 from fairipm._train.losses import Signal
+from fairipm._train.signals import group_signals
 from fairipm._train.trees import backend
 from fairipm._train.trees.export import Encoding
 
@@ -40,7 +40,6 @@ _PARAMS = {
 }
 _N_FOLDS = 10
 _LEAST_STEP = 0.06  # between two values of an encoding, as a share of one row's noise
-_MOST_GROUP_SIGNALS = 8  # of one attribute whose shares are given, the largest first
 
 
 class Smoother:
@@ -208,18 +207,6 @@ class Table(NamedTuple):
             codes = np.nan_to_num(table[:, position], nan=len(values) - 1)
             table[:, position] = values[codes.astype(np.intp)]
         return table
-
-
-def group_signals(terms: Terms) -> Iterator[Signal]:
-    plain = terms.unadjusted or terms
-    is_known = (terms.attribute.codes >= 0) & (terms.stratum >= 0)
-    masses = is_known * (1.0 if terms.weights is None else terms.weights / terms.weights.mean())
-    block = terms.block
-    n_given = 1 if terms.n_groups == 2 else _MOST_GROUP_SIGNALS
-    for group in np.argsort(-plain.size.sum(axis=0), kind="stable")[:n_given]:
-        members = terms.chance_of(group)
-        usual = np.bincount(block, masses * members) / np.bincount(block, masses).clip(1e-300)
-        yield Signal(masses * (members - usual[block]), masses)
 
 
 def _effects(

@@ -10,9 +10,9 @@ import pytest
 from fairipm import Grouping
 from fairipm._core.warnings import held_warnings
 from fairipm._data.groups import encode_groups
+from fairipm._data.make_terms import make_terms
 from fairipm._data.problem import Problem
 from fairipm._data.strata import make_strata
-from fairipm._data.terms import make_terms
 from fairipm._train.losses import SquaredError
 from fairipm._train.network import stream
 from fairipm._train.network.batches import Sampler

@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 from fairipm import Grouping
+from fairipm._data.make_terms import make_terms
 from fairipm._data.problem import Metadata
 from fairipm._data.strata import make_strata
-from fairipm._data.terms import make_terms
 from fairipm._train import Objective
 from fairipm._train.kernels import KERNELS
 from fairipm._train.losses import CrossEntropy, Deviance, SquaredError

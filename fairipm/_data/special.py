@@ -1,0 +1,83 @@
+"""The parameter `special_values`: codes that stand in a column, and are no amounts."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from fairipm._data.checks import as_mapping
+from fairipm._data.features import dense
+from fairipm._data.groups import column_position
+from fairipm._data.labels import plain, positions_among
+
+Special = list[list[Any]]  # as [column, codes]. A category is given by its position.
+
+
+def read_special(given: Any, names: Sequence[Hashable]) -> list[list[Any]]:
+    """Return each column's codes."""
+    given = as_mapping(given)
+    if not isinstance(given, Mapping):
+        return [[] if given is None else _as_codes(given)] * len(names)
+    codes: list[list[Any]] = [[] for _ in names]
+    for key, own in given.items():
+        codes[column_position(names, key, "special_values", "X")] += _as_codes(own)
+    return codes
+
+
+def _as_codes(given: Any) -> list[Any]:
+    is_list = np.iterable(given) and not isinstance(given, str)
+    codes = list(given) if is_list else [given]
+    if not all(isinstance(each, Real | str) for each in codes):
+        raise ValueError(
+            "special_values must be a list of codes, such as [-9, 999], or a dict of them, such as "
+            f"{{'months': [-9]}}; got {given!r}."
+        )
+    return list(map(plain, codes))
+
+
+def split_special(
+    X: Any, declared: list[list[Any]], categories: list[list[Any] | None]
+) -> tuple[Special, Special]:
+    """Return the codes that occur in these rows, and those that do not."""
+    seen: Special = []
+    unseen: Special = []
+    by_column = X.tocsc() if sparse.issparse(X) and any(declared) else X
+    for column, (codes, labels) in enumerate(zip(declared, categories, strict=True)):
+        if labels is None:
+            numbers = {float(code) for code in codes if not isinstance(code, str) and code == code}
+        else:
+            numbers = set(positions_among(codes, labels).astype(float).tolist()) - {-1}
+        values = dense(by_column[:, [column]]) if numbers else None
+        found = {code for code in numbers if is_code(values, [code]).any()}
+        for result, own in (seen, found), (unseen, numbers - found):
+            if own:
+                result.append([column, sorted(own)])
+    return seen, unseen
+
+
+def is_code(values: Any, codes: Sequence[float]) -> np.ndarray:
+    """Flag the values that are one of the codes, even if float32 has rounded it."""
+    return np.isin(values, with_rounded(codes))
+
+
+def with_rounded(codes: Sequence[float]) -> np.ndarray:
+    return np.union1d(codes, np.array(codes, dtype=np.float32))
+
+
+def blanked(X: Any, special: Special) -> Any:
+    """Return `X` with NaN in place of these codes."""
+    if not special:
+        return X
+    has_zero = any(0 in codes for _, codes in special)
+    if sparse.issparse(X) and not has_zero:
+        X = X.tocsc(copy=True)
+        for column, codes in special:
+            values = X.data[X.indptr[column] : X.indptr[column + 1]]
+            values[is_code(values, codes)] = np.nan
+        return X.tocsr()
+    X = np.array(dense(X))
+    for column, codes in special:
+        X[is_code(X[:, column], codes), column] = np.nan
+    return X
