@@ -391,7 +391,7 @@ def test_categories_that_are_numbers_are_matched_by_value():
 @pytest.mark.parametrize(
     ("column", "value", "message"),
     [
-        (0, "high", "'debt ratio' of X held numbers in fit, but now holds text"),
+        (0, "high", "held numbers in fit, but now holds text.*'debt ratio'"),
         (1, 2.0, "job.*held text in fit.*now holds numbers"),
         (0, np.inf, "infinity in the column.s. 'debt ratio'"),
         (0, pd.Timestamp("2020-01-01"), "'debt ratio', of dates"),
@@ -413,7 +413,7 @@ def test_bad_columns_are_named(column, value, message):
 def test_numbers_held_as_text_are_refused_unless_they_are_a_few_bands(values):
     X, y = pd.DataFrame({"income": [*map(values.format, range(89)), "?"]}), np.arange(90) % 2
     make("binary", 0).fit(pd.DataFrame({"children": ["1", "2", "3+"] * 30}), y)
-    with pytest.raises(ValueError, match="'income' of X holds mostly numbers"):
+    with pytest.raises(ValueError, match="holds mostly numbers.*'income'"):
         make("binary", 0).fit(X, y)
     make("binary", 0).fit(X.astype("category").assign(other=y), y)
     with pytest.raises(ValueError, match="no column to split on"):

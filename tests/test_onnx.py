@@ -271,6 +271,7 @@ def test_an_offset_is_part_of_the_graph(hidden):
 
 
 @pytest.mark.parametrize("kind", [FairBoostingClassifier, FairBoostingRegressor])
+@pytest.mark.filterwarnings("ignore:.*a category that fit never saw")
 def test_trees_are_converted_through_their_booster(kind):
     table = (
         pd.DataFrame(GAPPY.astype(np.float32))
@@ -311,3 +312,37 @@ def test_every_spelling_that_fit_merged_is_served():
     model = FairRegressor(0, hidden_layer_sizes=()).fit(jobs, [1.0, 1, 1, 5] * 25)
     (served,) = run(model, jobs)
     np.testing.assert_allclose(served[:, 0], model.predict(jobs), atol=1e-5)
+
+
+def served(model, table):
+    """Run a regressor's graph on a data frame."""
+    session = InferenceSession(to_onnx(model, table[:1]).SerializeToString())
+    feeds = {each.name: table[[each.name]].to_numpy() for each in session.get_inputs()}
+    return session.run(None, feeds)[0][:, 0]
+
+
+@pytest.mark.filterwarnings("ignore::fairipm.FairnessWarning")
+@pytest.mark.parametrize("max_bins", [None, 4])
+@pytest.mark.parametrize("hidden", [(), (4,)])
+def test_special_and_far_values_and_missing_text(hidden, max_bins):
+    rows = np.arange(len(X))
+    table = pd.DataFrame(
+        {
+            "months": np.where(rows % 5, X[:, 0], -9.0),
+            "amount": np.where(rows % 50, X[:, 1], 1e6),
+            "job": pd.Series(np.take(["a", "b", ""], THIRD), dtype=object),
+        }
+    )
+    model = FairRegressor(0, hidden_layer_sizes=hidden, max_bins=max_bins, max_iter=3)
+    model.set_params(special_values={"months": [-9, -7]}).fit(table, X[:, 0] + X[:, 1] + THIRD)
+    table.loc[:3, "months"], table.loc[4:6, "amount"] = -7, [1e9, 50, np.nan]
+    np.testing.assert_allclose(served(model, table), model.predict(table), rtol=1e-6, atol=1e-6)
+
+
+def test_a_category_called_none_is_refused():
+    table = pd.DataFrame(
+        {"cover": pd.Series(np.take(["None", "Full", "Part"], THIRD), dtype=object)}
+    )
+    model = FairRegressor(0, hidden_layer_sizes=(), max_iter=1).fit(table, X[:, 0])
+    with pytest.raises(ValueError, match="'cover' have a category 'None'.*Rename"):
+        to_onnx(model, table[:1])

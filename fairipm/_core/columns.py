@@ -122,3 +122,12 @@ class TableEstimator(VersionedEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.allow_nan = True
         return tags
+
+
+def features_of(model: TableEstimator, X: Any) -> Features:
+    return model._read_X(X)
+
+
+def names_of(model: TableEstimator) -> list[Hashable]:
+    """Return the columns' names or positions, without the offset's."""
+    return model._feature_names()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -156,14 +155,17 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
             table["relativity"] = np.exp(table["effect"])
         return table
 
-    def _learn_design(self, problem: Problem, is_final: bool) -> tuple[Design, Bands]:
-        """`is_final` is as in `choose_bands`."""
+    def _learn_design(
+        self, problem: Problem, *, is_final: bool, measures: bool = True
+    ) -> tuple[Design, Bands]:
+        """`is_final` is as in `choose_bands`. Unless it `measures`, no value counts as far."""
         schema, X = Schema.from_state(self._schema), problem.X
         bands = choose_bands(
             problem, schema, self._loss(), self._monotonic(), self.max_bins, is_final=is_final
         )
         amounts = blanked(X, schema.special)
-        bulks = find_bulks(amounts, np.delete(np.arange(X.shape[1]), list(bands.edges)))
+        slopes = np.delete(np.arange(X.shape[1]), list(bands.edges))
+        bulks = find_bulks(amounts, slopes) if measures else {}
         if not np.size(self.hidden_layer_sizes):  # which is a GLM, and stays one
             warn_of_leverage(amounts, bulks, self._feature_names())
             bulks = {}
@@ -280,7 +282,8 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
 
     def _start_stream(self, rows: Features, target: np.ndarray, labels: list[Any] | None) -> None:
         self._check_offset(rows.offset, target, None)
-        self._learn_design(Problem(*rows, target), is_final=False)
+        # Without `standardize`, the first chunk is like any other.
+        self._learn_design(Problem(*rows, target), is_final=False, measures=self.standardize)
         needs = {
             "the scaling; or pass standardize=False and scale the data yourself": self.standardize,
             "the quantile bins of y": self.criterion == "equalized_odds" and is_regressor(self),
@@ -326,15 +329,6 @@ def design_of(model: NetworkEstimator) -> Design:
 def evidence_of(model: NetworkEstimator) -> dict[str, np.ndarray]:
     """Return what `fit` saw in each level, as far as it is known."""
     return vars(model)["_evidence"]
-
-
-def features_of(model: NetworkEstimator, X: Any) -> Features:
-    return model._read_X(X)
-
-
-def names_of(model: NetworkEstimator) -> list[Hashable]:
-    """Return the columns' names or positions, without the offset's."""
-    return model._feature_names()
 
 
 def _structure(parameters: dict[str, Any]) -> dict[str, Any]:

@@ -16,9 +16,10 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from fairipm._core import Columns, Label, MatrixLike
+from fairipm._core.columns import features_of, names_of
 from fairipm._core.docs import documented
 from fairipm._core.estimator import FairEstimator, offset_column
-from fairipm._core.network import NetworkEstimator, design_of, evidence_of, features_of, names_of
+from fairipm._core.network import NetworkEstimator, design_of, evidence_of
 from fairipm._core.sklearn import innermost
 from fairipm._core.state import (
     VersionedEstimator,
@@ -78,7 +79,7 @@ class Scorecard(ClassifierMixin, VersionedEstimator):
     >>> debts, defaulted = [[0]] * 500 + [[1]] * 500, [1] * 10 + [0] * 890 + [1] * 100
     >>> model = FairClassifier(0, hidden_layer_sizes=(), max_bins=4).fit(debts, defaulted)
     >>> Scorecard.from_estimator(model, favorable_label=0).points([[0], [1]])
-    array([597, 527])
+    array([598, 528])
     """
 
     __metadata_request__fit = {"sensitive_features": True, "control_features": True, "groups": True}

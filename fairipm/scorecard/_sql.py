@@ -10,8 +10,9 @@ from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils.validation import check_is_fitted
 from sqlglot import exp
 
+from fairipm._core.columns import names_of
 from fairipm._core.estimator import offset_column
-from fairipm._core.network import NetworkEstimator, design_of, names_of
+from fairipm._core.network import NetworkEstimator, design_of
 from fairipm._core.state import cut_class
 from fairipm._data.checks import quoted
 from fairipm._data.design import Design

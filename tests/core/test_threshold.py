@@ -68,7 +68,8 @@ def test_the_audit_reports_the_decisions_that_the_model_makes():
     assert selected.mean() > 0.45
     sentence = f"selects {selected.mean():.1%} of these rows, with a lowest impact ratio of "
     assert f"{sentence}{rates[0] / rates[1]:.3f}" in report._repr_html_()
-    assert report.swaps["gained"].sum() == (selected & (scores < np.sort(scores)[-1200])).sum()
+    before = scores >= np.sort(scores)[-selected.sum()]  # the old model selects as many
+    assert report.swaps["gained"].sum() == (selected & ~before).sum()
 
 
 def test_ties_that_select_everybody_are_named():

@@ -238,7 +238,8 @@ def test_a_reset_index_is_matched_by_position_but_a_fold_of_resorted_rows_is_ref
 
 @everywhere
 def test_spellings_of_a_group_are_one_group(entry):
-    typed = np.where((NAMES == "m") & (X[:, 3] > 0.5), "M ", NAMES)
+    typed = np.where((NAMES == "m") & (X[:, 3] > 0.5), "m ", NAMES)
+    typed[np.flatnonzero(NAMES == "m")[:2]] = "M"
     np.testing.assert_array_equal(run(entry, groups=typed), run(entry))
 
 

@@ -102,7 +102,7 @@ def test_a_rating_table_is_the_glm_and_balances():
     np.testing.assert_allclose(model.predict(table), glm.predict(coded), rtol=1e-4)
 
     model.set_params(
-        alpha="auto", max_bins=4, offset="scale", fairness_weight=1, max_unfairness=0.1
+        alpha="auto", max_bins=4, offset="scale", fairness_weight="auto", max_unfairness=0.1
     )
     effects = model.fit(table, rate, sample_weight=years, sensitive_features=SEX).effects_
     assert model.predict(table) @ years == pytest.approx(rate @ years)
@@ -196,8 +196,9 @@ def test_containers_spellings_and_new_values():
     model = FairClassifier(0, max_bins=4, **LINEAR).fit(X, Y)
     typed = X.assign(job=X["job"].str.upper() + " ")
     np.testing.assert_array_equal(model.predict_proba(typed), model.predict_proba(X))
-    unseen, blank = (model.predict_proba(X[:5].assign(job=job)) for job in ("pilot", None))
-    np.testing.assert_array_equal(unseen, blank)
+    with pytest.warns(FairnessWarning, match="never saw in 5 row"):
+        unseen = model.predict_proba(X[:5].assign(job="pilot"))
+    np.testing.assert_array_equal(unseen, model.predict_proba(X[:5].assign(job=None)))
     numbers = X[["debt", "late"]].to_numpy()
     plain = FairClassifier(0, **LINEAR).fit(numbers, Y)
     with pytest.warns(FairnessWarning, match="had none in fit"):

@@ -28,7 +28,7 @@ def gap(rows):
 
 @pytest.mark.parametrize("argument", ["sensitive_features", "control_features"])
 @pytest.mark.parametrize(
-    "label", ["É", " é", "é\u200b", "\ufeffé", "é\xa0", "e\u0301", "é\u034f", "é\u3164", "é\t"]
+    "label", [" é", "é\u200b", "\ufeffé", "é\xa0", "e\u0301", "é\u034f", "é\u3164", "é\t"]
 )
 def test_lookalikes_are_merged_under_the_commonest_spelling(argument, label):
     clean = np.take(["é", "o"], X[:, 3] > 0).astype(object)

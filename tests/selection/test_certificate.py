@@ -278,7 +278,8 @@ def test_customers_that_span_a_time_series_are_no_test_on_later_rows():
     search = certifying(FairRegressor(**LINEAR), 0.99, cv=TimeSeriesSplit(2), fairness_weights=[0])
     with pytest.warns(FairnessWarning, match="no test on later rows"):
         search.fit(X, y, sensitive_features=group, groups=customers)
-    page = AuditReport.from_estimator(search, X, y, sensitive_features=group, n_resamples=20)
+    rows = {"sensitive_features": group, "groups": customers}
+    page = AuditReport.from_estimator(search, X, y, **rows, n_resamples=20)
     assert "on the 25% of the clusters of rows" in page._repr_html_()
 
 

@@ -311,7 +311,7 @@ def test_lambda_trains_for_the_criterion_and_grouping_that_the_search_measures()
 def test_a_missed_budget_compares_two_figures_of_one_kind():
     X, _, y, group = toy(1200)
     model = FairBoostingClassifier(max_iter=15, n_jobs=1, random_state=0)
-    search = FairSearchCV(model, max_unfairness=0.15, fairness_weights=[0, 0.01], cv=2)
+    search = FairSearchCV(model, max_unfairness=0.15, fairness_weights=[0], cv=2)
     with pytest.warns(FairnessWarning, match="the lowest unfairness is") as caught:
         search.fit(X, y, sensitive_features=group)
     lowest, chosen = search.cv_results_["unfairness"].min(), search.best_unfairness_

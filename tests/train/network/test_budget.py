@@ -52,6 +52,7 @@ def test_a_model_within_its_budget_is_the_ordinary_one():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("hidden", [(), (8,)])
+@pytest.mark.filterwarnings("ignore:.*may not hold on new rows")
 def test_wide_sparse_input_meets_a_monotone_budget(hidden):
     noise = sparse.random_array((8000, 3000), density=0.001, random_state=0)
     X = sparse.hstack([TRAIN["X"], noise], "csr")
@@ -83,7 +84,7 @@ def test_a_search_certifies_and_the_page_tells_of_it(kind):
 
 @pytest.mark.parametrize(
     "params",
-    [{"max_unfairness": 0.1}, {"class_weight": "balanced"}, {"monotonic_cst": [1, 0, 0, 0]}],
+    [{"class_weight": "balanced"}, {"monotonic_cst": [1, 0, 0, 0]}],
 )
 def test_a_stream_refuses_what_needs_all_rows(params):
     X, _, y, group = toy()

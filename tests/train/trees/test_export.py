@@ -180,8 +180,9 @@ def postcodes(n_levels, skew, *sizes):
 def test_a_postcode_is_no_worse_than_dropping_it(n_levels, skew, budget):
     (X, y, group), (X_new, y_new, group_new) = postcodes(n_levels, skew, 8000, 40_000)
     model = FairBoostingClassifier(max_unfairness=budget, n_jobs=1, random_state=0)
-    search = FairSearchCV(model, max_unfairness=0.05, margin=0, scoring="roc_auc", cv=3)
-    scores = search.fit(X, y, sensitive_features=group).predict_proba(X_new)[:, 1]
+    if budget is None:
+        model = FairSearchCV(model, max_unfairness=0.05, margin=0, scoring="roc_auc", cv=3)
+    scores = model.fit(X, y, sensitive_features=group).predict_proba(X_new)[:, 1]
     without = FairBoostingClassifier(0).fit(X[["x"]], y).predict_proba(X_new[["x"]])[:, 1]
     assert roc_auc_score(y_new, scores) > roc_auc_score(y_new, without) - 0.002
     assert ks_2samp(scores[group_new], scores[~group_new]).statistic < 0.065
