@@ -60,7 +60,16 @@ def _machine():
 
 
 def _software():
-    names = "jax", "scikit-learn", "lightgbm", "fairlearn", "fairgbm", "oxonfair"
+    names = (
+        "jax",
+        "scikit-learn",
+        "lightgbm",
+        "fairlearn",
+        "fairgbm",
+        "oxonfair",
+        "optbinning",
+        "glum",
+    )
     software = ", ".join(f"{name} {_version(name)}" for name in names)
     return f"The figures are for Python {platform.python_version()}, {software}."
 

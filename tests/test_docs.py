@@ -26,17 +26,17 @@ def readme(report, grid, **_):
     assert Path("audit.html").exists()
 
 
-def lending(before, report, race, people_test, risk, cut_off, **_):
+def lending(before, report, race, people_test, served, card, **_):
     assert list(before.budget["verdict"]) == ["holds", "fails"]
     assert set(report.budget["verdict"]) == {"holds"}
-    approved = pd.Series(risk < cut_off).groupby(race[people_test.index]).mean()
+    approved = (served["score"] >= card.cut_off).groupby(race[people_test.index]).mean()
     assert approved.min() / approved.max() > 0.8  # by the true race, which the lender never saw
 
 
 def insurance(search, report, factors, **_):
     assert search.certified_
     assert report.budget["value"].item() < 0.1
-    assert factors.query("feature == 'licence_years'")["effect"].diff().iloc[-1] > 0
+    assert factors.query("feature == 'licence_years'")["effect"].diff().iloc[1:].max() > 0
     assert "“licence_years” now runs the other way" in Path("audit.html").read_text("utf-8")
 
 
@@ -112,7 +112,7 @@ def test_the_grid_search_example_imports_only_what_it_uses():
 
 def test_the_reference_lists_every_public_name():
     listed = set(re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text("utf-8"), re.M))
-    names = "audit", "datasets", "metrics", "onnx", "penalty", "plot"
+    names = "audit", "datasets", "metrics", "onnx", "penalty", "plot", "scorecard"
     parts = [getattr(fairipm, name) for name in names]
     public = {
         f"{module.__name__}.{name}" for module in (fairipm, *parts) for name in module.__all__

@@ -25,10 +25,10 @@ def even_edges(column: np.ndarray, n_bands: int) -> np.ndarray:
         size = optimize.brentq(spare, size, counts.sum() + 1)
     ends = np.cumsum(np.minimum(counts, size))
     marks = np.linspace(0, ends[-1], min(round(ends[-1] / size), n_bands) + 1)[1:-1]
-    # Any edge within a third of a band of its mark will do, and the nearest always does.
+    # Any edge within half a band of its mark will do, and the nearest always does.
     nearest = np.searchsorted((ends[:-2] + ends[1:-1]) / 2, marks)
-    first = np.minimum(np.searchsorted(ends, marks - size / 3), nearest)
-    last = np.maximum(np.searchsorted(ends[:-1], marks + size / 3) - 1, nearest)
+    first = np.minimum(np.searchsorted(ends, marks - size / 2), nearest)
+    last = np.maximum(np.searchsorted(ends[:-1], marks + size / 2) - 1, nearest)
     windows = dict.fromkeys(zip(values[first], values[last + 1], strict=True))
     singles = np.unique(values.astype(np.float32))
 
@@ -56,9 +56,10 @@ def _roundest(low: float, high: float, singles: np.ndarray) -> float:
     # Beside a far value, the edge stays near the others.
     reach = min(high - low, max(min(abs(low), abs(high)), 1))
     middle = low + reach / 2 if abs(low) < abs(high) else high - reach / 2
-    for digits in range(-int(np.log10(max(-low, high, 1e-300))) - 1, 330):
+    for digits in range(-int(np.log10(max(-low, high, 1e-300))) - 1, 300):
         step = 10.0**-digits
-        for near in middle, middle - step, middle + step:
+        below = np.floor(middle / step) * step
+        for near in sorted([below, below + step], key=lambda each: abs(each - middle)):
             edge = round(float(near), digits) + 0.0
             place = np.searchsorted(singles, np.float32(edge)).clip(max=len(singles) - 1)
             is_safe = edge.is_integer() or singles[place] != np.float32(edge)

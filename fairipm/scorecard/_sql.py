@@ -122,7 +122,8 @@ def _total(model: NetworkEstimator, start: float, values: np.ndarray) -> Any:
     terms = [_number(start), *(_term(design, k, x, values) for k, x in enumerate(columns))]
     if (offset := _offset(model)) is not None:
         terms.append(exp.cast(offset, "DOUBLE"))
-    return exp.paren(reduce(lambda total, term: exp.Add(this=total, expression=term), terms))
+    total = reduce(lambda total, term: exp.Add(this=total, expression=term), terms)
+    return exp.paren(total) if values.dtype.kind == "i" else exp.cast(total, "DOUBLE")
 
 
 def _term(design: Design, column: int, x: Any, values: np.ndarray) -> Any:

@@ -70,14 +70,6 @@ class Pricing:
         """Return the comparisons at one copy's output, smoothed as the last solve left them."""
         return self._constraint.at(raw, self._constraint.width_at(self._loss))
 
-    def slopes(self, served: np.ndarray) -> np.ndarray:
-        """Return the slopes of the priced comparisons at the served copy's output.
-
-        Every copy trains on these. Where a rule can be met in several ways, as by spreading tied
-        scores along any column, copies with slopes of their own would each take another way.
-        """
-        return self.position(served).slopes(self.pulls)
-
     def renew(self, parts: Parts) -> Solution:
         """Solve roughly, at prices within their present bounds."""
         solution = self._solver(parts, self._bound).solve(

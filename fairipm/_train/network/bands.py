@@ -17,9 +17,9 @@ from fairipm._train.signals import group_signals
 
 # Fine bands in a column. They place a step in the data to within half a percent of the rows.
 FEWEST_FINE, MOST_FINE = 128, 512
-# Of each digit of an edge, in squared standard errors. It is small, since the effects that an edge
-# parts are already shrunk, and it lets a round edge win where the data hardly care.
-PRICE_OF_DIGIT = 0.3
+# The price of an edge's digit, in squared standard errors. It is small, since the effects are
+# already shrunk. It also grows by a share of the error that so few bands leave anyway.
+PRICE_OF_DIGIT, SHARE_FOR_DIGIT = 0.3, 0.03
 
 
 class Bands(NamedTuple):
@@ -140,16 +140,19 @@ def _merged(
     It minimises the squared error of the merged effects, in standard errors, plus the price of
     the edges' digits.
     """
-    prices = PRICE_OF_DIGIT * np.array([0, *map(n_digits, edges)])
+    effects = effects - np.average(effects, axis=1, weights=masses, keepdims=True)
+    left_anyway = np.sum(masses * effects**2) / most**2  # of a straight line
+    digits = np.array([0, *map(n_digits, edges)])
+    prices = (PRICE_OF_DIGIT + SHARE_FOR_DIGIT * left_anyway) * digits
     if not is_final:  # a faint slope spaces the edges evenly where the effects are flat
         ranks = np.cumsum(masses) / masses.sum()
-        effects, prices = np.vstack([effects, ranks / np.sqrt(masses.sum())]), 0 * prices
+        effects = np.vstack([effects, ranks / np.sqrt(masses.sum())])
+        prices = np.zeros(len(digits))
 
     def from_first_to_last(values: np.ndarray) -> np.ndarray:
         sums = np.cumsum(values, axis=-1)
         return sums[..., None, :] - (sums - values)[..., :, None]
 
-    effects = effects - np.average(effects, axis=1, weights=masses, keepdims=True)
     totals, sizes = from_first_to_last(effects * masses), from_first_to_last(masses)
     costs = prices[:, None] - (totals**2).sum(axis=0) / np.maximum(sizes, 1e-12)
     costs[np.tril_indices(len(masses), -1)] = np.inf

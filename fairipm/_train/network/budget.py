@@ -117,13 +117,13 @@ class PulledRun(CopiesRun):
         context, networks = self._context, self.networks()
         self._priced = self._pricing.renew(self._parts(networks)[0]).priced
         per_draw = context.fit.loss.multiple / self._trainer.sampler.expected
-        outputs = [context.raw(network) for network in networks]
-        slopes = self._pricing.slopes(outputs[-1]) * per_draw
-        # The slopes go stale as the scores move, so a spring holds each row to where it is.
-        stiffness = self._pricing.position(outputs[-1]).stiffness(slopes)
-        for model, (raw, seen) in enumerate(zip(outputs, self._seen, strict=True)):
-            self._stiffness[model] = stiffness * seen
-            self._row_pulls[model] = (slopes - stiffness * raw) * seen
+        for model, network in enumerate(networks):
+            raw = context.raw(network)
+            position = self._pricing.position(raw)
+            slopes = position.slopes(self._pricing.pulls) * per_draw * self._seen[model]
+            # The slopes go stale as the scores move, so a spring holds each row to where it is.
+            self._stiffness[model] = position.stiffness(slopes)
+            self._row_pulls[model] = slopes - self._stiffness[model] * raw
 
     def _parts(self, networks: list[Network]) -> tuple[Parts, np.ndarray]:
         """Return the copies' parts, and the change to its last layer that each is in the last copy.

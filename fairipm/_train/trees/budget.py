@@ -119,10 +119,15 @@ class BudgetRun:
             tick(1 / self.n_rounds)
 
     def _begin_run(self) -> None:
+        """Each copy follows the mean of its own slopes and those of the copy that is served.
+
+        A rule can often be met in several ways, as by spreading tied scores along any column. On
+        their own slopes alone the copies would each take another way.
+        """
         outputs = [copy.output(self._weights) for copy in self._copies]
-        slopes = self._pricing.slopes(outputs[-1])
-        for copy, raw in zip(self._copies, outputs, strict=True):
-            copy.begin_run(raw, slopes)
+        slopes = [self._pricing.position(raw).slopes(self._pricing.pulls) for raw in outputs]
+        for copy, raw, own in zip(self._copies, outputs, slopes, strict=True):
+            copy.begin_run(raw, (own + slopes[-1]) / 2)
 
     def _end_run(self) -> None:
         for copy in self._copies:
