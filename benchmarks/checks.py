@@ -8,7 +8,7 @@ from benchmarks import tasks
 from fairipm._core.warnings import held_warnings
 from fairipm._data.far import find_bulks, warn_of_leverage
 from fairipm._data.table import Declared, encode, learn_schema
-from fairipm._train.losses import CrossEntropy, Deviance
+from fairipm._objective.losses import CrossEntropy, Deviance
 
 N_ROWS = 2000
 

@@ -13,14 +13,14 @@ from sklearn.utils.validation import check_is_fitted
 
 from fairipm._core import MatrixLike
 from fairipm._core.docs import documented
-from fairipm._core.estimator import FairEstimator, SearchSubset
-from fairipm._core.tasks import Classifying, Regressing
 from fairipm._core.warnings import warn
-from fairipm._data.checks import to_pandas
 from fairipm._data.features import Features
-from fairipm._data.labels import plain
 from fairipm._data.problem import Problem
 from fairipm._data.table import Schema
+from fairipm._estimators.base import FairEstimator, SearchSubset
+from fairipm._estimators.tasks import Classifying, Regressing
+from fairipm._input.checks import to_pandas
+from fairipm._input.labels import plain
 from fairipm._train import Trainer
 from fairipm._train.trees import backend
 from fairipm._train.trees.budget import BudgetTrainer

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from fairipm._core.migrations import OnceText
 from fairipm._core.warnings import held_warnings, warn
-from fairipm._data.checks import check_number
-from fairipm._migrations import OnceText
+from fairipm._input.checks import check_number
 
 
 def check_any_usable(scores: np.ndarray, unfairness: np.ndarray) -> np.ndarray:

@@ -11,11 +11,11 @@ from sklearn.utils.metaestimators import available_if
 
 from fairipm._core import Columns, MatrixLike
 from fairipm._core.docs import documented
-from fairipm._core.network import NetworkEstimator, can_stream
 from fairipm._core.state import unchanged_on_failure
-from fairipm._core.tasks import Classifying
-from fairipm._data.checks import check_values
 from fairipm._data.problem import Metadata
+from fairipm._estimators.network import NetworkEstimator, can_stream
+from fairipm._estimators.tasks import Classifying
+from fairipm._input.checks import check_values
 
 
 @documented()

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fairipm._core.docs import documented
-from fairipm._core.network import NetworkEstimator
-from fairipm._core.tasks import Regressing
+from fairipm._estimators.network import NetworkEstimator
+from fairipm._estimators.tasks import Regressing
 
 
 @documented()

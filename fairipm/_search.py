@@ -16,7 +16,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from fairipm._core import Auto, Budget, Columns, MatrixLike, Seed
 from fairipm._core.docs import documented
-from fairipm._core.estimator import FairEstimator, swept_parameter
 from fairipm._core.sklearn import fit_mark, innermost, last_step, transformed
 from fairipm._core.state import (
     VersionedEstimator,
@@ -25,9 +24,10 @@ from fairipm._core.state import (
     unchanged_on_failure,
 )
 from fairipm._core.warnings import held_warnings, warn
-from fairipm._data.checks import as_classes, check_number, check_share
 from fairipm._data.problem import Data, Metadata, drop_weightless
-from fairipm._measure.binding import bind, rule_of_estimator
+from fairipm._estimators.base import FairEstimator, swept_parameter
+from fairipm._input.checks import as_classes, check_number, check_share
+from fairipm._measure.models import complete_rule, rule_of_estimator
 from fairipm._measure.rule import MetricLike, Rule
 from fairipm._selection.folds import Scoring, for_counted_rows, score
 from fairipm._selection.path import fair_step, given_weights, parameter_name
@@ -233,7 +233,7 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
                     "and confidence_level."
                 )
             budget = Rule.of(max_unfairness=np.inf)
-        rule = bind(estimator, budget, Rule.of_metric(self.metric), classes=classes)
+        rule = complete_rule(estimator, budget, Rule.of_metric(self.metric), classes=classes)
         if swept_parameter(fair) == "max_unfairness":
             if rule_of_estimator(fair).depends_on_scale and last_step(estimator) is not fair:
                 raise ValueError(
@@ -241,7 +241,7 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
                     "search would measure in those of y. Fit y itself, as with loss='gamma', or "
                     "give the budget and the metric to the search alone."
                 )
-            trained = bind(estimator, budget, classes=classes)
+            trained = complete_rule(estimator, budget, classes=classes)
             if rule != trained or given_weights(self.fairness_weights) is not None:
                 raise ValueError(
                     "The estimator has a budget, so the search takes its metric and varies that "

@@ -14,7 +14,10 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fairipm._core.state import VersionedEstimator, unchanged_on_failure
-from fairipm._data.checks import (
+from fairipm._data.far import bulk_of
+from fairipm._data.features import describe_columns
+from fairipm._data.problem import Metadata, drop_weightless
+from fairipm._input.checks import (
     MOST_CLASSES,
     check_count,
     check_no_times,
@@ -25,9 +28,6 @@ from fairipm._data.checks import (
     take_rows,
     to_pandas,
 )
-from fairipm._data.far import bulk_of
-from fairipm._data.features import describe_columns
-from fairipm._data.problem import Metadata, drop_weightless
 
 _X_RULES = {"dtype": (np.float64, np.float32), "ensure_all_finite": "allow-nan"}
 

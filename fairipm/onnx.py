@@ -12,18 +12,18 @@ from sklearn.pipeline import Pipeline
 
 from fairipm._boosting import FairBoostingClassifier, FairBoostingRegressor
 from fairipm._classifier import FairClassifier
-from fairipm._core.estimator import offset_column
-from fairipm._core.network import design_of
 from fairipm._core.sklearn import THRESHOLD_WRAPPERS, nested
 from fairipm._core.state import cut_class
-from fairipm._data.checks import quoted
 from fairipm._data.design import Design
 from fairipm._data.far import Bulk
 from fairipm._data.special import with_rounded
-from fairipm._measure.binding import regression_loss_of
+from fairipm._estimators.base import offset_column
+from fairipm._estimators.network import design_of
+from fairipm._input.checks import quoted
+from fairipm._measure.models import regression_loss_of
+from fairipm._objective.losses import has_log_link
 from fairipm._regressor import FairRegressor
 from fairipm._search import FairSearchCV
-from fairipm._train.losses import has_log_link
 from fairipm._tree_bins import TreeBinEncoder
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from fairipm._data.checks import check_count, check_option
-from fairipm._train.kernels import KERNELS, pair_weights
-from fairipm._train.losses import Array
+from fairipm._input.checks import check_count, check_option
+from fairipm._objective.kernels import KERNELS, pair_weights
+from fairipm._objective.losses import Array
 
 __all__ = ["kernel_penalty"]
 

@@ -24,8 +24,8 @@ from fairipm import (
     Grouping,
     fairness_path,
 )
-from fairipm._core.estimator import Path
 from fairipm._data.problem import Data, Metadata
+from fairipm._estimators.base import Path
 from fairipm._train.trees import backend
 from fairipm._train.trees.smoothing import Smoother
 

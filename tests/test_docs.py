@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 import fairipm
 from docs.run import PAGES, ROOT, blocks, run
-from fairipm._data.checks import LIMITS
+from fairipm._input.checks import LARGEST_SIZES
 
 SLOW = {"README", "insurance", "lending", "pay", "search", "improving", "pipelines", "training"}
 NEEDS = {"training": "torch", "serving": "skl2onnx"}
@@ -122,7 +122,7 @@ def test_the_reference_lists_every_public_name():
 
 def test_every_size_limit_is_listed():
     page = (ROOT / "docs/inputs.md").read_text("utf-8")
-    for name, limit in LIMITS.items():
+    for name, limit in LARGEST_SIZES.items():
         assert re.search(rf"`{name}`\D*{limit:,}(?!,?\d)", page), name
 
 

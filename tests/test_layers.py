@@ -19,22 +19,25 @@ FILES = {
 }
 every_file = pytest.mark.parametrize("name", FILES)
 MODULES = {("fairipm", *name[:-3].removesuffix("/__init__").split("/")): name for name in FILES}
-# From the bottom up. A module belongs to the longest entry that its path starts with.
+# From the bottom up. Each entry is a whole folder or file, and imports only from earlier lines.
 LAYERS = [
-    "_core _migrations",
-    "_data _grouping",
-    "_train penalty datasets",
-    "_budget",
-    "_measure",
-    "_train/budget",
-    "_train/trees _train/network",
-    "_core/estimator _core/columns _core/tasks _core/network "
+    "_core",
+    "_input",
+    "_grouping _budget datasets",
+    "_data",
+    "_objective",
+    "_measure penalty",
+    "_train",
+    "_estimators",
     "_classifier _regressor _boosting _tree_bins",
     "metrics",
-    "_selection _search",
-    "scorecard",
-    "plot audit onnx __init__",
+    "_selection",
+    "_search",
+    "scorecard plot onnx",
+    "audit",
+    "__init__",
 ]
+LEVELS = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
 ONLY_IN = {
     "jax": ("_train/network/engine.py", "penalty.py"),
     "optax": ("_train/network/engine.py",),
@@ -45,11 +48,8 @@ ONLY_IN = {
 }
 
 
-def level(name):
-    starts = [
-        (len(s), k) for k, line in enumerate(LAYERS) for s in line.split() if name.startswith(s)
-    ]
-    return max(starts)[1]
+def part_of(name):
+    return name.split("/")[0].removesuffix(".py")
 
 
 def own_imports(name):
@@ -75,7 +75,8 @@ def is_private(name):
 
 @every_file
 def test_imports(name):
-    assert all(level(other) <= level(name) for other in own_imports(name))
+    others = set(map(part_of, own_imports(name))) - {part_of(name)}
+    assert all(LEVELS[other] < LEVELS[part_of(name)] for other in others)
     for library, *rest in imported(FILES[name]):
         assert name.startswith(ONLY_IN.get(library, ""))
         if library == "sklearn":

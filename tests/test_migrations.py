@@ -10,7 +10,7 @@ import pytest
 import skops.io
 from sklearn.base import clone
 
-from fairipm import _migrations
+from fairipm._core import migrations
 from tests.saved_models import GROUP, VALUE, X, continued, make_models, outputs
 from tests.saved_models.scorers import AWARE, make_scorers, scored
 
@@ -65,7 +65,7 @@ def test_models_saved_by_every_release_load_whole(version, models):
 def test_a_newer_format_is_refused(models, monkeypatch):
     for model in models.values():
         with monkeypatch.context() as patch:
-            patch.setattr(_migrations, "FORMAT_VERSION", _migrations.FORMAT_VERSION + 1)
+            patch.setattr(migrations, "FORMAT_VERSION", migrations.FORMAT_VERSION + 1)
             saved = pickle.dumps(model)
         with pytest.raises(ValueError, match="newer fairipm.*Upgrade"):
             pickle.loads(saved)

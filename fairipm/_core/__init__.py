@@ -1,4 +1,4 @@
-"""What the estimators share, and the small parts that all modules use. Here are the types."""
+"""The base of everything: warnings, docstrings, saved state and, in this file, the types."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, TypeAlias, Union

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import BaseEstimator, clone
 
-from fairipm import _migrations
+from fairipm._core import migrations
 
 _KEY = "_fairipm_format"
 
@@ -16,7 +16,7 @@ class VersionedEstimator(BaseEstimator):
     """An estimator that updates a state saved by an earlier release, and refuses a later one."""
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**super().__getstate__(), _KEY: _migrations.FORMAT_VERSION}
+        state = {**super().__getstate__(), _KEY: migrations.FORMAT_VERSION}
         state.pop("_fit_rows", None)  # a callback may save the model that it is shown
         for own in state, state.get("_parameters", {}):
             if isinstance(weights := own.get("class_weight"), dict):
@@ -28,7 +28,7 @@ class VersionedEstimator(BaseEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        super().__setstate__(_migrations.migrated(self, state, state.pop(_KEY)))
+        super().__setstate__(migrations.migrated(self, state, state.pop(_KEY)))
 
 
 def cut_class(model: object) -> int | None:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from fairipm._data.design import Design
 from fairipm._data.edges import band_names
-from fairipm._data.labels import ends_of_band, plain, tidy
+from fairipm._input.labels import ends_of_band, plain, tidy
 
 SLOPE, MISSING = "(slope)", "(missing)"
 

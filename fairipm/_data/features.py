@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from fairipm._data.checks import reject_rows
+from fairipm._input.checks import reject_rows
 
 # Within these bounds, any ratio of two scales is a finite float64.
 _LARGEST, _SMALLEST = 1e150, 1e-150

@@ -7,7 +7,11 @@ import numpy as np
 import pandas as pd
 
 from fairipm._core.warnings import warn
-from fairipm._data.checks import (
+from fairipm._data.covariates import Covariates
+from fairipm._data.proxies import check_not_probabilities, read_probabilities
+from fairipm._data.strata import ALL_ROWS
+from fairipm._grouping import MAX_ATTRIBUTES, Grouping
+from fairipm._input.checks import (
     check_length,
     has_fractions,
     listed,
@@ -16,8 +20,7 @@ from fairipm._data.checks import (
     reject_rows,
     to_pandas,
 )
-from fairipm._data.covariates import Covariates
-from fairipm._data.labels import (
+from fairipm._input.labels import (
     Codes,
     Labelled,
     label_array,
@@ -27,9 +30,6 @@ from fairipm._data.labels import (
     sorted_order,
     spelling,
 )
-from fairipm._data.proxies import check_not_probabilities, read_probabilities
-from fairipm._data.strata import ALL_ROWS
-from fairipm._grouping import MAX_ATTRIBUTES, Grouping
 
 MAX_GROUPS = 256
 MAX_LEVELS, MAX_COVARIATES = 10_000, 3000

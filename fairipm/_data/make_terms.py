@@ -6,10 +6,10 @@ import numpy as np
 
 from fairipm._data.adjusted import adjusted_for_means, adjusted_for_rates
 from fairipm._data.groups import EncodedGroups
-from fairipm._data.labels import label_text
 from fairipm._data.proxies import memberships
 from fairipm._data.strata import ALL_ROWS, Strata
 from fairipm._data.terms import Terms, check_cells
+from fairipm._input.labels import label_text
 
 
 def make_terms(

@@ -13,7 +13,11 @@ from numpy.typing import ArrayLike
 from sklearn.utils import indexable
 
 from fairipm._core import Columns
-from fairipm._data.checks import (
+from fairipm._data.groups import EncodedGroups, as_table, encode_groups
+from fairipm._data.people import people_among, read_clusters, warn_of_sites
+from fairipm._data.terms import Terms
+from fairipm._grouping import Grouping, check_grouping
+from fairipm._input.checks import (
     check_alignment,
     check_length,
     check_target,
@@ -22,10 +26,6 @@ from fairipm._data.checks import (
     count_rows,
     take_rows,
 )
-from fairipm._data.groups import EncodedGroups, as_table, encode_groups
-from fairipm._data.people import people_among, read_clusters, warn_of_sites
-from fairipm._data.terms import Terms
-from fairipm._grouping import Grouping, check_grouping
 
 
 @dataclass(frozen=True)

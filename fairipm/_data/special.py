@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from fairipm._data.checks import as_mapping
 from fairipm._data.features import dense
 from fairipm._data.groups import column_position
-from fairipm._data.labels import plain, positions_among
+from fairipm._input.checks import as_mapping
+from fairipm._input.labels import plain, positions_among
 
 Special = list[list[Any]]  # as [column, codes]. A category is given by its position.
 

@@ -12,7 +12,10 @@ from scipy import sparse, stats
 from sklearn.utils import assert_all_finite, check_array
 
 from fairipm._core.warnings import warn
-from fairipm._data.checks import (
+from fairipm._data.features import row_slices
+from fairipm._data.groups import column_position
+from fairipm._data.special import Special, blanked, split_special
+from fairipm._input.checks import (
     MOST_CLASSES,
     are_numbers,
     as_mapping,
@@ -20,9 +23,7 @@ from fairipm._data.checks import (
     looks_like_number,
     quoted,
 )
-from fairipm._data.features import row_slices
-from fairipm._data.groups import column_position
-from fairipm._data.labels import (
+from fairipm._input.labels import (
     ends_of_band,
     is_missing,
     plain,
@@ -31,7 +32,6 @@ from fairipm._data.labels import (
     sorted_order,
     tidy,
 )
-from fairipm._data.special import Special, blanked, split_special
 
 _DATE_AS_TEXT = re.compile(
     r"\s*(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/. ])(\d\d?|[A-Za-z]{3,9})\3(\d{4}|\d\d))"

@@ -16,12 +16,12 @@ import numpy as np
 
 from fairipm._core.warnings import warn
 from fairipm._data.balance import BalanceCheck
-from fairipm._data.checks import listed
 from fairipm._data.groups import Attribute, EncodedGroups
-from fairipm._data.labels import Labelled, label_text
 from fairipm._data.proxies import WEAK, weak_groups
 from fairipm._data.regression import Adjustment
 from fairipm._data.strata import ALL_ROWS, Strata
+from fairipm._input.checks import listed
+from fairipm._input.labels import Labelled, label_text
 
 SMALL_CELL = 10
 

@@ -8,12 +8,12 @@ import numpy as np
 from fairipm._core.warnings import warn
 from fairipm._data.adjusted import unbalanced_text
 from fairipm._data.balance import Unbalanced
-from fairipm._data.checks import check_length, check_values, check_weights, listed, take_rows
 from fairipm._data.groups import EncodedGroups
 from fairipm._data.make_terms import make_terms
 from fairipm._data.problem import Metadata, drop_weightless
 from fairipm._data.strata import ALL_ROWS, Strata, binned_strata, make_strata
 from fairipm._data.terms import Terms
+from fairipm._input.checks import check_length, check_values, check_weights, listed, take_rows
 from fairipm._measure.cdfs import Cuts, Panel, cut_at, take
 from fairipm._measure.predictions import (
     Predictions,

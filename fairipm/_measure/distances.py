@@ -14,10 +14,10 @@ from numpy.polynomial import chebyshev
 from scipy.linalg.lapack import dtbtrs
 from scipy.spatial.distance import pdist
 
-from fairipm._data.checks import MOST_CLASSES, check_count, check_number, check_option
 from fairipm._data.strata import quantile_edges
+from fairipm._input.checks import MOST_CLASSES, check_count, check_number, check_option
 from fairipm._measure.cdfs import Cuts, Gap, Panel
-from fairipm._train.kernels import KERNELS
+from fairipm._objective.kernels import KERNELS
 
 Pairs = tuple[np.ndarray, np.ndarray]
 

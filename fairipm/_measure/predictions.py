@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fairipm._data.checks import (
+from fairipm._data.strata import positive_class, usual_positive
+from fairipm._input.checks import (
     MOST_CLASSES,
     check_values,
     few_whole_numbers,
@@ -17,10 +18,9 @@ from fairipm._data.checks import (
     runs_against,
     to_pandas,
 )
-from fairipm._data.labels import absent_from, positions_among, spelled_as
-from fairipm._data.strata import positive_class, usual_positive
+from fairipm._input.labels import absent_from, positions_among, spelled_as
 from fairipm._measure.rule import Needs, Rule
-from fairipm._train.losses import REGRESSION_LOSSES, has_log_link, regression_loss
+from fairipm._objective.losses import REGRESSION_LOSSES, has_log_link, regression_loss
 
 # Text that is mostly digits, such as "68%", "0,68", "$1,200", "1e-3" or "12 EUR".
 _NUMBER_AS_TEXT = re.compile(r"\W*\d[\d\W]*(e[-+]?\d+)?[^\d]{0,4}", re.IGNORECASE)

@@ -1,7 +1,7 @@
 """The rule: what is measured, of whom, at which cut-off, and within what budget.
 
 A caller, a scorer, a search and an estimator can each state a part of it. `merged` settles who
-wins, and `binding.bind` finds what a fitted model states.
+wins, and `models.complete_rule` finds what a fitted model states.
 """
 
 from __future__ import annotations
@@ -25,10 +25,10 @@ from fairipm._core import (
     TargetType,
 )
 from fairipm._core.sklearn import accepts
-from fairipm._data.checks import as_mapping, check_count, check_number, check_option, quoted
 from fairipm._data.strata import CRITERIA, usual_positive
 from fairipm._grouping import Grouping, check_grouping
-from fairipm._train.losses import REGRESSION_LOSSES
+from fairipm._input.checks import as_mapping, check_count, check_number, check_option, quoted
+from fairipm._objective.losses import REGRESSION_LOSSES
 
 MetricLike: TypeAlias = str | Callable[..., float]  # a name, a metric function, or our scorer
 

@@ -13,14 +13,14 @@ from sklearn.base import BaseEstimator
 from fairipm._budget import check_any_usable
 from fairipm._core import Budget
 from fairipm._core.warnings import held_warnings
-from fairipm._data.checks import check_weights
 from fairipm._data.groups import EncodedGroups
 from fairipm._data.people import people_among, read_clusters
 from fairipm._data.problem import Data
 from fairipm._grouping import for_subset
-from fairipm._measure.binding import call_own_metric, take_columns
+from fairipm._input.checks import check_weights
 from fairipm._measure.cdfs import NobodySelected
 from fairipm._measure.comparison import Comparison, compare_rows
+from fairipm._measure.models import call_own_metric, take_columns
 from fairipm._measure.rule import Rule
 from fairipm._measure.statistics import unfairness
 from fairipm._selection.folds import Result

@@ -8,13 +8,13 @@ import pandas as pd
 from scipy import sparse
 
 from fairipm._core.warnings import held_warnings, warn
-from fairipm._data.checks import check_share, listed, to_pandas
 from fairipm._data.groups import EncodedGroups
 from fairipm._data.problem import Data
 from fairipm._data.terms import NothingToCompare, Terms
-from fairipm._measure.binding import coverage_of
+from fairipm._input.checks import check_share, listed, to_pandas
 from fairipm._measure.cdfs import NobodySelected
 from fairipm._measure.comparison import Comparison, strata_of
+from fairipm._measure.models import coverage_of
 from fairipm._measure.rule import METRICS
 from fairipm._measure.statistics import unfairness
 from fairipm._selection.candidates import Evaluator

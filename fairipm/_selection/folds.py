@@ -15,18 +15,18 @@ from sklearn.model_selection import PredefinedSplit, check_cv
 from sklearn.utils.parallel import Parallel
 
 from fairipm._core import Budget
-from fairipm._core.estimator import SearchSubset
 from fairipm._core.sklearn import for_scorer, innermost, last_step, transformed
 from fairipm._core.warnings import held_warnings
-from fairipm._data.checks import check_count, count_rows, take_rows, with_class_weights
 from fairipm._data.groups import EncodedGroups
-from fairipm._data.labels import positions_among
 from fairipm._data.problem import Data, Metadata
-from fairipm._measure.binding import regression_loss_of, respond
+from fairipm._estimators.base import SearchSubset
+from fairipm._input.checks import check_count, count_rows, take_rows, with_class_weights
+from fairipm._input.labels import positions_among
+from fairipm._measure.models import regression_loss_of, respond
 from fairipm._measure.predictions import log_losses, read_regression, row_losses
 from fairipm._measure.rule import Rule
+from fairipm._objective.losses import Deviance, Loss, regression_loss
 from fairipm._selection.path import PreparedPath
-from fairipm._train.losses import Deviance, Loss, regression_loss
 
 Split = tuple[np.ndarray, np.ndarray]
 Scoring = str | Callable[..., float] | None

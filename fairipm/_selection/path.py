@@ -16,11 +16,11 @@ from sklearn.pipeline import Pipeline
 
 from fairipm._core import Columns, MatrixLike
 from fairipm._core.docs import documented
-from fairipm._core.estimator import Path, SearchSubset
 from fairipm._core.sklearn import declined, nested, requested
 from fairipm._core.state import is_fair
-from fairipm._data.checks import check_count, check_number
 from fairipm._data.problem import Data, Metadata, drop_weightless
+from fairipm._estimators.base import Path, SearchSubset
+from fairipm._input.checks import check_count, check_number
 
 _WRAPPERS = Pipeline, TransformedTargetRegressor
 

@@ -9,7 +9,7 @@ import numpy as np
 from fairipm._budget import UNINFORMATIVE_SCORE, missed_budget
 from fairipm._core.sklearn import fit_mark
 from fairipm._core.warnings import held_warnings, warn
-from fairipm._measure.binding import coverage_of
+from fairipm._measure.models import coverage_of
 from fairipm._selection.candidates import Candidate, best_of, tied_for_best
 from fairipm._selection.search import Search
 from fairipm._train.budget.outcome import offset_is_unfair, too_few_rows

@@ -12,14 +12,14 @@ from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.utils.parallel import delayed
 
 from fairipm._core import Budget
-from fairipm._core.estimator import SearchSubset, offset_column, raw_scores, swept_parameter
 from fairipm._core.sklearn import declined, last_step, transformed
 from fairipm._core.warnings import held_warnings
-from fairipm._data.checks import as_mapping, make_rng, to_pandas
 from fairipm._data.features import split_offset
 from fairipm._data.problem import Data
 from fairipm._data.table import as_features
-from fairipm._measure.binding import settings_to_train
+from fairipm._estimators.base import SearchSubset, offset_column, raw_scores, swept_parameter
+from fairipm._input.checks import as_mapping, make_rng, to_pandas
+from fairipm._measure.models import settings_to_train
 from fairipm._measure.rule import Rule
 from fairipm._selection.candidates import Candidate, Candidates, Evaluator, OwnEvaluator, best_of
 from fairipm._selection.certificate import Certifier
@@ -33,7 +33,7 @@ from fairipm._selection.folds import (
 from fairipm._selection.path import PreparedPath, fair_step, given_weights
 from fairipm._selection.proposals import next_budgets, next_strengths, next_weights
 from fairipm._train import Tick
-from fairipm._train.budget.comparisons import standard_errors
+from fairipm._train.budget.gaps import standard_errors
 from fairipm.metrics._scorers import FairnessScorer
 
 # The first candidate to be certified must pass, or none can. It leaves this many times the

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from fairipm._train.losses import Back, Loss
+from fairipm._objective.losses import Back, Loss
 
 # Takes the share of a run that has just been done.
 Tick = Callable[[float], None]

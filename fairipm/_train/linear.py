@@ -7,7 +7,7 @@ import numpy as np
 from scipy import optimize, sparse
 
 from fairipm._data.features import dense, describe_columns, row_slices
-from fairipm._train.losses import LossOfRows
+from fairipm._objective.losses import LossOfRows
 
 # Takes the raw output, and returns a value and its slopes in that.
 Addition = Callable[[np.ndarray], tuple[float, np.ndarray]]

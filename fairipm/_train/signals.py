@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fairipm._data.terms import Terms
-from fairipm._train.losses import Signal
+from fairipm._objective.losses import Signal
 
 _MOST_GROUP_SIGNALS = 8  # of one attribute whose shares are given, the largest first
 

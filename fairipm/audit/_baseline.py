@@ -12,8 +12,8 @@ from scipy import optimize, special
 
 from fairipm._core.warnings import held_warnings
 from fairipm._data.balance import Unbalanced
-from fairipm._data.checks import as_shares, check_values, runs_against, to_pandas
-from fairipm._data.labels import spelled_as
+from fairipm._input.checks import as_shares, check_values, runs_against, to_pandas
+from fairipm._input.labels import spelled_as
 from fairipm._measure.cdfs import NobodySelected
 from fairipm._measure.comparison import Comparison
 from fairipm._measure.predictions import (
@@ -25,7 +25,7 @@ from fairipm._measure.predictions import (
 )
 from fairipm._measure.rule import Rule
 from fairipm._measure.statistics import interval, typical_size, with_unseen_row
-from fairipm._train.losses import has_log_link
+from fairipm._objective.losses import has_log_link
 from fairipm.audit._evidence import Evidence, Outputs
 from fairipm.metrics._contrasts import Accuracy, Cell, auc, overall_cells
 from fairipm.metrics._limits import change_in_unfairness, limits, verdict

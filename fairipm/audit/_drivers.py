@@ -15,19 +15,19 @@ from sklearn.linear_model import GammaRegressor, PoissonRegressor, TweedieRegres
 from sklearn.pipeline import Pipeline
 
 from fairipm._boosting import BoostingEstimator
-from fairipm._core.estimator import offset_column, raw_scores
 from fairipm._core.sklearn import THRESHOLD_WRAPPERS, innermost, nested, transformed_once
 from fairipm._core.state import is_fair
-from fairipm._data.checks import check_values, make_rng, take_rows, to_pandas
 from fairipm._data.features import dense, split_offset
 from fairipm._data.problem import Metadata
 from fairipm._data.table import as_features
-from fairipm._measure.binding import regression_loss_of
+from fairipm._estimators.base import offset_column, raw_scores
+from fairipm._input.checks import check_values, make_rng, take_rows, to_pandas
 from fairipm._measure.cdfs import Panel, take
 from fairipm._measure.comparison import Comparison
+from fairipm._measure.models import regression_loss_of
 from fairipm._measure.predictions import Predictions
 from fairipm._measure.statistics import Estimate, GroupMeans, interval
-from fairipm._train.losses import has_log_link
+from fairipm._objective.losses import has_log_link
 from fairipm._train.trees import backend
 from fairipm.audit._findings import Findings
 from fairipm.scorecard._card import Scorecard

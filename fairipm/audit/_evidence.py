@@ -14,13 +14,13 @@ from numpy.typing import ArrayLike
 
 from fairipm._core.warnings import held_warnings
 from fairipm._data.balance import Unbalanced
-from fairipm._data.checks import as_array, check_length, count_rows, quoted, reject_rows
 from fairipm._data.groups import as_table
-from fairipm._data.labels import label_text, read_labels
 from fairipm._data.problem import Metadata, drop_weightless
-from fairipm._measure.binding import with_all_classes
+from fairipm._input.checks import as_array, check_length, count_rows, quoted, reject_rows
+from fairipm._input.labels import label_text, read_labels
 from fairipm._measure.cdfs import Cuts, NobodySelected
 from fairipm._measure.comparison import Comparison, compare
+from fairipm._measure.models import with_all_classes
 from fairipm._measure.rule import Needs, Rule
 from fairipm._measure.statistics import unfairness
 from fairipm.metrics._reports import compare_for_table

@@ -18,7 +18,7 @@ from fairipm._data.terms import SMALL_CELL
 from fairipm._measure.cdfs import Cuts, Panel, cut_at
 from fairipm._measure.comparison import Comparison
 from fairipm._measure.rule import Rule
-from fairipm._train.losses import Masses
+from fairipm._objective.losses import Masses
 from fairipm.audit._findings import clearest_strata, of_attribute
 from fairipm.audit._searches import SearchRecord
 from fairipm.metrics._contrasts import overall_cells

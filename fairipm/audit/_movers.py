@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fairipm._data.checks import as_shares, make_rng, numeric_columns, runs_against, to_pandas
 from fairipm._data.edges import band_names, even_edges
-from fairipm._data.labels import read_labels
+from fairipm._input.checks import as_shares, make_rng, numeric_columns, runs_against, to_pandas
+from fairipm._input.labels import read_labels
 from fairipm.audit._baseline import Baseline
 from fairipm.audit._evidence import Outputs
 from fairipm.audit._findings import FEWEST_ROWS

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from fairipm._core import Budget
-from fairipm._data.labels import label_text
 from fairipm._data.terms import SMALL_CELL
+from fairipm._input.labels import label_text
 from fairipm._measure.rule import METRICS
 from fairipm.audit import _figures
 from fairipm.audit._evidence import period_text

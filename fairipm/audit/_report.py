@@ -18,9 +18,9 @@ from fairipm._core import Budget, Columns, MatrixLike
 from fairipm._core.docs import takes
 from fairipm._core.sklearn import innermost, is_calibrated
 from fairipm._core.warnings import held_warnings, warn
-from fairipm._data.checks import as_mapping, to_pandas
 from fairipm._data.problem import Metadata
-from fairipm._measure import binding
+from fairipm._input.checks import as_mapping, to_pandas
+from fairipm._measure import models
 from fairipm._measure.comparison import compare
 from fairipm._measure.rule import CUT_OFF, MetricLike, Rule, merged
 from fairipm.audit import _drivers, _searches
@@ -239,30 +239,33 @@ class AuditReport:
         """
         given, resampling, settings = sorted_keywords(sensitive_features, params)
         stated = _stated(metric, max_unfairness, settings)
-        rule, fitted_for = binding.bind(estimator, stated), binding.fitted_coverage(estimator) or {}
+        rule, fitted_for = (
+            models.complete_rule(estimator, stated),
+            models.fitted_coverage(estimator) or {},
+        )
         _check_question(rule, resampling)
         if given.sensitive_features is not None:  # which then stand in for a scorer's columns
             rule = rule.but(sensitive_columns=None)
         if given.control_features is not None:
             rule = rule.but(control_columns=None)
-        if given.groups is None and binding.was_fitted_on_people(estimator):
+        if given.groups is None and models.was_fitted_on_people(estimator):
             raise ValueError(
                 "The model was fitted with groups, because people have several rows. Without them "
                 "the audit would count each row as a person, and its intervals would be too "
                 "narrow. Pass groups here too, even if each of these rows is a different person."
             )
         with held_warnings() as messages:
-            metadata = binding.metadata_for(estimator, X, given, rule, stated)
+            metadata = models.metadata_for(estimator, X, given, rule, stated)
             if metadata.control_features is None and fitted_for.get("control_levels") is not None:
                 rule = rule.but(max_unfairness=max_unfairness)  # its own is within the controls
             columns = {"contributions": _drivers.as_frame(contributions), "period": period}
             evidence = Evidence(y, metadata, X=X, **columns)
             X, metadata, seed = evidence.columns["X"], evidence.metadata, resampling.seed
             outputs = _predictions(estimator, X, metadata, rule)
-            model = Outputs(*outputs, evidence, rule, binding.served_threshold(estimator, rule))
+            model = Outputs(*outputs, evidence, rule, models.served_threshold(estimator, rule))
             if _decides_by_itself(estimator, model, stated):
                 by_labels = rule.but(threshold=None, response_method="predict")
-                decisions = binding.respond(estimator, X, by_labels, metadata)
+                decisions = models.respond(estimator, X, by_labels, metadata)
                 model.add_served(decisions, is_rule_inherited=not stated.has_cut_off)
             if (parts := evidence.columns["contributions"]) is None:
                 parts = _drivers.contributions_of(estimator, X, metadata, model.scores, seed)
@@ -283,7 +286,7 @@ class AuditReport:
                     old_parts = _drivers.contributions_of(baseline, *rows, seed)
                     old_parts = old_parts if _drivers.are_of_columns(old_parts, X) else None
             budgets = _budgets(model, is_inherited=max_unfairness is None)
-            absent = binding.absent_groups(estimator, model.scores)
+            absent = models.absent_groups(estimator, model.scores)
             found = Findings(evidence, model, budgets, resampling, old, absent)
             shown |= _searches.history(estimator, baseline, model.metric_input, rule, resampling)
         shown |= {"title": str(title), "offset": _drivers.offset_name(estimator)}
@@ -349,10 +352,10 @@ def _decides_by_itself(estimator: BaseEstimator, model: Outputs, stated: Rule) -
 
 def _predictions(model: BaseEstimator, X: Any, metadata: Metadata, rule: Rule) -> tuple[Any, Any]:
     """Return a model's scores and, if no cut-off turns those into decisions, a classifier's own."""
-    scores = binding.respond(model, X, rule.of_whole_distributions(), metadata)
+    scores = models.respond(model, X, rule.of_whole_distributions(), metadata)
     if rule.has_cut_off or not is_classifier(model) or np.ndim(scores) == 1:
         return scores, None
-    return scores, binding.respond(model, X, rule.but(response_method="predict"), metadata)
+    return scores, models.respond(model, X, rule.but(response_method="predict"), metadata)
 
 
 def _predict_baseline(
@@ -368,14 +371,14 @@ def _predict_baseline(
         scores.classes and len(scores.classes) == 2
     ):  # a cut-off of its own may be on the other class's score
         stated = stated.but(pos_label=scores.classes[scores.positive])
-    own = binding.bind(baseline, stated)
+    own = models.complete_rule(baseline, stated)
     if None not in (own.classes, rule.classes) and own.classes != rule.classes:
         raise ValueError(
             f"The baseline's classes are {own.classes}, but the model's are {rule.classes}. Pass "
             "both models' scores for the same class to from_predictions."
         )
     cut_off = {name: getattr(own, name) for name in (*CUT_OFF, "response_method")}
-    threshold = binding.served_threshold(baseline, own)
+    threshold = models.served_threshold(baseline, own)
     if own.selection_rate is not None and own.favorable != rule.favorable:
         # The same cut-offs, counted from the other end.
         cut_off["selection_rate"] = tuple(round(1 - rate, 12) for rate in own.rate_range[::-1])
@@ -405,7 +408,7 @@ def _scores(
     rule, own = _as_offered(model, like.rule).but(threshold=None), like.scores.predictions
     with held_warnings():
         metadata = metadata.as_tables(len(own.scores)).take(rows)
-        scores = np.asarray(binding.respond(model, _columns_for(model, X), rule, metadata))
+        scores = np.asarray(models.respond(model, _columns_for(model, X), rule, metadata))
     if scores.shape[1:] not in ((), (1,)):
         return scores[:, own.positive]
     if is_classifier(model) and own.classes:

@@ -16,17 +16,17 @@ from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from fairipm._budget import BudgetRule, budget_refit_of, frontier
 from fairipm._core.sklearn import innermost, last_step, nested
 from fairipm._core.state import fitted_parameters, is_fair
-from fairipm._data.checks import as_mapping
-from fairipm._data.labels import absent_from, label_text
 from fairipm._grouping import Grouping, check_grouping
-from fairipm._measure.binding import (
-    bind,
+from fairipm._input.checks import as_mapping
+from fairipm._input.labels import absent_from, label_text
+from fairipm._measure.comparison import Comparison
+from fairipm._measure.models import (
+    complete_rule,
     fitted_coverage,
     method_of,
     rule_of_estimator,
     rule_of_search,
 )
-from fairipm._measure.comparison import Comparison
 from fairipm._measure.rule import OF_DECISION, SHARED, Rule, merged
 from fairipm._search import FairSearchCV, was_refitted
 from fairipm._selection.certificate import certified_coverage
@@ -162,11 +162,14 @@ def history(
 def _differences(estimator: BaseEstimator, search: Any, audited: Comparison) -> Iterator[str]:
     """Name each way in which the audit asks another question than the model's budget did."""
     fitted = innermost(estimator) if search is None else search
-    if not (is_fair(fitted) or rule_of_search(fitted)) or bind(fitted).max_unfairness is None:
+    if (
+        not (is_fair(fitted) or rule_of_search(fitted))
+        or complete_rule(fitted).max_unfairness is None
+    ):
         return
     if isinstance(search, FairSearchCV) and was_refitted(search):
         yield "the model, which has been fitted again since"
-    before, now = (_question(rule, fitted) for rule in (bind(fitted), audited.rule))
+    before, now = (_question(rule, fitted) for rule in (complete_rule(fitted), audited.rule))
     if before["the metric"] != now["the metric"]:
         yield "the metric"
         return
@@ -174,7 +177,7 @@ def _differences(estimator: BaseEstimator, search: Any, audited: Comparison) -> 
     if search is not None and last_step(estimator) is not search:
         yield "the model, which wraps the search"
     # A scikit-learn search records nothing itself, and its scorer may have read other columns.
-    reads_columns = not isinstance(fitted, FairSearchCV) and bind(fitted).columns
+    reads_columns = not isinstance(fitted, FairSearchCV) and complete_rule(fitted).columns
     if not reads_columns and (coverage := fitted_coverage(fitted)):
         yield from _uncovered(coverage, audited, getattr(fitted, "certificate_", None) is not None)
 

@@ -11,10 +11,11 @@ from sklearn.utils.metadata_routing import MetadataRequest
 
 from fairipm._core import ColumnKeys, Columns, MatrixLike, ResponseMethod
 from fairipm._core.docs import documented
+from fairipm._core.migrations import scorer_state
 from fairipm._core.sklearn import Scorer, accepts
-from fairipm._data.checks import check_option
 from fairipm._data.problem import Metadata, drop_weightless
-from fairipm._measure import binding
+from fairipm._input.checks import check_option
+from fairipm._measure import models
 from fairipm._measure.comparison import compare
 from fairipm._measure.rule import (
     ABOVE_MEDIAN,
@@ -26,7 +27,6 @@ from fairipm._measure.rule import (
     merged,
 )
 from fairipm._measure.statistics import of_panel, unfairness
-from fairipm._migrations import scorer_state
 
 _ROUTED = [each.name for each in fields(Metadata)]
 
@@ -71,14 +71,14 @@ class FairnessScorer(Scorer):
         sample_weight: ArrayLike | None = None,
     ) -> float:
         stated = self.rule
-        rule = binding.bind(estimator, stated)
+        rule = models.complete_rule(estimator, stated)
         given = Metadata(sensitive_features, control_features, sample_weight)
-        metadata = binding.metadata_for(estimator, X, given, rule, stated)
+        metadata = models.metadata_for(estimator, X, given, rule, stated)
         metadata, (X, y_true) = drop_weightless(metadata, X=X, y_true=y_true)
         if callable(rule.metric):
-            y_pred = binding.respond(estimator, X, rule, metadata)
-            return -binding.call_own_metric(y_true, y_pred, metadata, rule)
-        return -float(unfairness(binding.compare_model(estimator, X, y_true, metadata, rule)).max())
+            y_pred = models.respond(estimator, X, rule, metadata)
+            return -models.call_own_metric(y_true, y_pred, metadata, rule)
+        return -float(unfairness(models.compare_model(estimator, X, y_true, metadata, rule)).max())
 
     def metric_of_decisions(self, y_true: Any, y_pred: Any, **metadata: Any) -> float:
         """Serve `TunedThresholdClassifierCV`, which shows its scorer neither `X` nor the model."""
@@ -95,7 +95,7 @@ class FairnessScorer(Scorer):
                 "pos_label= to make_fairness_scorer."
             )
         if callable(rule.metric):
-            return binding.call_own_metric(y_true, y_pred, rows, rule)
+            return models.call_own_metric(y_true, y_pred, rows, rule)
         return float(unfairness(compare(y_true, y_pred, rows, rule)).max())
 
     def set_score_request(self, **requests: bool | str | None) -> Self:

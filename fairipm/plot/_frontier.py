@@ -15,9 +15,9 @@ from sklearn.utils.validation import check_is_fitted
 from fairipm._budget import BudgetRule, frontier
 from fairipm._core import Columns, MatrixLike
 from fairipm._core.state import fitted_parameters
-from fairipm._data.checks import as_mapping
 from fairipm._data.problem import Data, Metadata
-from fairipm._measure.binding import bind, metadata_for, respond
+from fairipm._input.checks import as_mapping
+from fairipm._measure.models import complete_rule, metadata_for, respond
 from fairipm._measure.rule import Rule
 from fairipm._search import FairSearchCV
 from fairipm._selection.candidates import Evaluator
@@ -142,7 +142,7 @@ class FrontierDisplay:
 
 def _noise_floor(search: Any, stated: Rule, X: Any, y: Any, given: Metadata, groups: Any) -> float:
     model = search.best_estimator_
-    rule = bind(model, stated).but(max_unfairness=1)
+    rule = complete_rule(model, stated).but(max_unfairness=1)
     data = Data.checked(X, y, metadata_for(model, X, given, rule, stated), groups)
     evaluator, y_pred = Evaluator(rule, data), respond(model, data.X, rule, data.metadata)
     splitter = check_cv(search.cv, data.y, classifier=is_classifier(search))
@@ -177,7 +177,7 @@ def read_frontier(
 
 
 def _read_fair_search(search: Any) -> FrontierDisplay:
-    rule, scoring = bind(search), fitted_parameters(search)["scoring"]
+    rule, scoring = complete_rule(search), fitted_parameters(search)["scoring"]
     results, budget = search.cv_results_, as_mapping(rule.max_unfairness)
     values, floor = results["unfairness"], search.noise_floor_
     metric = rule.metric_name

@@ -13,12 +13,12 @@ from sklearn.base import BaseEstimator
 
 from fairipm._core import Columns, MatrixLike
 from fairipm._core.docs import takes
-from fairipm._data.labels import label_text
 from fairipm._data.problem import drop_weightless
-from fairipm._measure.binding import bind, compare_model, metadata_for
+from fairipm._input.labels import label_text
 from fairipm._measure.cdfs import Panel, Sample
 from fairipm._measure.comparison import Comparison, compare
 from fairipm._measure.distances import lp_norm, pair_values
+from fairipm._measure.models import compare_model, complete_rule, metadata_for
 from fairipm._measure.rule import CUT_OFF, SHARED, Rule
 from fairipm.metrics._resampling import ROW_KEYWORDS, sorted_keywords
 
@@ -92,7 +92,7 @@ class GroupCDFDisplay:
         """Plot a fitted estimator's scores on `X`, under its own rule for what you leave out."""
         given, _, settings = sorted_keywords(sensitive_features, params)
         stated = Rule.of(**settings).of_whole_distributions().but(**dict.fromkeys(CUT_OFF))
-        rule = bind(estimator, stated)
+        rule = complete_rule(estimator, stated)
         metadata = metadata_for(estimator, X, given, rule, stated)
         metadata, (X, y) = drop_weightless(metadata, X=X, y_true=y)
         return cls(**_arguments(compare_model(estimator, X, y, metadata, rule))).plot(ax)

@@ -16,10 +16,7 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from fairipm._core import Columns, Label, MatrixLike
-from fairipm._core.columns import features_of, names_of
 from fairipm._core.docs import documented
-from fairipm._core.estimator import FairEstimator, offset_column
-from fairipm._core.network import NetworkEstimator, design_of, evidence_of
 from fairipm._core.sklearn import innermost
 from fairipm._core.state import (
     VersionedEstimator,
@@ -27,12 +24,15 @@ from fairipm._core.state import (
     remember_parameters,
     unchanged_on_failure,
 )
-from fairipm._data.checks import as_classes, check_count, check_number, quoted
 from fairipm._data.effects import centred_effects, lines_of
-from fairipm._data.labels import positions_among
 from fairipm._data.problem import MetadataOfPeople
 from fairipm._data.strata import positive_class
-from fairipm._measure.binding import bind
+from fairipm._estimators.base import FairEstimator, offset_column
+from fairipm._estimators.columns import features_of, names_of
+from fairipm._estimators.network import NetworkEstimator, design_of, evidence_of
+from fairipm._input.checks import as_classes, check_count, check_number, quoted
+from fairipm._input.labels import positions_among
+from fairipm._measure.models import complete_rule
 from fairipm.scorecard._linear import linear_model
 
 
@@ -299,7 +299,7 @@ def _banded_classifier(fitted: BaseEstimator) -> NetworkEstimator:
 
 def _favorable_class(fitted: BaseEstimator, label: Label) -> int:
     """Return its position, which the caller or the model's rule must state."""
-    rule, by_rule = bind(fitted), None
+    rule, by_rule = complete_rule(fitted), None
     classes = rule.classes or []
     if rule.needs.direction and rule.criterion != "risk_parity":
         positive = positive_class(classes, rule.pos_label)

@@ -5,8 +5,8 @@ from typing import Any
 from sklearn.utils.validation import check_is_fitted
 
 from fairipm._boosting import BoostingEstimator
-from fairipm._core.network import NetworkEstimator
 from fairipm._core.sklearn import nested
+from fairipm._estimators.network import NetworkEstimator
 
 
 def linear_model(estimator: Any, purpose: str) -> NetworkEstimator:

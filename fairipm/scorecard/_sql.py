@@ -10,18 +10,18 @@ from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils.validation import check_is_fitted
 from sqlglot import exp
 
-from fairipm._core.columns import names_of
-from fairipm._core.estimator import offset_column
-from fairipm._core.network import NetworkEstimator, design_of
 from fairipm._core.state import cut_class
-from fairipm._data.checks import quoted
 from fairipm._data.design import Design
 from fairipm._data.effects import centred_effects, lines_of
-from fairipm._data.labels import tidy, unique_spellings
 from fairipm._data.special import with_rounded
 from fairipm._data.strata import positive_class
-from fairipm._measure.binding import bind, regression_loss_of
-from fairipm._train.losses import has_log_link
+from fairipm._estimators.base import offset_column
+from fairipm._estimators.columns import names_of
+from fairipm._estimators.network import NetworkEstimator, design_of
+from fairipm._input.checks import quoted
+from fairipm._input.labels import tidy, unique_spellings
+from fairipm._measure.models import complete_rule, regression_loss_of
+from fairipm._objective.losses import has_log_link
 from fairipm.scorecard._card import Scorecard, points_of
 from fairipm.scorecard._linear import linear_model
 
@@ -93,7 +93,7 @@ def _of_classifier(estimator: BaseEstimator, model: NetworkEstimator) -> dict[st
     positive = cut_class(model)
     if positive is None:
         decision = _decision(logit > 0, classes[1], classes[0])
-        positive = positive_class(classes, bind(estimator).positive_label)
+        positive = positive_class(classes, complete_rule(estimator).positive_label)
     else:
         limit = special.logit(np.clip(vars(model)["threshold_"], 1e-300, 1 - 1e-16))
         is_positive = logit >= _number(limit) if positive == 1 else logit <= _number(-limit)

@@ -20,7 +20,7 @@ from fairipm import (
     FairRegressor,
     TreeBinEncoder,
 )
-from fairipm._core.network import design_of
+from fairipm._estimators.network import design_of
 
 
 def applicants(n=3000, seed=0):

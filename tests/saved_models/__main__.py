@@ -2,7 +2,7 @@ import json
 import pickle
 from pathlib import Path
 
-from fairipm._migrations import FORMAT_VERSION
+from fairipm._core.migrations import FORMAT_VERSION
 from tests.saved_models import continued, make_models, outputs
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from fairipm import (
     Grouping,
     best_within_budget,
 )
-from fairipm._core.estimator import Path
+from fairipm._estimators.base import Path
 from fairipm._selection.proposals import _next_for_one
 from fairipm.metrics import kolmogorov_scorer, make_fairness_scorer
 from tests.helpers import scores, toy

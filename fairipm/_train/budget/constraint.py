@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from fairipm._train.budget.comparisons import FULL_SIZE, Comparisons
+from fairipm._objective.losses import LossOfRows
+from fairipm._train.budget.gaps import FULL_SIZE, GapTable
 from fairipm._train.budget.position import Position
 from fairipm._train.budget.reading import Reader
-from fairipm._train.losses import LossOfRows
 
 # The highest price of the ordinary model's whole gap, over what that model gains. To give up all of
 # the gain, along a parabola, ends at a price of 2.
@@ -18,7 +18,7 @@ LEAST_KEPT = 0.05
 _LEAST = 1e-12  # of a loss, so that a model that predicts nothing still has prices
 
 
-class Constraint(Comparisons):
+class Constraint(GapTable):
     """The ordinary model's output fixes the prices too. Arrays have an entry for each line."""
 
     def __init__(

@@ -8,8 +8,8 @@ from scipy import special
 
 from fairipm._data.terms import Terms
 from fairipm._train import Fitted
-from fairipm._train.budget.comparisons import FULL_SIZE, Gaps
 from fairipm._train.budget.constraint import Constraint
+from fairipm._train.budget.gaps import FULL_SIZE, Gaps
 from fairipm._train.budget.position import Position
 from fairipm._train.budget.solver import Solution, Status
 

@@ -15,7 +15,7 @@ from fairipm._data.make_terms import make_terms
 from fairipm._data.problem import Problem
 from fairipm._data.strata import NO_STRATA
 from fairipm._data.terms import Terms
-from fairipm._train.penalty import Cells
+from fairipm._objective.penalty import Cells
 
 
 class Pairs:

@@ -5,9 +5,9 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from fairipm._train.budget.comparisons import Comparisons, Gaps
+from fairipm._objective.losses import NUMPY
+from fairipm._train.budget.gaps import Gaps, GapTable
 from fairipm._train.budget.pairs import rates_of
-from fairipm._train.losses import NUMPY
 
 # A sigmoid of this width stands for the exact rate, to say how far a drift of the scores moves it.
 SHARP = 0.1
@@ -21,7 +21,7 @@ QUIRK_NOISE = 0.5
 class Position:
     """`width` is the scale of the sigmoid that smooths a rate, in spreads of ordinary scores."""
 
-    def __init__(self, comparisons: Comparisons, raw: np.ndarray, width: float) -> None:
+    def __init__(self, comparisons: GapTable, raw: np.ndarray, width: float) -> None:
         self._comparisons, self._raw, self._width = comparisons, raw, width
         self._reader, self._pairs = comparisons.reader, comparisons.pairs
         self._reading = self._reader.read(raw)

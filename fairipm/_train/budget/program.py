@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, optimize
 
-from fairipm._train.budget.comparisons import Gaps
 from fairipm._train.budget.constraint import Constraint
+from fairipm._train.budget.gaps import Gaps
 
 # A high price on a noisy gap mostly teaches the model that noise. So a line starts to give way once
 # a standard error of it would cost this share of the gain.

@@ -8,14 +8,14 @@ from scipy import special
 from fairipm._core import Budget
 from fairipm._core.warnings import held_warnings
 from fairipm._data.adjusted import check_has_ratios
-from fairipm._data.checks import as_shares
 from fairipm._data.problem import Problem
 from fairipm._data.strata import positive_class
+from fairipm._input.checks import as_shares
 from fairipm._measure.cdfs import NobodySelected
 from fairipm._measure.comparison import compare_rows
 from fairipm._measure.rule import METRICS, Rule
 from fairipm._measure.statistics import unfairness
-from fairipm._train.losses import REGRESSION_LOSSES, Back, Loss, LossOfRows, regression_loss
+from fairipm._objective.losses import REGRESSION_LOSSES, Back, Loss, LossOfRows, regression_loss
 
 
 class Reading(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fairipm._train.budget.comparisons import Gaps
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.copies import served_quirks
 from fairipm._train.budget.curvature import Curvature
+from fairipm._train.budget.gaps import Gaps
 from fairipm._train.budget.position import Position
 from fairipm._train.budget.program import Slacks, slack_prices, solve_program
 

@@ -11,7 +11,7 @@ from fairipm._data.features import dense, is_wide_sparse
 from fairipm._data.problem import Problem
 from fairipm._data.special import is_code
 from fairipm._data.table import Schema
-from fairipm._train.losses import Loss, LossOfRows, Signal
+from fairipm._objective.losses import Loss, LossOfRows, Signal
 from fairipm._train.network.smoothing import Column, Curve, Derivatives, smoothed
 from fairipm._train.signals import group_signals
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from fairipm._data.checks import as_shares
 from fairipm._data.features import column_counts, dense, is_wide_sparse, row_slices
 from fairipm._data.problem import Problem
 from fairipm._data.terms import Terms
-from fairipm._train.losses import Offset
+from fairipm._input.checks import as_shares
+from fairipm._objective.losses import Offset
 from fairipm._train.network import engine
 from fairipm._train.network.engine import Batch, Blocks, IndexedRows, Layout, Rates, SparseRows
 

@@ -9,10 +9,10 @@ import numpy as np
 from fairipm._core import Budget
 from fairipm._train import Fitted, Run, Tick
 from fairipm._train.budget import lockstep
-from fairipm._train.budget.comparisons import Gaps
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.copies import N_FOLDS, unseen_and_seen
 from fairipm._train.budget.curvature import Curvature
+from fairipm._train.budget.gaps import Gaps
 from fairipm._train.budget.lockstep import Parts, Pricing, as_scores, ordinary_verdict
 from fairipm._train.budget.outcome import Verdict, outcome
 from fairipm._train.budget.reading import Reader

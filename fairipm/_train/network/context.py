@@ -8,20 +8,20 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from fairipm._core.warnings import warn
-from fairipm._data.checks import effective_size
 from fairipm._data.design import Design
 from fairipm._data.problem import Problem
 from fairipm._data.small_levels import columns_of_small_levels, level_codes, prior_mass
+from fairipm._input.checks import effective_size
+from fairipm._objective.losses import LossOfRows
+from fairipm._objective.penalty import Penalty
 from fairipm._train import Objective
 from fairipm._train.linear import Addition, Linear, Weights
-from fairipm._train.losses import LossOfRows
 from fairipm._train.network import settings as auto
 from fairipm._train.network.bands import Bands
 from fairipm._train.network.layers import Network, raw_output
 from fairipm._train.network.progress import Progress
 from fairipm._train.network.settings import NetworkSettings, measure_units
 from fairipm._train.network.smoothing import VARIANCE_OF_EXTRAS
-from fairipm._train.penalty import Penalty
 
 _MOST_ALPHA = 0.2
 _FINISH = {"maxiter": 1000, "maxcor": 30, "gtol": 1e-7}

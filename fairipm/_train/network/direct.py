@@ -7,8 +7,8 @@ import numpy as np
 
 from fairipm._core import Budget
 from fairipm._train import Fitted, Tick
-from fairipm._train.budget.comparisons import Gaps
 from fairipm._train.budget.constraint import Constraint
+from fairipm._train.budget.gaps import Gaps
 from fairipm._train.budget.outcome import Verdict, outcome
 from fairipm._train.budget.reading import Reader
 from fairipm._train.budget.solver import MOST_STEPS, Scores, Solver

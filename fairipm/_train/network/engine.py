@@ -23,9 +23,9 @@ except ImportError as error:
         "FairBoostingRegressor, which need neither."
     ) from error
 
+from fairipm._objective.kernels import KERNELS, pair_weights
+from fairipm._objective.losses import Loss, Ops
 from fairipm._train import Objective
-from fairipm._train.kernels import KERNELS, pair_weights
-from fairipm._train.losses import Loss, Ops
 from fairipm._train.network.layers import Layer
 
 _IN_BOUNDS = "promise_in_bounds"

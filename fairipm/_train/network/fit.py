@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fairipm._data.checks import make_rng
+from fairipm._input.checks import make_rng
 from fairipm._train import Fitted, Tick
 from fairipm._train.network import engine
 from fairipm._train.network import settings as auto

@@ -12,10 +12,10 @@ from scipy import sparse
 from sklearn.linear_model import RidgeCV
 
 from fairipm._core import Auto, Seed
-from fairipm._data.checks import check_count, check_number, check_option
 from fairipm._data.features import describe_columns
 from fairipm._data.problem import Problem
-from fairipm._train.losses import Loss
+from fairipm._input.checks import check_count, check_number, check_option
+from fairipm._objective.losses import Loss
 from fairipm._train.network.layers import Scaling
 
 # In fit, the automatic learning rate is divided by 1 + DAMPING * λ. The penalty's noise grows with

@@ -8,9 +8,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import sparse
 
 from fairipm._core.warnings import warn
-from fairipm._data.checks import listed, make_rng
 from fairipm._data.features import extremes
 from fairipm._data.problem import Problem
+from fairipm._input.checks import listed, make_rng
 from fairipm._train import Objective, Tick
 from fairipm._train.network import engine
 from fairipm._train.network import settings as auto

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fairipm._data.checks import make_rng
 from fairipm._data.problem import Problem
+from fairipm._input.checks import make_rng
+from fairipm._objective.losses import LossOfRows
 from fairipm._train import Objective
-from fairipm._train.losses import LossOfRows
 from fairipm._train.trees import backend, export
 from fairipm._train.trees.settings import TreeColumns, TreeSettings, lightgbm_settings
 from fairipm._train.trees.smoothing import MOST_SMOOTHED_GROUPS, Smoother, Table

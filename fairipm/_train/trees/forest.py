@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fairipm._objective.kernels import KERNELS
+from fairipm._objective.penalty import Penalty
 from fairipm._train import Fitted, Objective, Tick
-from fairipm._train.kernels import KERNELS
-from fairipm._train.penalty import Penalty
 from fairipm._train.trees import backend, export
 from fairipm._train.trees.context import TreeContext
 

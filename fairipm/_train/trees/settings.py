@@ -11,10 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fairipm._core import Auto, Seed
-from fairipm._data.checks import LIMITS, check_count, check_number, check_option, effective_size
 from fairipm._data.groups import column_position
 from fairipm._data.table import Schema, is_collection
-from fairipm._train.losses import Loss, Masses
+from fairipm._input.checks import (
+    LARGEST_SIZES,
+    check_count,
+    check_number,
+    check_option,
+    effective_size,
+)
+from fairipm._objective.losses import Loss, Masses
 
 # Each setting at some numbers of informative rows. Between them it is linear in the log.
 _ROWS = (1000, 10_000, 30_000, 150_000, 1_000_000)
@@ -108,7 +114,7 @@ def lightgbm_settings(
     possible = min(max(n_rows // settings.min_samples_leaf, 2), 2 ** min(depth, 30))
     return int(unless_given("max_iter", round(rounds))), {
         "learning_rate": float(unless_given("learning_rate", rate)),
-        "num_leaves": int(min(n_leaves or LIMITS["max_leaf_nodes"], possible)),
+        "num_leaves": int(min(n_leaves or LARGEST_SIZES["max_leaf_nodes"], possible)),
         "max_depth": int(depth) if settings.max_depth else -1,
         "min_data_in_leaf": int(min(settings.min_samples_leaf, n_rows)),
         # Otherwise a split of categories needs 100 rows a side, whatever the line above says.

@@ -18,9 +18,9 @@ from fairipm._data.problem import Problem
 from fairipm._data.small_levels import columns_of_small_levels, level_codes, prior_mass
 from fairipm._data.table import Schema
 from fairipm._data.terms import Terms
+from fairipm._objective.losses import Signal
 from fairipm._train import Objective
 from fairipm._train.folds import make_folds
-from fairipm._train.losses import Signal
 from fairipm._train.signals import group_signals
 from fairipm._train.trees import backend
 from fairipm._train.trees.export import Encoding

@@ -6,7 +6,7 @@ from scipy import optimize, sparse, special
 
 from fairipm import FairBoostingClassifier, FairBoostingRegressor
 from fairipm._data.problem import Data, Metadata
-from fairipm._measure.binding import bind
+from fairipm._measure.models import complete_rule
 from fairipm._train.budget import curvature
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.program import nearest_within
@@ -22,7 +22,7 @@ def constraint_of(y, budget, raw, groups="sex", params=None, **rule):
     kind = FairBoostingRegressor if y in ("number", "count") else FairBoostingClassifier
     model = kind(max_unfairness=budget, metric=make_fairness_scorer(**rule), **params or {})
     data = Data(ROWS["X"], ROWS[y], Metadata(ROWS[groups], None, ROWS["weight"]))
-    reader = Reader(model._prepare(data, None), model._loss(), bind(model), 0.0, 1.0)
+    reader = Reader(model._prepare(data, None), model._loss(), complete_rule(model), 0.0, 1.0)
     return Constraint(reader, np.array([budget]), 0, raw)
 
 

@@ -13,7 +13,7 @@ from fairipm._data.groups import encode_groups
 from fairipm._data.make_terms import make_terms
 from fairipm._data.problem import Problem
 from fairipm._data.strata import make_strata
-from fairipm._train.losses import SquaredError
+from fairipm._objective.losses import SquaredError
 from fairipm._train.network import stream
 from fairipm._train.network.batches import Sampler
 from fairipm._train.network.engine import Batch, Rates, Spec, objective

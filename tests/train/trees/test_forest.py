@@ -11,10 +11,10 @@ from fairipm import Grouping
 from fairipm._data.make_terms import make_terms
 from fairipm._data.problem import Metadata
 from fairipm._data.strata import make_strata
+from fairipm._objective.kernels import KERNELS
+from fairipm._objective.losses import CrossEntropy, Deviance, SquaredError
+from fairipm._objective.penalty import Penalty, bin_scores
 from fairipm._train import Objective
-from fairipm._train.kernels import KERNELS
-from fairipm._train.losses import CrossEntropy, Deviance, SquaredError
-from fairipm._train.penalty import Penalty, bin_scores
 from fairipm._train.trees.forest import Gradient, next_damping
 from fairipm.penalty import kernel_penalty
 

@@ -16,10 +16,13 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
 from fairipm._core import Label, MatrixLike
-from fairipm._core.estimator import FairEstimator
 from fairipm._core.state import cut_class, fitted_parameters
 from fairipm._core.warnings import warn
-from fairipm._data.checks import (
+from fairipm._data.features import Features
+from fairipm._data.problem import Problem
+from fairipm._data.strata import positive_class
+from fairipm._estimators.base import FairEstimator
+from fairipm._input.checks import (
     as_classes,
     check_count,
     check_values,
@@ -27,14 +30,11 @@ from fairipm._data.checks import (
     quoted,
     with_class_weights,
 )
-from fairipm._data.features import Features
-from fairipm._data.labels import absent_from, positions_among
-from fairipm._data.problem import Problem
-from fairipm._data.strata import positive_class
+from fairipm._input.labels import absent_from, positions_among
 from fairipm._measure.cdfs import cut_at
 from fairipm._measure.comparison import TIE_TOLERANCE
 from fairipm._measure.rule import Rule
-from fairipm._train.losses import CrossEntropy, Loss, has_log_link, regression_loss
+from fairipm._objective.losses import CrossEntropy, Loss, has_log_link, regression_loss
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -8,8 +8,8 @@ from sklearn.linear_model import GammaRegressor, PoissonRegressor, TweedieRegres
 from sklearn.metrics import d2_tweedie_score, log_loss, mean_tweedie_deviance
 
 from fairipm import FairBoostingRegressor, FairRegressor, FairSearchCV, fairness_path
-from fairipm._train.kernels import KERNELS
-from fairipm._train.losses import REGRESSION_LOSSES, CrossEntropy
+from fairipm._objective.kernels import KERNELS
+from fairipm._objective.losses import REGRESSION_LOSSES, CrossEntropy
 from fairipm._train.network.engine import _JAX
 from fairipm.metrics import kolmogorov_scorer, make_fairness_scorer
 from tests.helpers import toy

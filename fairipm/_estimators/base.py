@@ -19,7 +19,6 @@ from sklearn.utils.validation import check_is_fitted
 from threadpoolctl import ThreadpoolController
 
 from fairipm._core import Auto, Budget, Columns, Criterion, MatrixLike
-from fairipm._core.columns import TableEstimator
 from fairipm._core.docs import documented
 from fairipm._core.sklearn import (
     CallbackSupportMixin,
@@ -32,22 +31,23 @@ from fairipm._core.sklearn import (
 from fairipm._core.state import remember_parameters, unchanged_on_failure
 from fairipm._core.warnings import warn
 from fairipm._data.adjusted import check_balance
-from fairipm._data.checks import check_number, check_option, check_target, check_weights
 from fairipm._data.features import Features
 from fairipm._data.make_terms import make_terms
 from fairipm._data.people import people_among, read_clusters, warn_of_sites
 from fairipm._data.problem import Data, Metadata, Problem, drop_weightless
 from fairipm._data.strata import CRITERIA, Strata
 from fairipm._data.table import read_monotonic
+from fairipm._estimators.columns import TableEstimator
 from fairipm._grouping import Grouping, check_grouping, for_subset
-from fairipm._measure.binding import bind, coverage_of
+from fairipm._input.checks import check_number, check_option, check_target, check_weights
 from fairipm._measure.comparison import strata_of
+from fairipm._measure.models import complete_rule, coverage_of
 from fairipm._measure.rule import MetricLike, Rule
+from fairipm._objective.kernels import KERNELS
+from fairipm._objective.losses import Loss
 from fairipm._train import Fitted, Objective, Run, Tick, Trainer, progress_bar
-from fairipm._train.budget.comparisons import standard_errors
+from fairipm._train.budget.gaps import standard_errors
 from fairipm._train.budget.reading import Reader
-from fairipm._train.kernels import KERNELS
-from fairipm._train.losses import Loss
 
 # Scores that vary less than this, relative to the target, are as good as constant.
 _COLLAPSED = 0.05
@@ -259,7 +259,7 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         self.group_labels_: Any = None
         self._coverage, encoded, terms = None, None, []
         if metadata.sensitive_features is not None:
-            grouping = for_subset(bind(self).grouping, subset and subset.n_all_rows)
+            grouping = for_subset(complete_rule(self).grouping, subset and subset.n_all_rows)
             encoded = metadata.encoded(grouping, len(y))
             self.group_labels_ = encoded.group_labels()
             self._coverage = coverage_of(encoded, weights)
@@ -284,7 +284,7 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
     def _compares_means(self) -> bool:
         if self.max_unfairness is None:
             return self.kernel == "linear"
-        return bind(self).metric == "mean"
+        return complete_rule(self).metric == "mean"
 
     def _begin(self) -> None:
         self._check_params()
@@ -294,13 +294,13 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
             self.__dict__.pop(name, None)
 
     def _learn_strata(self, target: np.ndarray, weights: np.ndarray | None) -> Strata:
-        rule = bind(self)
+        rule = complete_rule(self)
         strata = strata_of(rule, target, weights, rule.classes)
         self._strata = strata.state()
         return strata
 
     def _objective(self) -> Objective:
-        by_loss = bind(self).criterion == "risk_parity"
+        by_loss = complete_rule(self).criterion == "risk_parity"
         return Objective(self._loss(), self.kernel, self.bandwidth, by_loss)
 
     def _aim(
@@ -308,7 +308,7 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
     ) -> tuple[Reader, float]:
         """Return what a budget limits, and its margin, which a fold shares with its refit."""
         share = 1 if subset is None else len(problem.target) / subset.n_all_rows
-        reader = Reader(problem, self._loss(), bind(self), center, scale)
+        reader = Reader(problem, self._loss(), complete_rule(self), center, scale)
         if subset is not None:  # its ordinary candidate has no budget, but the user has
             is_limited = np.isfinite(subset.rule.budgets([k.attribute.name for k in problem.terms]))
             reader.watched = is_limited | ~is_limited.any()
@@ -352,7 +352,9 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         self.__dict__.update(fitted.attributes)
         if subset is None or not subset.is_fold:
             self._describe(trainer)
-        self._learn_cut_off(bind(self) if subset is None else subset.rule, problem, fitted.raw)
+        self._learn_cut_off(
+            complete_rule(self) if subset is None else subset.rule, problem, fitted.raw
+        )
         if subset is None:
             warn(*fitted.misses)
         else:  # the search takes this away, and checks it against the user's budget

@@ -14,11 +14,11 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
 from fairipm._core.state import VersionedEstimator, fitted_parameters
-from fairipm._data.checks import check_no_times, to_pandas
 from fairipm._data.features import Features, split_offset
 from fairipm._data.groups import column_position
 from fairipm._data.special import read_special
 from fairipm._data.table import Declared, Schema, as_features, encode, learn_schema, read_monotonic
+from fairipm._input.checks import check_no_times, to_pandas
 
 Monotonic: TypeAlias = Mapping[str, int] | Mapping[int, int] | ArrayLike | None
 _OF_COLUMNS = "offset", "monotonic_cst", "interaction_cst", "special_values"

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse, special
 
 from fairipm._core import Auto
-from fairipm._data.checks import check_number
+from fairipm._input.checks import check_number
 from fairipm._train.budget.cut_offs import CutOffs
 from fairipm._train.budget.pairs import Pairs
 from fairipm._train.budget.reading import Reader
@@ -45,7 +45,7 @@ class Gaps(NamedTuple):
         return self.gap - self.allowed
 
 
-class Comparisons:
+class GapTable:
     """The budgets of all attributes. The ordinary model's output gives each column its spread."""
 
     def __init__(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from fairipm._train.losses import Array
+from fairipm._objective.losses import Array
 
 
 class Kernel(NamedTuple):

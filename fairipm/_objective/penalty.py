@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from fairipm._data.terms import Terms
-from fairipm._train.kernels import KERNELS
+from fairipm._objective.kernels import KERNELS
 
 _SAMPLE = 512
 # NumPy widens keys and weights to 8 bytes, so all rows at once would fill the memory.

@@ -14,9 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from fairipm._core import Columns, MatrixLike
 from fairipm._core.docs import documented
-from fairipm._core.estimator import FairEstimator, SearchSubset, swept_value
 from fairipm._core.state import fitted_parameters, unchanged_on_failure
-from fairipm._data.checks import as_shares, check_alignment, check_target, quoted
 from fairipm._data.design import Design
 from fairipm._data.effects import SLOPE, effects_table
 from fairipm._data.far import find_bulks, warn_of_leverage
@@ -30,13 +28,15 @@ from fairipm._data.groups import (
     read_attributes,
     with_references,
 )
-from fairipm._data.labels import absent_from, label_array, positions_among
 from fairipm._data.problem import Metadata, Problem
 from fairipm._data.special import blanked
 from fairipm._data.strata import Strata
 from fairipm._data.table import Schema
 from fairipm._data.terms import cell_codes, cell_name
+from fairipm._estimators.base import FairEstimator, SearchSubset, swept_value
 from fairipm._grouping import Grouping, check_grouping
+from fairipm._input.checks import as_shares, check_alignment, check_target, quoted
+from fairipm._input.labels import absent_from, label_array, positions_among
 from fairipm._train import Trainer, progress_bar
 from fairipm._train.network import errors
 from fairipm._train.network.bands import Bands, choose_bands

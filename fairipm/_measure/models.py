@@ -25,12 +25,12 @@ from fairipm._core.sklearn import (
 )
 from fairipm._core.state import cut_class, fitted_parameters, is_fair
 from fairipm._core.warnings import warn
-from fairipm._data.checks import as_classes, column_names, quoted, to_pandas
 from fairipm._data.groups import EncodedGroups, column_position
-from fairipm._data.labels import absent_from, spelling
 from fairipm._data.problem import Metadata
 from fairipm._data.strata import positive_class
 from fairipm._grouping import Grouping
+from fairipm._input.checks import as_classes, column_names, quoted, to_pandas
+from fairipm._input.labels import absent_from, spelling
 from fairipm._measure.comparison import Comparison, compare
 from fairipm._measure.rule import OF_DECISION, SHARED, Rule, merged
 
@@ -38,7 +38,7 @@ from fairipm._measure.rule import OF_DECISION, SHARED, Rule, merged
 _UNSTATED = {"criterion": "statistical_parity", "grouping": None, "n_strata": 4, "pos_label": None}
 
 
-def bind(model: BaseEstimator, *stated: Rule, classes: np.ndarray | None = None) -> Rule:
+def complete_rule(model: BaseEstimator, *stated: Rule, classes: np.ndarray | None = None) -> Rule:
     """Return the whole rule for a model. This is the package's one order of precedence.
 
     First come the caller's rules in their order, which is arguments and then a scorer. Next is what
@@ -156,7 +156,7 @@ def method_of(rule: Rule, estimator: BaseEstimator) -> str:
 
 def served_threshold(model: BaseEstimator, rule: Rule) -> float | None:
     """Return the threshold by which a model's `predict` stands for this rule's selection rate."""
-    own, fair = bind(model, Rule.of(pos_label=rule.positive_label)), innermost(model)
+    own, fair = complete_rule(model, Rule.of(pos_label=rule.positive_label)), innermost(model)
     is_same = all(np.all(getattr(own, name) == getattr(rule, name)) for name in OF_DECISION)
     if not is_same or rule.selection_rate is None or (position := cut_class(fair)) is None:
         return None
@@ -216,7 +216,10 @@ def metadata_for(
 
 def _asks_anew(model: BaseEstimator, stated: Rule) -> bool:
     """A grouping that only repeats the model's own is no wish to leave its controls out."""
-    return stated.grouping == Grouping() or stated.grouping not in (None, bind(model).grouping)
+    return stated.grouping == Grouping() or stated.grouping not in (
+        None,
+        complete_rule(model).grouping,
+    )
 
 
 def call_own_metric(y_true: Any, y_pred: Any, metadata: Metadata, rule: Rule) -> float:

@@ -16,7 +16,7 @@ from scipy import sparse, stats
 from sklearn.utils.validation import column_or_1d
 
 from fairipm._core.sklearn import indexed
-from fairipm._data.labels import absent_from, positions_among, respelled, spelled_as
+from fairipm._input.labels import absent_from, positions_among, respelled, spelled_as
 
 # More distinct whole numbers than this are taken for a count or a score, not for class labels.
 MOST_CLASSES = 20
@@ -25,7 +25,7 @@ _TIMES = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", 
 _NUMBER_AS_TEXT = re.compile(r"\s*[-+(]?[$€£]?\s*[-+]?\.?\d[\d,. ]*([eE][-+]?\d+)?\s*[%)$€£]?\s*")
 # The largest value of each size argument. They lie above real use, and turn a slip of the finger
 # into an error before it fills the memory or runs for days. docs/inputs.md lists them.
-LIMITS = {
+LARGEST_SIZES = {
     "batch_size": 10**7,
     "bins": 10**6,
     "cv": 1000,
@@ -145,8 +145,8 @@ def check_count(name: str, value: object, *, low: int = 1, also: str | None = No
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < low:
         other = f" or {also!r}" if also else ""
         raise ValueError(f"{name} must be an integer of at least {low}{other}; got {value!r}.")
-    if int(value) > LIMITS.get(name, math.inf):
-        raise ValueError(f"{name} must be at most {LIMITS[name]:,}; got {int(value):,}.")
+    if int(value) > LARGEST_SIZES.get(name, math.inf):
+        raise ValueError(f"{name} must be at most {LARGEST_SIZES[name]:,}; got {int(value):,}.")
 
 
 def check_length(name: str, length: int, n_rows: int) -> None:

@@ -14,9 +14,9 @@ import numpy as np
 from scipy import optimize, special
 
 from fairipm._core.warnings import warn
-from fairipm._data.checks import as_shares, check_number, check_option, reject_rows, runs_against
 from fairipm._data.features import describe_columns
 from fairipm._data.problem import Problem
+from fairipm._input.checks import as_shares, check_number, check_option, reject_rows, runs_against
 
 Array: TypeAlias = Any  # of NumPy, JAX or PyTorch, whichever the accompanying `xp` is
 

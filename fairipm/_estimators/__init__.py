@@ -1,0 +1,1 @@
+"""What the four estimators share: the route from `fit` to a trainer, and back."""

@@ -1,0 +1,1 @@
+"""Read single arguments: containers, options, numbers and labels."""
