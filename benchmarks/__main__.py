@@ -12,7 +12,7 @@ from fairipm import FairnessWarning
 
 OF_MODELS = ["holding", "decisions", "constants", "budgets", "speed", "scale", "tradeoff", "trees"]
 OF_INTERVALS = ["coverage", "verdicts", "people", "certificate", "proxies"]
-NAMES = [*OF_MODELS, *OF_INTERVALS, "scorecards", "checks", "hiring"]
+NAMES = [*OF_MODELS, *OF_INTERVALS, "scorecards", "corrections", "checks", "hiring"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -53,6 +53,9 @@ def waiting(quick):
         "A scorecard, to the rule": fit(card),
         "The default MLP, to the rule": fit(ours.estimator(False, False, **RULE)),
         "The default search around the trees": fit(FairSearchCV(trees)),
+        "A scorecard's search for the fairest within 0.01 of AUC": fit(
+            FairSearchCV(card, max_score_loss=0.01, scoring="roc_auc")
+        ),
         "The audit page of the test rows, with a baseline": page,
     }
     seconds = race(dict(list(contenders.items())[: 3 if quick else None]), 1 if quick else 3)

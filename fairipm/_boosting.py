@@ -72,7 +72,7 @@ class BoostingEstimator(TreeSettings, FairEstimator):
         """Return the table of numbers that `booster_` takes, for any `X` that the model accepts.
 
         Categories become their codes, and a missing value, a special value or a new category
-        becomes NaN. The offset's column is left out: add it to the booster's raw score.
+        becomes NaN. Any offset is left out: add it to the booster's raw score.
         """
         check_is_fitted(self)
         return backend.as_matrix(self._read_X(X).X)

@@ -29,9 +29,10 @@ from fairipm._estimators.base import FairEstimator, swept_parameter
 from fairipm._input.checks import as_classes, check_number, check_share
 from fairipm._measure.models import complete_rule, rule_of_estimator
 from fairipm._measure.rule import MetricLike, Rule
-from fairipm._selection.folds import Scoring, for_counted_rows, score
+from fairipm._selection.folds import for_counted_rows
 from fairipm._selection.path import fair_step, given_weights, parameter_name
 from fairipm._selection.results import record
+from fairipm._selection.scoring import Scoring, score
 from fairipm._selection.search import Search
 from fairipm._train import progress_bar
 
@@ -71,7 +72,8 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         A number replaces the estimator's too. A certificate needs none.
     max_score_loss : float or None, default=None
         Return instead the fairest candidate whose validation score is within this of the ordinary
-        model's. The estimator's metric says what is measured, and its budget is ignored. It cannot
+        model's. The candidates are spread evenly from the ordinary model to beyond this loss. The
+        estimator's metric says what is measured, and its budget and margin are ignored. It cannot
         be certified.
     fairness_weights : "auto", int or list of float, default="auto"
         "auto" places the values of λ where the budget is crossed, and goes up to 10,000 as long as
@@ -80,9 +82,11 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         The score to maximise. By default it is accuracy, R², or under a Poisson, Gamma or Tweedie
         loss the share of deviance explained. A scorer gets the weights if it takes them, and the
         groups if it asks for them.
-    cv : int, splitter or list of splits, default=5
+    cv : int, splitter, list of splits or None, default=None
         A count gives shuffled folds, stratified by group and class. They keep each of `groups`
-        whole, if `fit` gets those.
+        whole, if `fit` gets those. None means 3 if the estimator has a budget, and 5 otherwise.
+        Trees and networks with a budget already cross-validate themselves on three folds, and the
+        search then uses those, unless they are in a pipeline or `scoring` is your own function.
     confidence_level : float, default=None
         Certify the budget on rows that the returned model never trained on. The chance that a
         model is certified while its true unfairness is over the budget is at most 1 minus this, at
@@ -93,8 +97,8 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
     n_jobs : int or None, default=None
         The number of folds to run at once, through joblib.
     random_state : int, RandomState or None, default=None
-        Seeds the folds and the rows held out. None is a fixed seed. Which rows are held out does
-        not depend on their order.
+        Seeds the search's own folds, and the rows held out. None is a fixed seed. Which rows are
+        held out does not depend on their order.
     verbose : bool, default=False
         Show a progress bar.
 
@@ -137,7 +141,11 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
           several attributes, each also has its `unfairness_<attribute>`;
         - `training_unfairness`, of the refit on its own rows, or NaN if there was none;
         - `margin`, which `unfairness` had to leave below the budget, or 0 if it was far over;
-        - `unfairness_bound`, which is NaN unless it was tested on the rows held out.
+        - `unfairness_bound`, which is NaN unless it was tested on the rows held out;
+        - `decisions_changed`, the share of validation rows that it decides otherwise than the
+          ordinary model does, and `outcome_of_selected`, the mean outcome of those that it selects;
+        - `selection_rate: <attribute> = <group>` for each group of at least ten rows or, for a
+          regressor whose rule has no cut-off, `mean_prediction: <attribute> = <group>`.
 
     See Also
     --------
@@ -165,7 +173,7 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
     max_score_loss: float | None = None
     fairness_weights: Auto | int | Sequence[float] = "auto"
     scoring: Scoring = None
-    cv: int | BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]] | None = 5
+    cv: int | BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]] | None = None
     confidence_level: float | None = None
     certify_size: float = 0.25
     n_jobs: int | None = None

@@ -19,6 +19,7 @@ from fairipm._data.far import Bulk
 from fairipm._data.special import with_rounded
 from fairipm._estimators.base import offset_column
 from fairipm._estimators.network import design_of
+from fairipm._estimators.offset import refuse_offset_model
 from fairipm._input.checks import quoted
 from fairipm._measure.models import regression_loss_of
 from fairipm._objective.losses import has_log_link
@@ -206,6 +207,7 @@ class _Graph:
 
 def _raw_output(graph: _Graph, operator: Operator) -> str:
     model = operator.raw_operator
+    refuse_offset_model(model, "An ONNX graph")
     design, columns = design_of(model), np.arange(model.n_features_in_, dtype=np.int64)
     position = offset_column(model)
     own = columns if position is None else np.delete(columns, position)

@@ -14,8 +14,11 @@ from sklearn.model_selection import cross_val_predict
 from benchmarks import tasks
 
 
-def frontier(train, test, rule, budgets):
-    """Yield scores for the test rows, one set for each budget on the ratio."""
+def frontier(train, test, rule, budgets, risks=None):
+    """Yield scores for the test rows, one set for each budget on the ratio.
+
+    `risks` has a given model's probabilities, for the training rows and then the test rows.
+    """
     train, test = tasks.encode(
         *(k._replace(X=pd.DataFrame(k.X).rename(columns=str)) for k in (train, test))
     )
@@ -33,7 +36,9 @@ def frontier(train, test, rule, budgets):
     shares = np.array([each / each.sum() for each in members])
     expected = np.array([chances(each) / each.mean() for each in members])
     sign = -1 if rule.get("favorable") == "low" else 1
-    merit, (ahead, behind), n_rows = sign * chances(train.y), np.transpose(pairs), len(train.y)
+    merit = sign * (chances(train.y) if risks is None else risks)
+    ahead, behind = np.transpose(pairs)
+    n_rows = len(train.y)
 
     for budget in budgets:
         tilts, prices = (1 - budget) * expected[ahead] - expected[behind], np.zeros(len(pairs))

@@ -157,6 +157,12 @@ def for_scorer(scorer: Any, metadata: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in metadata.items() if name in names}
 
 
+def only_predicts(scoring: Any) -> bool:
+    """Tell whether a `scoring` argument is sure to use `X` for nothing but predicting it."""
+    is_from_make_scorer = isinstance(scoring, _BaseScorer) and not isinstance(scoring, Scorer)
+    return is_from_make_scorer or not callable(scoring)
+
+
 def declined(consumer: Any, method: str) -> set[str]:
     """Return the names that a method has asked not to get, or to get only under another name."""
     if not is_routing_on():

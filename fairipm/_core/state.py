@@ -45,7 +45,9 @@ def remember_parameters(estimator: BaseEstimator) -> None:
     """Keep the parameters that a fit used. Nothing fitted reads a live parameter again."""
     parameters = estimator.get_params(deep=False)
     for name, value in parameters.items():
-        if name == "estimator" or isinstance(value, dict | list):  # which can change in place
+        if name in ("estimator", "offset") or isinstance(
+            value, dict | list
+        ):  # which can change in place
             parameters[name] = clone(value, safe=False)
     vars(estimator)["_parameters"] = parameters
 

@@ -107,7 +107,7 @@ def as_features(X: Any) -> Any:
 
 def learn_schema(table: Any, declared: Declared) -> tuple[Any, Schema]:
     """Return the table as numbers, and what is needed to read other tables in the same way."""
-    schema = Schema([None] * table.shape[1], [], [], [], [], [], [], [], [])
+    schema = _blank_schema(table.shape[1])
     if isinstance(table, pd.DataFrame):
         _learn_types(table, declared, schema)
     X = encode(table, schema, declared.names)
@@ -162,6 +162,35 @@ def _learn_types(table: pd.DataFrame, declared: Declared, schema: Schema) -> Non
         schema.spellings.extend([k, str(plain(rare)), str(plain(kept))] for rare, kept in merged)
         schema.singles.append([k, int((counts == 1).sum()), int(counts.sum())])
     _refuse_text(dates_as_text, numbers_as_text)
+
+
+def unreadable_columns(X: Any) -> list[int]:
+    """Return the positions of the columns that would be refused for their type, as dates are."""
+    if not isinstance(X, pd.DataFrame):
+        return []
+    positions = []
+    for position in range(X.shape[1]):
+        table = X.iloc[:, [position]]
+        try:
+            check_no_times(table)
+            _learn_types(table, Declared([position], np.zeros(1), [[]], False), _blank_schema(1))
+        except (TypeError, ValueError):
+            positions.append(position)
+    return positions
+
+
+def without_values(X: Any, positions: list[int]) -> Any:
+    """Return a frame in which these columns are all missing."""
+    if not isinstance(X, pd.DataFrame) or not positions or max(positions) >= X.shape[1]:
+        return X
+    X = X.copy()
+    for position in positions:
+        X.isetitem(position, np.nan)
+    return X
+
+
+def _blank_schema(n_columns: int) -> Schema:
+    return Schema([None] * n_columns, [], [], [], [], [], [], [], [])
 
 
 def _in_order(column: pd.Series, labels: list[Any], special: list[Any]) -> list[Any] | None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from copy import deepcopy
-from dataclasses import KW_ONLY, dataclass
+from copy import copy, deepcopy
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 from threadpoolctl import ThreadpoolController
@@ -38,6 +39,14 @@ from fairipm._data.problem import Data, Metadata, Problem, drop_weightless
 from fairipm._data.strata import CRITERIA, Strata
 from fairipm._data.table import read_monotonic
 from fairipm._estimators.columns import TableEstimator
+from fairipm._estimators.offset import (
+    OFFSET,
+    OffsetScale,
+    check_frozen,
+    fit_offset,
+    is_model,
+    warn_if_fitted,
+)
 from fairipm._grouping import Grouping, check_grouping, for_subset
 from fairipm._input.checks import check_number, check_option, check_target, check_weights
 from fairipm._measure.comparison import strata_of
@@ -51,6 +60,15 @@ from fairipm._train.budget.reading import Reader
 
 # Scores that vary less than this, relative to the target, are as good as constant.
 _COLLAPSED = 0.05
+# Attributes that only some fits have, and that must not outlive them.
+_OF_SOME_FITS = (
+    "training_unfairness_",
+    "expected_unfairness_",
+    "_binding",
+    "offset_",
+    "_offset_floors",
+    "_left_to_offset",
+)
 
 
 class SearchSubset(NamedTuple):
@@ -206,12 +224,20 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         Returns
         -------
         contributions : DataFrame of shape (n_samples, n_features)
-            With over two classes, the columns are pairs of a class and a feature.
+            An offset that is an estimator has one more column, "(offset)". With over two classes,
+            the columns are pairs of a class and a feature.
         """
         check_is_fitted(self)
-        features, columns = self._read_X(X), pd.Index(self._column_names())
-        offset = None if features.offset is None else features.offset[:, None]
-        values = self._with_offset_column(self._contributions(features.X), offset)
+        features = self._features(X)
+        values = self._contributions(features.X)
+        names = self._column_names()
+        if features.offset is not None:
+            position = self._offset_column
+            if position is None:
+                position = len(names)
+                names.append(OFFSET)
+            values = np.insert(values, position, features.offset[:, None], axis=-1)
+        columns = pd.Index(names)
         if values.shape[1] > 1:
             columns = pd.MultiIndex.from_product([vars(self)["classes_"], columns])
         index = X.index if isinstance(X, pd.DataFrame) else None
@@ -245,8 +271,8 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         """Validate everything, and record the parameters, columns, classes, groups and strata."""
         self._begin()
         arrays = {"X": data.X, "y": data.y, "groups": data.clusters}
-        metadata, (X, y, groups) = drop_weightless(data.metadata, **arrays)
-        X, offset = self._learn_X(X)
+        metadata, (table, y, groups) = drop_weightless(data.metadata, **arrays)
+        X, offset = self._learn_X(table)
         y = check_target(y, X.shape[0], type(self).__name__)
         weights = check_weights(metadata.sample_weight, len(y))
         self._learn_target(y)
@@ -279,7 +305,32 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
                 "so does not cover a new site.",
             )
         loss_weights = self._loss_weights(target, weights)
-        return Problem(X, offset, target, weights, loss_weights, encoded, terms, clusters)
+        problem = Problem(X, offset, target, weights, loss_weights, encoded, terms, clusters)
+        if is_model(self.offset):
+            return self._with_offset_model(problem, Data(table, y, metadata), subset)
+        return problem
+
+    def _with_offset_model(
+        self, problem: Problem, data: Data, subset: SearchSubset | None
+    ) -> Problem:
+        """Record the model that is the offset, and return the problem with that model's scores."""
+        self._check_has_one_output()
+        warn_if_fitted(self.offset)
+        scale = self._offset_scale()
+        # With no margin, the rule speaks of the very scores that these rows will be served.
+        cross_fit = self.margin != 0
+        self.offset_, predictions = fit_offset(
+            self.offset, scale, data, problem, cross_fit=cross_fit
+        )
+        self._offset_floors = scale.floors(predictions, problem.target)
+        problem = replace(problem, offset=scale.raw(predictions, self._offset_floors))
+        if isinstance(self.offset, FrozenEstimator) and (subset is None or not subset.is_fold):
+            check_frozen(self._loss(), problem, predictions)
+        return problem
+
+    def _offset_scale(self) -> OffsetScale:
+        classes = getattr(self, "classes_", None)
+        return OffsetScale(self._loss(), None if classes is None else classes.tolist())
 
     def _compares_means(self) -> bool:
         if self.max_unfairness is None:
@@ -290,7 +341,7 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         self._check_params()
         remember_parameters(self)
         self._stated_budget = None  # which only a search sets
-        for name in "training_unfairness_", "expected_unfairness_", "_binding":  # of an earlier fit
+        for name in _OF_SOME_FITS:
             self.__dict__.pop(name, None)
 
     def _learn_strata(self, target: np.ndarray, weights: np.ndarray | None) -> Strata:
@@ -358,7 +409,7 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         if subset is None:
             warn(*fitted.misses)
         else:  # the search takes this away, and checks it against the user's budget
-            self._measured = fitted.measured
+            self._self_check = fitted.self_check
         warn(*fitted.cautions)
         self._warn_if_collapsed(Features(problem.X, problem.offset), problem.target)
 
@@ -385,7 +436,16 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
 
     def _raw_output(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return self._output(self._read_X(X))
+        return self._output(self._features(X))
+
+    def _features(self, X: Any) -> Features:
+        """Return `X` as numbers, and the offset, whether that is a column or a model."""
+        features = self._read_X(X)
+        if not hasattr(self, "offset_"):
+            return features
+        scale = self._offset_scale()
+        offset = scale.raw(scale.predictions(self.offset_, X), self._offset_floors)
+        return Features(features.X, offset)
 
     def _output(self, features: Features) -> np.ndarray:
         raw = self._forward(features.X)
@@ -412,16 +472,20 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
     ) -> None:
         if offset is None:
             return
-        if (loss := self._loss()).n_outputs > 1:
-            raise ValueError(
-                f"offset is one number a row, so it needs two classes, but y has {loss.n_outputs}. "
-                "Pass that column as a feature, with offset=None."
-            )
+        self._check_has_one_output()
+        loss = self._loss()
         both_vary = np.ptp(offset) > 0 and np.ptp(target) > 0
         if both_vary and (fault := loss.offset_fault(offset, target, weights)):
             raise ValueError(
                 f"The offset {self.offset!r} runs from {offset.min():.3g} to {offset.max():.3g}, "
                 f"and {fault}."
+            )
+
+    def _check_has_one_output(self) -> None:
+        if (n_classes := self._loss().n_outputs) > 1:
+            raise ValueError(
+                f"offset is one number a row, so it needs two classes, but y has {n_classes}. Pass "
+                "those scores as features, with offset=None, or fit one class against the rest."
             )
 
     def _check_has_groups(self, method: str) -> None:
@@ -462,6 +526,8 @@ class Path:
             self._trainer = self._template._make_trainer(self._problem, subset)
         # Whether one call for many values costs much less than a call for each.
         self.stacks = self._trainer is not None and self._trainer.stacks
+        # Each row's fold, if the fits measure their rule on scores from copies that left it out.
+        self.folds = getattr(self._trainer, "folds", None) if estimator.margin != 0 else None
 
     def fit(self, values: Sequence[Any]) -> list[Any]:
         """Return a fitted estimator for each value of λ, or each budget if it has one."""
@@ -470,6 +536,7 @@ class Path:
         if self._trainer is None:
             return [model._fit(self._data, self._subset) for model in models]
         learned = {k: value for k, value in vars(template).items() if k not in vars(models[0])}
+        shared = {"offset_": learned.pop("offset_")} if "offset_" in learned else {}
         stacks = [models] if self.stacks else [[model] for model in models]
         with (
             progress_bar(type(template).__name__, bool(template.verbose)) as tick,
@@ -479,7 +546,7 @@ class Path:
                 run = self._trainer.start(list(map(swept_value, stack)))
                 run.advance(run.n_rounds, lambda share: tick(share / len(stacks)))
                 for index, model in enumerate(stack):
-                    vars(model).update(deepcopy(learned))
+                    vars(model).update(deepcopy(learned), **shared)
                     remember_parameters(model)
                     model._adopt(run.fitted(index), self._problem, self._trainer, self._subset)
         return models
@@ -514,6 +581,18 @@ def swept_value(estimator: object) -> Any:
 def raw_scores(model: FairEstimator, X: Any) -> np.ndarray:
     """Return the scores before any link, of shape (outputs, rows), with the offset."""
     return model._raw_output(X)
+
+
+def features_of(model: FairEstimator, X: Any) -> Features:
+    """Return `X` as the numbers that the model reads, and the offset."""
+    return model._features(X)
+
+
+def with_raw_scores(model: FairEstimator, raw: np.ndarray) -> FairEstimator:
+    """Return a stand-in that predicts and decides from these raw scores, whatever `X` it gets."""
+    stand_in: Any = copy(model)
+    vars(stand_in)["_raw_output"] = lambda X: raw
+    return stand_in
 
 
 def offset_column(model: object) -> int | None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
@@ -17,11 +18,21 @@ from fairipm._core.state import VersionedEstimator, fitted_parameters
 from fairipm._data.features import Features, split_offset
 from fairipm._data.groups import column_position
 from fairipm._data.special import read_special
-from fairipm._data.table import Declared, Schema, as_features, encode, learn_schema, read_monotonic
+from fairipm._data.table import (
+    Declared,
+    Schema,
+    as_features,
+    encode,
+    learn_schema,
+    read_monotonic,
+    unreadable_columns,
+    without_values,
+)
+from fairipm._estimators.offset import is_model
 from fairipm._input.checks import check_no_times, to_pandas
 
 Monotonic: TypeAlias = Mapping[str, int] | Mapping[int, int] | ArrayLike | None
-_OF_COLUMNS = "offset", "monotonic_cst", "interaction_cst", "special_values"
+_OF_COLUMNS = "monotonic_cst", "interaction_cst", "special_values"
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -47,9 +58,11 @@ class TableEstimator(VersionedEstimator):
         The number of columns of `X`.
     feature_names_in_ : array of shape (n_features,)
         Their names, if all are strings.
+    offset_ : estimator
+        If `offset` is an estimator, the fitted one that predictions use.
     """
 
-    offset: str | int | None = None
+    offset: str | int | BaseEstimator | None = None
     monotonic_cst: Monotonic = None
     special_values: Sequence[Any] | Mapping[Any, Any] | None = None
 
@@ -58,13 +71,17 @@ class TableEstimator(VersionedEstimator):
     if TYPE_CHECKING:
         n_features_in_: int
         _offset_column: int | None
+        _left_to_offset: list[int]  # the columns that only the model which is the offset reads
         _schema: dict[str, Any]
 
     def _read_X(self, X: Any) -> Features:
-        """Return a numeric array or CSR matrix, with categories as their codes, and the offset."""
-        X, key = to_pandas(X), fitted_parameters(self)["offset"]
+        """Return a numeric array or CSR matrix, with categories as codes, and any offset."""
+        X = to_pandas(X)
+        key = fitted_parameters(self)["offset"]
+        if is_model(key):
+            X = without_values(X, self._left_to_offset)
         check_no_times(X)
-        if key is not None and np.shape(X)[1:] == (self.n_features_in_ - 1,):
+        if self._offset_column is not None and np.shape(X)[1:] == (self.n_features_in_ - 1,):
             raise ValueError(
                 f"X has one column too few. The model was fitted with offset={key!r}, so it "
                 "needs that column to predict too, in the same place."
@@ -76,15 +93,22 @@ class TableEstimator(VersionedEstimator):
 
     def _learn_X(self, X: Any) -> Features:
         """Record the columns, and return what `_read_X` would."""
-        X, key = to_pandas(X), self.offset
+        X = to_pandas(X)
+        key: Any = self.offset
+        if is_model(key):  # which may need columns, such as dates, that we would refuse
+            self._left_to_offset = unreadable_columns(X)
+            X = without_values(X, self._left_to_offset)
+            key = None
         check_no_times(X)
-        if isinstance(key, bool) or not isinstance(key, str | Integral | None):
+        is_key = isinstance(key, str | Integral | None) and not isinstance(key, bool)
+        if not is_key:
             raise ValueError(
-                "offset must be the name or the position of a column of X, and not the values "
-                f"themselves; got a {type(key).__name__}. Add them to X as a column."
+                "offset must be a scikit-learn estimator, or the name or the position of a column "
+                f"of X; got a {type(key).__name__}. If it holds values, add them to X as a column."
             )
         if isinstance(X, pd.DataFrame) and pd.api.types.is_integer_dtype(X.columns):
-            names_columns = any(getattr(self, name, None) is not None for name in _OF_COLUMNS)
+            parameters = [key, *(getattr(self, name, None) for name in _OF_COLUMNS)]
+            names_columns = any(each is not None for each in parameters)
             if names_columns and list(X.columns) != list(range(X.shape[1])):
                 raise ValueError(
                     "The columns of X are labelled by numbers that are not their positions, so a "
@@ -122,10 +146,6 @@ class TableEstimator(VersionedEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.allow_nan = True
         return tags
-
-
-def features_of(model: TableEstimator, X: Any) -> Features:
-    return model._read_X(X)
 
 
 def names_of(model: TableEstimator) -> list[Hashable]:

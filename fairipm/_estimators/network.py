@@ -34,6 +34,7 @@ from fairipm._data.strata import Strata
 from fairipm._data.table import Schema
 from fairipm._data.terms import cell_codes, cell_name
 from fairipm._estimators.base import FairEstimator, SearchSubset, swept_value
+from fairipm._estimators.offset import OFFSET, is_model
 from fairipm._grouping import Grouping, check_grouping
 from fairipm._input.checks import as_shares, check_alignment, check_target, quoted
 from fairipm._input.labels import absent_from, label_array, positions_among
@@ -62,6 +63,10 @@ _FEWEST_ROWS_TO_MEASURE = 10
 def can_stream(estimator: FairEstimator) -> bool:
     if estimator.max_unfairness is not None:
         raise AttributeError("A budget needs all the rows at once. Use fit, or a fairness_weight.")
+    if is_model(estimator.offset):
+        raise AttributeError(
+            "A stream's offset must be a column of X. Use fit, or add that column."
+        )
     return True
 
 
@@ -151,6 +156,8 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
         if self._offset_column is not None:
             name = self._column_names()[self._offset_column]
             table.loc[len(table)] = name, SLOPE, 1.0, 1.0, np.nan, np.nan, 0.0
+        elif hasattr(self, "offset_"):
+            table.loc[len(table)] = OFFSET, SLOPE, 1.0, 1.0, np.nan, np.nan, 0.0
         if self._loss().link == "log":
             table["relativity"] = np.exp(table["effect"])
         return table

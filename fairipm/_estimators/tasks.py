@@ -47,10 +47,12 @@ class Classifying(ClassifierMixin, FairEstimator):
         What must have the same distribution in every group: the probability
         ("statistical_parity"), the probability among positives ("equal_opportunity") or within
         each class ("equalized_odds"), or the cross-entropy ("risk_parity").
-    offset : str, int or None, default=None
-        A column of `X`, by name or position, that is added to the raw output with a coefficient of
-        1: log-odds, such as those of a model in use. It needs two classes.
-        It is not a feature. Fairness holds for the final prediction.
+    offset : estimator, str, int or None, default=None
+        A model to correct, whose log-odds are added to the raw output. It gets `X` as it was
+        given. A `FrozenEstimator` is used as it is, and must not have seen the training rows. Any
+        other is cloned and cross-fitted. Or a column of `X` that holds log-odds, by name or
+        position, which is then no feature. It needs two classes. Fairness holds for the final
+        prediction.
     bandwidth : float, default=0.1
         The kernel's width, in units of probability. Only Gaussian and Laplacian kernels have one.
     pos_label : label or None, default=None
@@ -176,10 +178,12 @@ class Regressing(RegressorMixin, FairEstimator):
         What must have the same distribution in every group: the prediction
         ("statistical_parity"), the prediction within each bin of y ("equalized_odds"), or the
         loss ("risk_parity").
-    offset : str, int or None, default=None
-        A column of `X`, by name or position, that is added to the raw output with a coefficient of
-        1: in the target's units or, under a log link, the log of a factor.
-        It is not a feature. Fairness holds for the final prediction.
+    offset : estimator, str, int or None, default=None
+        A model to correct, whose prediction, or under a log link its logarithm, is added to the
+        raw output. It gets `X` as it was given. A `FrozenEstimator` is used as it is, and must not
+        have seen the training rows. Any other is cloned and cross-fitted. Or a column of `X` on
+        that same scale, by name or position, which is then no feature. Fairness holds for the
+        final prediction.
     bandwidth : float, default=0.5
         The kernel's width, in units of the rescaled target, or of the prediction's log under a
         log link. Only Gaussian and Laplacian kernels have one.

@@ -20,7 +20,7 @@ from fairipm._input.checks import as_shares, check_number, check_option, reject_
 
 Array: TypeAlias = Any  # of NumPy, JAX or PyTorch, whichever the accompanying `xp` is
 
-_CLEAR = 3.3  # standard errors, which chance passes one time in two thousand
+CLEAR = 3.3  # standard errors, which chance passes one time in two thousand
 
 
 class Ops(NamedTuple):
@@ -150,7 +150,7 @@ class Loss(ABC):
         # With few events the robust variance is too small whenever they happen to agree.
         robust = np.sum((first * direction) ** 2)
         modelled = (first @ first) / (second.sum() + 1e-300) * (second @ direction**2)
-        is_clear = -(first @ direction) > _CLEAR * np.sqrt(max(robust, modelled))
+        is_clear = -(first @ direction) > CLEAR * np.sqrt(max(robust, modelled))
         return bool(losses[0] < losses[1] and is_clear)
 
     def units(self, target: np.ndarray, weights: Masses) -> tuple[float, float]:

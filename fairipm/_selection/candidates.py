@@ -21,9 +21,11 @@ from fairipm._input.checks import check_weights
 from fairipm._measure.cdfs import NobodySelected
 from fairipm._measure.comparison import Comparison, compare_rows
 from fairipm._measure.models import call_own_metric, take_columns
+from fairipm._measure.predictions import read_predictions
 from fairipm._measure.rule import Rule
 from fairipm._measure.statistics import unfairness
-from fairipm._selection.folds import Result
+from fairipm._selection.effects import effects_on_people
+from fairipm._selection.validation import Refit, Result
 from fairipm._train.budget.outcome import MOST_MARGIN
 from fairipm.metrics._resampling import bootstrap_draws, fair_draws, noise_floor
 
@@ -55,6 +57,16 @@ class Evaluator:
         limited = [each for each in encoded.attributes if each.name not in self.free_names]
         people = people_among(read_clusters(data.clusters, len(data.y)), encoded)
         self.encoded = encoded._replace(attributes=limited, people=people)
+        self._with_free = encoded
+
+    def effects(
+        self, rows: np.ndarray, y_preds: Sequence[np.ndarray], ordinary: int | None
+    ) -> dict[str, np.ndarray]:
+        """Say what some models' scores for these rows do to people, in free attributes too."""
+        rule = self.rule
+        predictions = [read_predictions(self._y[rows], each, rule, rule.needs) for each in y_preds]
+        weights = None if self.weights is None else self.weights[rows]
+        return effects_on_people(predictions, ordinary, rule, self._with_free.take(rows), weights)
 
     def compare(
         self, rows: np.ndarray, y_pred: np.ndarray, encoded: EncodedGroups | None = None
@@ -121,8 +133,11 @@ class OwnEvaluator(Evaluator):
 class Candidate:
     """Each array of unfairness has an entry for each attribute, and is NaN until measured."""
 
-    def __init__(self, value: Budget, results: Sequence[Result], n_attributes: int) -> None:
+    def __init__(
+        self, value: Budget, results: Sequence[Result], refit: Refit | None, n_attributes: int
+    ) -> None:
         self.value = value  # of λ, or of the training budget
+        self.refit = refit  # if validating it took one
         self.scores = np.array([each.score for each in results])  # one a fold
         self.loss = float(np.mean([each.loss for each in results]))
         self.y_pred = np.concatenate([each.y_pred for each in results])
@@ -151,8 +166,8 @@ class Candidates:
         self.all: list[Candidate] = []
         self.margin = margin
 
-    def add(self, value: Budget, results: Sequence[Result]) -> None:
-        candidate = Candidate(value, results, len(self.budgets))
+    def add(self, value: Budget, results: Sequence[Result], refit: Refit | None = None) -> None:
+        candidate = Candidate(value, results, refit, len(self.budgets))
         folds = [(rows, each.y_pred) for rows, each in zip(self._validated, results, strict=True)]
         with held_warnings() as candidate.warnings:
             pooled = self.evaluator.unfairness(self._rows, candidate.y_pred)
@@ -170,6 +185,10 @@ class Candidates:
     def validated_once(self, candidate: Candidate) -> tuple[np.ndarray, np.ndarray]:
         """Return each validation row once, and the candidate's scores for those rows."""
         return self._rows[self._once], candidate.y_pred[self._once]
+
+    def effects(self, listed: Sequence[Candidate], ordinary: int | None) -> dict[str, np.ndarray]:
+        y_preds = [self.validated_once(each)[1] for each in listed]
+        return self.evaluator.effects(self._rows[self._once], y_preds, ordinary)
 
     def unfairness(self) -> np.ndarray:
         """Return each candidate's with its margin, which is what must be within the budget."""

@@ -90,7 +90,9 @@ class PreparedPath:
         self.template = clone(estimator)
         inner_data = fit_outer_steps(self.template, data)
         path = Path(fair_step(self.template), inner_data, subset)
-        self.fit, self.stacks = path.fit, path.stacks
+        self.fit = path.fit
+        self.stacks = path.stacks
+        self.folds = path.folds
 
     def whole(self, model: Any) -> Any:
         """Return the whole estimator around a fitted fair step. The transformers are shared."""
@@ -131,8 +133,10 @@ def fair_step(estimator: Any) -> Any:
         raise TypeError(
             "estimator must be a FairClassifier, a FairRegressor or one of their boosting "
             "counterparts, or a pipeline or TransformedTargetRegressor that ends in one; got "
-            f"{type(step).__name__}. For other models, use GridSearchCV with "
-            "refit=best_within_budget(...)."
+            f"{type(step).__name__}. To make that model fair, correct it: pass "
+            "FairBoostingClassifier(offset=model) or FairBoostingRegressor(offset=model), with "
+            "FrozenEstimator(model) if it is already fitted. To choose among its own settings, use "
+            "GridSearchCV with refit=best_within_budget(...)."
         )
     return step
 

@@ -4,6 +4,8 @@ A candidate's *ratio* is its unfairness over the budget, so it is within the bud
 marks one that could not be measured. To propose nothing ends the search.
 """
 
+import math
+
 import numpy as np
 
 # A stack keeps one size, so that it compiles once.
@@ -13,6 +15,9 @@ _LARGEST = 10_000.0
 _MOST_IN_STACKS, _MOST_ONE_AT_A_TIME = 16, 8
 _CONTENT = 0.9  # the budget ratio that is not worth improving on
 _MOST_BUDGETS = 4
+# A search within a tolerance shows at least this many, from the ordinary model to beyond it.
+_ALTERNATIVES = 8
+_REDUCTIONS = [0, 1 / 8, 2 / 8, 3 / 8, 4 / 8, 5 / 8, 6 / 8, 7 / 8, 15 / 16, 31 / 32]
 _BUDGET_AIM, _BUDGET_CONTENT = 0.94, 0.82  # ratios: to aim at, and not to improve on
 
 
@@ -88,18 +93,43 @@ def _crossing(tried: np.ndarray, ratios: np.ndarray, below: int) -> float:
     return np.clip(guess, low**0.9 * high**0.1, low**0.1 * high**0.9)
 
 
-def next_strengths(tried: np.ndarray, is_within: np.ndarray, stacks: bool) -> list[float]:
-    """Close in on the largest strength whose score is within the tolerance. It starts from 0."""
-    low = tried[is_within].max(initial=0)
-    high = tried[tried > low].min(initial=np.inf)
-    most, n_next = (_MOST_IN_STACKS, len(_FIRST_STACK)) if stacks else (_MOST_ONE_AT_A_TIME, 1)
-    if len(tried) >= most or high < 1.2 * low or low >= _LARGEST:
+def next_reductions(tried: np.ndarray, is_within: np.ndarray) -> list[float]:
+    """Under a tolerance, return the shares of the ordinary model's unfairness to remove next.
+
+    They rise in steps until one loses too much score. Those steps are then divided evenly.
+    """
+    if is_within.all():
+        return _REDUCTIONS[len(tried) : len(tried) + 1]
+    if len(tried) >= _ALTERNATIVES:
         return []
-    if not low and np.isinf(high):
-        return [each for each in (_FIRST_STACK if stacks else [0.0, 1.0]) if each not in tried]
-    reach = 4.0 ** (n_next + 1)
-    between = np.geomspace(low or high / reach, min(high, (low or high) * reach), n_next + 2)
-    return [float(f"{each:.3g}") for each in between[1:-1]]
+    n_steps = len(tried) - 1
+    n_parts = math.ceil((_ALTERNATIVES - 1) / n_steps)
+    even = np.linspace(0, tried.max(), n_steps * n_parts + 1)
+    return [share for index, share in enumerate(even.tolist()) if index % n_parts]
+
+
+def next_weights_within_score(
+    tried: np.ndarray, unfairness: np.ndarray, is_within: np.ndarray, stacks: bool
+) -> list[float]:
+    """Under a tolerance, raise λ until one loses too much, and then split the widest gaps."""
+    if not len(tried):
+        return _FIRST_STACK if stacks else [0.0]
+    n_next = len(_FIRST_STACK) if stacks else 1
+    if is_within.all() and tried.max() < _LARGEST:
+        higher = max(tried.max(), 0.25) * 4.0 ** np.arange(1, n_next + 1)
+        return list(dict.fromkeys(np.minimum(higher, _LARGEST).tolist()))
+    in_range = tried <= tried[~is_within].min(initial=np.inf)
+    if in_range.sum() >= _ALTERNATIVES + n_next or len(tried) >= 3 * _ALTERNATIVES:
+        return []
+    points = sorted(zip(tried[in_range], np.nan_to_num(unfairness[in_range]), strict=True))
+    proposed = []
+    for _ in range(n_next):
+        widest = int(np.abs(np.diff([value for _, value in points])).argmax())
+        (low, of_low), (high, of_high) = points[widest : widest + 2]
+        middle = float(f"{np.sqrt(low * high) if low else high / 3:.3g}")
+        points.insert(widest + 1, (middle, (of_low + of_high) / 2))
+        proposed.append(middle)
+    return [value for value in dict.fromkeys(proposed) if value not in tried]
 
 
 def next_budgets(tried: np.ndarray, unfairness: np.ndarray, aims: np.ndarray) -> list[np.ndarray]:

@@ -14,6 +14,9 @@ from fairipm._selection.candidates import Candidate, best_of, tied_for_best
 from fairipm._selection.search import Search
 from fairipm._train.budget.outcome import offset_is_unfair, too_few_rows
 
+# A refit is far under its folds if it lacks this share of their score, beyond their noise.
+_POOR_REFIT = 0.05
+
 
 def record(search: Search, chosen: Candidate, parameter: str) -> dict[str, Any]:
     """`parameter` is the name under which the whole estimator takes a candidate's value."""
@@ -24,6 +27,7 @@ def record(search: Search, chosen: Candidate, parameter: str) -> dict[str, Any]:
     if candidates.is_score_uninformative():
         how = "validation loss" if search.max_score_loss is None else "unfairness alone"
         warn(f"{UNINFORMATIVE_SCORE} The choice was made by {how}.")
+    _warn_of_poor_refit(chosen.scores, search.scores_of_refit(chosen.model))
     if certifier is None:
         _warn_of_budgets(search, chosen, floors[:-1])
     elif not is_certified:
@@ -50,6 +54,19 @@ def record(search: Search, chosen: Candidate, parameter: str) -> dict[str, Any]:
     }
 
 
+def _warn_of_poor_refit(of_folds: np.ndarray, of_refit: np.ndarray) -> None:
+    """Both hold a score for each fold's validation rows. A refit has seen those, so should win."""
+    shortfalls = of_folds - of_refit
+    error = shortfalls.std() / np.sqrt(max(len(shortfalls) - 1, 1))
+    if shortfalls.mean() > max(_POOR_REFIT * abs(of_folds.mean()), 3 * error):
+        warn(
+            f"The refitted model scores {of_refit.mean():.4g} on the validation rows, although it "
+            f"has seen them, and the folds' models scored {of_folds.mean():.4g}. So best_score_ "
+            "does not describe the model that is returned. Score it on new rows before you use "
+            "it, or try a slightly different budget."
+        )
+
+
 def _in_order(search: Search) -> list[Candidate]:
     """List given values as they were given, and others from the ordinary model to the fairest."""
     if search.given_weights is not None:
@@ -71,6 +88,8 @@ def _cv_results(
     unfairness = np.array([each.unfairness for each in rows])
     by_attribute = {f"unfairness_{name}": unfairness[:, k] for k, name in enumerate(names)}
     values = [each.value for each in rows]
+    no_rule = 0 if search.parameter == "fairness_weight" else np.inf
+    ordinary = values.index(no_rule) if no_rule in values else None
     has_dicts = any(isinstance(value, dict) for value in values)
     return {
         # A list, where it holds dicts, since skops cannot save an array of those.
@@ -86,6 +105,7 @@ def _cv_results(
         "std_test_score": scores.std(axis=1),
         **{f"split{index}_test_score": each for index, each in enumerate(scores.T)},
         "mean_test_loss": np.array([each.loss for each in rows]),
+        **search.candidates.effects(rows, ordinary),
         "outcome": [_outcome(search, each, chosen) for each in rows],
     }
 

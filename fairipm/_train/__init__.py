@@ -14,12 +14,19 @@ from fairipm._objective.losses import Back, Loss
 Tick = Callable[[float], None]
 
 
+class SelfCheck(NamedTuple):
+    """What a fit to a budget measured of itself, which a search can use."""
+
+    unfairness: Mapping[Hashable, float] = {}  # the value that each budget was held to
+    unseen: np.ndarray | None = None  # the raw output that this was measured on
+
+
 class Fitted(NamedTuple):
     attributes: dict[str, Any]  # by their names on the estimator, which are their saved keys
     misses: Sequence[str] = ()  # a sentence for each budget that was not met
     raw: np.ndarray | None = None  # the output on the training rows, if it is at hand
     cautions: Sequence[str] = ()  # what else the user must know, whoever set the budget
-    measured: Mapping[Hashable, float] = {}  # the unfairness that each budget was held to
+    self_check: SelfCheck = SelfCheck()
 
 
 class Run(Protocol):

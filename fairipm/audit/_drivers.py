@@ -16,11 +16,11 @@ from sklearn.pipeline import Pipeline
 
 from fairipm._boosting import BoostingEstimator
 from fairipm._core.sklearn import THRESHOLD_WRAPPERS, innermost, nested, transformed_once
-from fairipm._core.state import is_fair
-from fairipm._data.features import dense, split_offset
+from fairipm._core.state import fitted_parameters, is_fair
+from fairipm._data.features import dense
 from fairipm._data.problem import Metadata
-from fairipm._data.table import as_features
-from fairipm._estimators.base import offset_column, raw_scores
+from fairipm._estimators.base import features_of, offset_column, raw_scores
+from fairipm._estimators.offset import OFFSET
 from fairipm._input.checks import check_values, make_rng, take_rows, to_pandas
 from fairipm._measure.cdfs import Panel, take
 from fairipm._measure.comparison import Comparison
@@ -124,8 +124,11 @@ def contributions_of(
     else:
         coefs = np.atleast_2d(dense(model.coef_))[output]
         values = np.asarray(dense(to_pandas(X)), dtype=float) * coefs
-    if names is None or len(names) != values.shape[1]:
-        names = [f"transformed {name}" for name in _unnamed(values.shape[1])]
+    of_offset = [OFFSET] if is_ours and hasattr(model, "offset_") else []
+    n_columns = values.shape[1] - len(of_offset)
+    if names is None or len(names) != n_columns:
+        names = [f"transformed {name}" for name in _unnamed(n_columns)]
+    names = [*names, *of_offset]
     return _summed_by_name(sign * values, [_source(name, sources, table) for name in names])
 
 
@@ -167,12 +170,14 @@ def _of_own_model(model: Any, X: Any, output: int, comparison: Comparison, seed:
         affordable = max(_SHAP_STEPS / steps, _FEWEST_EXPLAINED)
     chances = _chances(comparison, affordable)
     rows = np.flatnonzero(make_rng(seed).random(len(chances)) < chances)
-    values = model.contributions(take_rows(X, rows)).to_numpy()
-    values = values.reshape(len(rows), -1, model.n_features_in_)[:, output]
+    table = model.contributions(take_rows(X, rows))
+    n_outputs = len(model.classes_) if table.columns.nlevels > 1 else 1
+    values = table.to_numpy().reshape(len(rows), n_outputs, -1)[:, output]
     if len(rows) == len(chances):
         return values
-    offset = split_offset(as_features(to_pandas(X)), offset_column(model), None).offset
-    known = [np.ones(len(chances)), raw_scores(model, X)[output]] + [offset] * (offset is not None)
+    known = [np.ones(len(chances)), raw_scores(model, X)[output]]
+    if fitted_parameters(model)["offset"] is not None:
+        known.append(features_of(model, X).offset)
     return _extended(values, rows, chances[rows], np.column_stack(known))
 
 
@@ -299,6 +304,8 @@ def link_of(estimator: BaseEstimator) -> str:
 def offset_name(estimator: BaseEstimator) -> str | None:
     """Return what the table of drivers calls the model's offset."""
     model = innermost(estimator)
+    if is_fair(model) and hasattr(model, "offset_"):
+        return OFFSET
     if (position := offset_column(model)) is None:
         return None
     names = getattr(model, "feature_names_in_", None)

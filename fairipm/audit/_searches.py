@@ -30,7 +30,7 @@ from fairipm._measure.models import (
 from fairipm._measure.rule import OF_DECISION, SHARED, Rule, merged
 from fairipm._search import FairSearchCV, was_refitted
 from fairipm._selection.certificate import certified_coverage
-from fairipm._selection.folds import score_name
+from fairipm._selection.scoring import score_name
 from fairipm.metrics._resampling import OF_INTERVALS, Resampling
 from fairipm.metrics._scorers import FairnessScorer
 from fairipm.plot._frontier import read_frontier
@@ -77,6 +77,10 @@ class SearchRecord:
             columns["margin"] = np.where(results["margin"] > 0, results["margin"], np.nan)
         if self.tried_to_certify:
             columns["upper bound"] = results["unfairness_bound"]
+        if "decisions_changed" in results:
+            columns["decisions changed"] = results["decisions_changed"]
+        if "outcome_of_selected" in results:
+            columns["mean outcome of the selected"] = results["outcome_of_selected"]
         return columns | {"outcome": results["outcome"]}
 
     def _of_grid(self, search: Any) -> dict[str, Any]:
@@ -275,7 +279,8 @@ def _changed_parameters(model: Any) -> dict[str, object]:
     else:
         values = {name: getattr(model, name) for name in defaults if hasattr(model, name)}
     usual = {name: setting_text(each) for name, each in defaults.items()}
-    return {name: each for name, each in values.items() if setting_text(each) != usual.get(name)}
+    # XGBoost's signature hides its parameters, and leaves those that are not set at None.
+    return {k: each for k, each in values.items() if setting_text(each) != usual.get(k, "None")}
 
 
 def installed_versions() -> dict[str, str]:

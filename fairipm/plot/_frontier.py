@@ -21,18 +21,25 @@ from fairipm._measure.models import complete_rule, metadata_for, respond
 from fairipm._measure.rule import Rule
 from fairipm._search import FairSearchCV
 from fairipm._selection.candidates import Evaluator
-from fairipm._selection.folds import score_name
+from fairipm._selection.effects import by_group
+from fairipm._selection.scoring import score_name
 from fairipm.metrics._resampling import fair_draws, noise_floor
 from fairipm.metrics._scorers import FairnessScorer
-from fairipm.plot._group_cdf import AS_TYPED, pyplot
+from fairipm.plot._group_cdf import AS_TYPED, add_legend, pyplot
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_MARKERS = "os^"
+_MOST_NAMED = 20  # groups, in the legend
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class FrontierDisplay:
     """Score against unfairness, with the budget, the noise floor and the chosen model.
+
+    For a `FairSearchCV`, each point is labelled with the share of decisions that it changes, and a
+    second panel shows what the candidates do to each group.
 
     Build one with `from_estimator`.
 
@@ -50,11 +57,19 @@ class FrontierDisplay:
         Where the candidates are budgets, the position of the model that has none.
     lowest_score : float or None
         The least that a search with `max_score_loss` allowed.
+    decisions_changed : array of shape (n_candidates,) or None
+        The share of rows that each candidate decides otherwise than the ordinary model.
+    group_values : dict or None
+        Maps each group's name to an array of shape (n_candidates,).
+    group_values_name : str
+        What those values are.
 
     Attributes
     ----------
     figure_ : matplotlib Figure
     ax_ : matplotlib Axes
+    group_ax_ : matplotlib Axes or None
+        The groups' panel, which is drawn only on a new figure.
     """
 
     scores: ArrayLike
@@ -68,6 +83,9 @@ class FrontierDisplay:
     bounds: Sequence[float] | None = None
     ordinary_index: int | None = None
     lowest_score: float | None = None
+    decisions_changed: Sequence[float] | None = None
+    group_values: Mapping[str, ArrayLike] | None = None
+    group_values_name: str = "share selected"
 
     @classmethod
     def from_estimator(
@@ -108,8 +126,21 @@ class FrontierDisplay:
 
     def plot(self, ax: Axes | None = None) -> Self:
         """Draw on `ax`, or else on a new figure."""
-        if ax is None:
+        self.group_ax_: Axes | None = None
+        if ax is None and self.group_values:
+            _, (ax, self.group_ax_) = pyplot().subplots(
+                ncols=2, figsize=(12, 4.8), layout="constrained"
+            )
+        elif ax is None:
             _, ax = pyplot().subplots(layout="constrained")
+        self._draw_scores(ax)
+        if self.group_ax_ is not None:
+            self._draw_groups(self.group_ax_)
+        self.figure_ = ax.figure
+        self.ax_ = ax
+        return self
+
+    def _draw_scores(self, ax: Axes) -> None:
         lambdas, best = self.fairness_weights, self.best_index
         joined = lambdas is not None and len(set(lambdas)) == len(lambdas)
         order = np.arange(np.size(self.scores)) if lambdas is None else np.argsort(lambdas)
@@ -135,9 +166,28 @@ class FrontierDisplay:
         ax.set_xlim(left=0)
         ax.set_xlabel(f"Validation {self.unfairness_name}", **AS_TYPED)
         ax.set_ylabel(f"Validation {self.score_name}", **AS_TYPED)
-        ax.legend(loc="best")
-        self.figure_, self.ax_ = ax.figure, ax
-        return self
+        if self.decisions_changed is None:
+            ax.legend(loc="best")
+            return
+        beside = {"xytext": (5, -11), "textcoords": "offset points", "fontsize": "x-small"}
+        for point, share in zip(points, self.decisions_changed, strict=True):
+            ax.annotate(f"{share:.1%}", tuple(point), **beside)  # type: ignore[arg-type]
+        ax.legend(loc="best", title="Labels: decisions changed")
+
+    def _draw_groups(self, ax: Axes) -> None:
+        assert self.group_values is not None
+        unfairness = np.asarray(self.unfairness)
+        order = np.argsort(unfairness)
+        lines = []
+        for index, values in enumerate(self.group_values.values()):
+            marker = _MARKERS[index // 10 % len(_MARKERS)]  # since there are ten colours
+            lines += ax.plot(unfairness[order], np.asarray(values)[order], marker=marker, ms=4)
+        if self.best_index is not None:
+            ax.axvline(unfairness[self.best_index], color="tab:orange", linestyle=":")
+        ax.set_xlabel(f"Validation {self.unfairness_name}", **AS_TYPED)
+        ax.set_ylabel(f"Each group's {self.group_values_name}", **AS_TYPED)
+        names = list(self.group_values)[:_MOST_NAMED]
+        add_legend(ax, lines[:_MOST_NAMED], names, loc="upper left", bbox_to_anchor=(1, 1))
 
 
 def _noise_floor(search: Any, stated: Rule, X: Any, y: Any, given: Metadata, groups: Any) -> float:
@@ -191,6 +241,7 @@ def _read_fair_search(search: Any) -> FrontierDisplay:
         budget, floor, bounds, name = 1.0, np.nan, None, f"{name}, as a multiple of its budget"
     elif isinstance(budget, Mapping):
         budget = max(budget.values())
+    group_values_name, group_values = by_group(results)
     return FrontierDisplay(
         scores=results["mean_test_score"],
         unfairness=values,
@@ -203,4 +254,7 @@ def _read_fair_search(search: Any) -> FrontierDisplay:
         score_name=score_name(scoring, search.best_estimator_),
         unfairness_name=name,
         bounds=bounds,
+        decisions_changed=results.get("decisions_changed"),
+        group_values=group_values,
+        group_values_name=group_values_name,
     )

@@ -123,7 +123,7 @@ class GroupCDFDisplay:
                 lines |= self._draw_panel(axes[index], titles[index], groups)
             host = axes[indexes[min(n_columns, len(indexes)) - 1]]
             names, handles = list(map(label_text, groups)), [lines[group] for group in groups]
-            _add_legend(host, handles, names, ncols=math.ceil(len(names) / 16), **place)
+            add_legend(host, handles, names, ncols=math.ceil(len(names) / 16), **place)
         self.figure_, self.ax_ = axes[0].figure, axes[0] if n_panels == 1 else axes
         return self
 
@@ -195,7 +195,7 @@ def pyplot() -> Any:
     return matplotlib.pyplot
 
 
-def _add_legend(ax: Any, handles: list[Any], labels: list[str], **options: Any) -> None:
+def add_legend(ax: Any, handles: list[Any], labels: list[str], **options: Any) -> None:
     # The labels are set afterwards, because a legend may drop one that starts with an underscore.
     legend = ax.legend(handles, ["label"] * len(labels), **options)
     for text, label in zip(legend.get_texts(), labels, strict=True):

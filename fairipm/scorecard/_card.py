@@ -27,8 +27,8 @@ from fairipm._core.state import (
 from fairipm._data.effects import centred_effects, lines_of
 from fairipm._data.problem import MetadataOfPeople
 from fairipm._data.strata import positive_class
-from fairipm._estimators.base import FairEstimator, offset_column
-from fairipm._estimators.columns import features_of, names_of
+from fairipm._estimators.base import FairEstimator, features_of, offset_column
+from fairipm._estimators.columns import names_of
 from fairipm._estimators.network import NetworkEstimator, design_of, evidence_of
 from fairipm._input.checks import as_classes, check_count, check_number, quoted
 from fairipm._input.labels import positions_among

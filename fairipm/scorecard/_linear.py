@@ -7,6 +7,7 @@ from sklearn.utils.validation import check_is_fitted
 from fairipm._boosting import BoostingEstimator
 from fairipm._core.sklearn import nested
 from fairipm._estimators.network import NetworkEstimator
+from fairipm._estimators.offset import refuse_offset_model
 
 
 def linear_model(estimator: Any, purpose: str) -> NetworkEstimator:
@@ -29,6 +30,7 @@ def linear_model(estimator: Any, purpose: str) -> NetworkEstimator:
         raise TypeError(
             f"{purpose} needs a FairClassifier or FairRegressor; got a {type(model).__name__}."
         )
+    refuse_offset_model(model, purpose)
     if len(model.coefs_) > 1:
         raise ValueError(
             f"{purpose} needs a linear model. Fit with hidden_layer_sizes=(), or export this "

@@ -1,6 +1,7 @@
 """What a search says of its budget must hold for its model, on fresh rows."""
 
 import pickle
+import re
 
 import numpy as np
 import pandas as pd
@@ -258,7 +259,8 @@ def test_an_attribute_that_is_out_of_reach_is_named_and_spares_the_other():
         offset=4, grouping=Grouping("separate"), max_iter=40, random_state=0
     )
     search = FairSearchCV(model, max_unfairness=0.1, cv=2)
-    with pytest.warns(FairnessWarning, match="for 'fixed'.*The offset alone has") as caught:
+    with pytest.warns(FairnessWarning) as caught:
         search.fit(X, y + X[:, 4], sensitive_features=people)
+    assert re.search("for 'fixed'.*The offset alone has", search.fit_warnings_[-1])
     assert search.cv_results_["unfairness_sex"][search.best_index_] <= 0.1
     assert not any("'sex'" in str(each.message) for each in caught)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from fairipm._data.terms import Terms
-from fairipm._train import Fitted
+from fairipm._train import Fitted, SelfCheck
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.gaps import FULL_SIZE, Gaps
 from fairipm._train.budget.position import Position
@@ -67,7 +67,7 @@ def outcome(
         list(filter(None, dict.fromkeys(misses))),
         raw,
         _cost(constraint, verdict),
-        by_name,
+        SelfCheck(by_name, constraint.reader.as_served(verdict.position.raw)),
     )
 
 

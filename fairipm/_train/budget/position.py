@@ -22,7 +22,7 @@ class Position:
     """`width` is the scale of the sigmoid that smooths a rate, in spreads of ordinary scores."""
 
     def __init__(self, comparisons: GapTable, raw: np.ndarray, width: float) -> None:
-        self._comparisons, self._raw, self._width = comparisons, raw, width
+        self._comparisons, self.raw, self._width = comparisons, raw, width
         self._reader, self._pairs = comparisons.reader, comparisons.pairs
         self._reading = self._reader.read(raw)
         self._n_segments = comparisons.cut_offs.n_segments
@@ -67,7 +67,7 @@ class Position:
         as far as they exceed their noise.
         """
         comparisons, values = self._comparisons, self._reading.values
-        moved = None if drift is None else self._reader.read(self._raw + drift).values - values
+        moved = None if drift is None else self._reader.read(self.raw + drift).values - values
         by_column = [self._measure_column(column, moved) for column in range(len(values))]
         gap, error, base = (np.concatenate(each, axis=1) for each in zip(*by_column, strict=True))
         if quirks is not None:

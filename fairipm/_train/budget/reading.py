@@ -185,8 +185,12 @@ class Reader:
         if self.problem.offset is None:
             return np.zeros(len(self.problem.terms))
         raw = self.problem.offset[None] / self.scale
-        raw = raw - raw.mean()
-        return self.unfairness(self.center + self.scale * (raw + self.fit.levelled(raw)[0]))
+        return self.unfairness(self.as_served(raw - raw.mean()))
+
+    def as_served(self, raw: np.ndarray) -> np.ndarray:
+        """Return an output in the user's units, with its mean prediction at the mean outcome."""
+        shifts = self.fit.levelled(raw)[0]
+        return self.center + self.scale * (raw + shifts[:, None])
 
 
 def _is_own_loss(rule: Rule, loss: Loss) -> bool:

@@ -88,7 +88,8 @@ class Solver:
     """`signs` has 1 for a column whose weight may not be negative, and -1 if not positive.
 
     The loss is that of `scores`. If those come from copies that left each row out, `others` has
-    the scores from copies that saw it, and then those of the model that is served.
+    the scores from copies that saw it, and then those of the model that is served. `curvatures`
+    saves measuring them, if another solver has started from the same weights.
     """
 
     def __init__(
@@ -99,14 +100,16 @@ class Solver:
         signs: np.ndarray,
         highest_price: np.ndarray,
         others: tuple[Scores, Scores] | None = None,
+        curvatures: Sequence[Curvature] = (),
     ) -> None:
         self._constraint, self._fit = constraint, constraint.reader.fit
         self._scores, self._others = scores, others
         self._judged = scores if others is None or constraint.margin else others[1]
         self._ridge, self._signs = np.append(ridge, 0), np.append(signs, 0)
         self._highest_price = highest_price
-        self._curvatures: list[Curvature] = []
-        self._of_free: list[Curvature] = []  # the same, among the weights that are not at a bound
+        self.curvatures = list(curvatures)  # one for each output
+        self._of_free = self.curvatures  # the same, among the weights that are not at a bound
+        self._of_rows = np.array([each.of_rows for each in curvatures])
 
     def solve(self, weights: np.ndarray, pulls: np.ndarray, most_steps: int) -> Solution:
         point = best = self.point(weights, pulls)
@@ -172,23 +175,20 @@ class Solver:
     def _moved(self, point: Point, step: Step, share: float) -> Point:
         weights = point.weights + share * step.direction
         # A share of a step would leave a weight a hair from its bound, and so part tied rows.
-        deviations = np.array([each.deviations() for each in self._curvatures])
+        deviations = np.array([each.deviations() for each in self.curvatures])
         is_near = np.abs(weights) * deviations < TOLERANCE * np.sqrt(self._constraint.variance)
         weights[(step.is_held & is_near) | (self._signs * weights < 0)] = 0
         return self.point(weights, point.pulls + share * (step.pulls - point.pulls))
 
     def _renew_curvatures(self, raw: np.ndarray) -> None:
         of_rows = self._fit.curvature(raw)
-        if (
-            self._curvatures
-            and np.abs(of_rows - self._of_rows).sum() <= STALE * self._of_rows.sum()
-        ):
+        if self.curvatures and np.abs(of_rows - self._of_rows).sum() <= STALE * self._of_rows.sum():
             return
         people = self._constraint.reader.problem.people
         outputs = zip(self._scores.matrices, of_rows, strict=True)
-        self._curvatures = [Curvature(X, own, self._ridge[:-1], people) for X, own in outputs]
-        self._of_free = self._curvatures
-        self._of_rows: np.ndarray = of_rows
+        self.curvatures = [Curvature(X, own, self._ridge[:-1], people) for X, own in outputs]
+        self._of_free = self.curvatures
+        self._of_rows = of_rows
 
     def _inner(self, first: np.ndarray, second: np.ndarray) -> float:
         """Multiply two changes of the raw output, as the loss weighs them."""
@@ -222,12 +222,12 @@ class Solver:
         matrix = self._whiten(np.concatenate([slopes, bounds]))
         gradient = self._whiten(point.gradient[None])[0]
         answer = solve_program(gradient, matrix, np.append(excess, beyond), lines, slacks)
-        whitened = np.split(answer.x, len(self._curvatures))
+        whitened = np.split(answer.x, len(self.curvatures))
         prices, of_bounds = np.split(answer.prices, [len(lines)])
         priced, is_held = np.zeros_like(priced), np.zeros(point.weights.shape, dtype=bool)
         priced[lines, places], is_held[outputs, columns] = prices > 0, of_bounds > 0
         return Step(
-            direction=np.array(list(map(Curvature.step, self._curvatures, whitened))),
+            direction=np.array(list(map(Curvature.step, self.curvatures, whitened))),
             pulls=np.tensordot(prices, tables, 1),
             is_held=is_held,
             priced=priced,
@@ -237,7 +237,7 @@ class Solver:
 
     def _whiten(self, gradients: np.ndarray) -> np.ndarray:
         """Take gradients of the shape (count, outputs, weights) to rows of one matrix."""
-        return np.hstack(list(map(Curvature.whiten, self._curvatures, gradients.swapaxes(0, 1))))
+        return np.hstack(list(map(Curvature.whiten, self.curvatures, gradients.swapaxes(0, 1))))
 
 
 def _status(point: Point, step: Step, size: float) -> Status:

@@ -8,6 +8,7 @@ import numpy as np
 from fairipm._core import Budget
 from fairipm._train import Fitted, Tick
 from fairipm._train.budget.constraint import Constraint
+from fairipm._train.budget.curvature import Curvature
 from fairipm._train.budget.gaps import Gaps
 from fairipm._train.budget.outcome import Verdict, outcome
 from fairipm._train.budget.reading import Reader
@@ -20,7 +21,10 @@ class LinearBudgetTrainer:
     stacks = False
 
     def __init__(self, context: NetworkContext, reader: Reader, margin: float) -> None:
-        self.context, self.reader, self.margin = context, reader, margin
+        self.context = context
+        self.reader = reader
+        self.margin = margin
+        self.curvatures: list[Curvature] = []  # of the ordinary model, where every solve starts
 
     def start(self, values: Sequence[Budget]) -> "LinearRun":
         (budget,) = values
@@ -55,9 +59,15 @@ class LinearRun:
             trainer.reader, budgets, trainer.margin, ordinary
         )
         self._solver = Solver(
-            constraint, self._scores, context.ridge, context.signs, constraint.highest_price
+            constraint,
+            self._scores,
+            context.ridge,
+            context.signs,
+            constraint.highest_price,
+            curvatures=trainer.curvatures,
         )
         point = self._solver.point(self._weights, np.zeros(constraint.shape))
+        trainer.curvatures = self._solver.curvatures
         self._verdict = Verdict.of_ordinary(point.position, point.gaps)
         self._losses = [point.loss]
 
