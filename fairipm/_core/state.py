@@ -1,8 +1,9 @@
 """Guard an estimator's fitted state: against a failed fit, later changes, and across releases."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from sklearn.base import BaseEstimator, clone
@@ -10,6 +11,8 @@ from sklearn.base import BaseEstimator, clone
 from fairipm._core import migrations
 
 _KEY = "_fairipm_format"
+_DERIVED: WeakKeyDictionary[BaseEstimator, dict[str, tuple[Any, Any]]] = WeakKeyDictionary()
+Value = TypeVar("Value")
 
 
 class VersionedEstimator(BaseEstimator):
@@ -54,6 +57,18 @@ def remember_parameters(estimator: BaseEstimator) -> None:
 
 def fitted_parameters(estimator: BaseEstimator) -> dict[str, Any]:
     return getattr(estimator, "_parameters", None) or estimator.get_params(deep=False)
+
+
+def derived(estimator: BaseEstimator, attribute: str, make: Callable[[], Value]) -> Value:
+    """Return what `make` derives from a fitted attribute, and keep it until that is replaced.
+
+    It is kept outside the estimator, so that predicting changes nothing that is saved or compared.
+    """
+    source = vars(estimator)[attribute]
+    kept = _DERIVED.setdefault(estimator, {})
+    if attribute not in kept or kept[attribute][0] is not source:
+        kept[attribute] = source, make()
+    return kept[attribute][1]
 
 
 @contextmanager

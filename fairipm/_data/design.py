@@ -192,7 +192,13 @@ class Design:
         """Return two matrices whose product is that of the inputs and the weights."""
         if self.is_plain and not np.isnan(X.sum()):
             return X, weights
-        return self.counts(X), self.coding @ weights
+        counts = self.counts(X)
+        if counts.nnz >= counts.shape[1]:
+            return counts, self.coding @ weights
+        # A few rows should not pay for every level.
+        used, positions = np.unique(counts.indices, return_inverse=True)
+        counts = sparse.csr_array((counts.data, positions, counts.indptr), (X.shape[0], len(used)))
+        return counts, self.coding[used] @ weights
 
     def effects(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each level's effect, and each column's mean effect on the training rows."""

@@ -24,10 +24,11 @@ from fairipm._input.checks import (
     quoted,
 )
 from fairipm._input.labels import (
+    KnownLabels,
     ends_of_band,
     is_missing,
+    kinds_of,
     plain,
-    positions_among,
     read_labels,
     sorted_order,
     tidy,
@@ -64,6 +65,10 @@ class Schema(NamedTuple):
                 codes.setdefault(f"{text[0]}{ends[0]}, {ends[1]}{text[-1]}", code)
                 codes.setdefault(tidy(text), code)
         return codes
+
+    def known_labels(self) -> list[KnownLabels | None]:
+        """Index each column's categories. This takes time in proportion to their number."""
+        return [None if labels is None else KnownLabels(labels) for labels in self.categories]
 
     def state(self) -> dict[str, Any]:
         """Return the saved form, in plain containers, which skops trusts."""
@@ -110,7 +115,7 @@ def learn_schema(table: Any, declared: Declared) -> tuple[Any, Schema]:
     schema = _blank_schema(table.shape[1])
     if isinstance(table, pd.DataFrame):
         _learn_types(table, declared, schema)
-    X = encode(table, schema, declared.names)
+    X = encode(table, schema, schema.known_labels(), declared.names)
     special, as_missing = split_special(X, declared.special, schema.categories)
     if declared.has_levels:  # where an unordered category is a level already
         special = [each for each in special if each[0] not in schema.unordered]
@@ -235,7 +240,9 @@ def _refuse_text(dates: dict[Hashable, list[Any]], numbers: dict[Hashable, list[
         raise ValueError(" ".join(sentences))
 
 
-def encode(table: Any, schema: Schema, names: list[Hashable]) -> Any:
+def encode(
+    table: Any, schema: Schema, known: list[KnownLabels | None], names: list[Hashable]
+) -> Any:
     """Return an array or CSR matrix, which shares the table's memory if that holds only floats."""
     has_categories = any(labels is not None for labels in schema.categories)
     if has_categories and not isinstance(table, pd.DataFrame):
@@ -248,7 +255,7 @@ def encode(table: Any, schema: Schema, names: list[Hashable]) -> Any:
         _check_still_numbers(table, schema, names)
         X = np.full(table.shape, np.nan, order="F")
         singles = {column: counts for column, *counts in schema.singles}
-        for k, (name, own) in enumerate(zip(names, schema.categories, strict=True)):
+        for k, (name, own) in enumerate(zip(names, known, strict=True)):
             if k in schema.empty:
                 continue
             column = table.iloc[:, k]
@@ -332,17 +339,18 @@ def _numbers(column: pd.Series) -> np.ndarray:
     return column.astype(float).to_numpy()
 
 
-def _codes(name: Hashable, column: pd.Series, known: list[Any], singles: list[int]) -> np.ndarray:
+def _codes(name: Hashable, column: pd.Series, known: KnownLabels, singles: list[int]) -> np.ndarray:
     codes, labels = _factorize(name, column)
     labels = list(map(plain, labels))
-    was, now = ({"text" if isinstance(v, str) else "numbers" for v in x} for x in (known, labels))
-    if was and now and was.isdisjoint(now):
+    kinds = kinds_of(labels)
+    if known.kinds and kinds and known.kinds.isdisjoint(kinds):
         raise ValueError(
-            f"The column {name!r} of X held {was.pop()} in fit, such as {quoted(known, 3)}, but "
-            f"now holds {now.pop()}, such as {quoted(labels, 3)}. Give it the type that it had."
+            f"The column {name!r} of X held {min(known.kinds)} in fit, such as "
+            f"{quoted(known.labels, 3)}, but now holds {min(kinds)}, such as {quoted(labels, 3)}. "
+            "Give it the type that it had."
         )
     # The last entry serves code -1, which pandas gives to a missing value.
-    positions = np.append(positions_among(labels, known), -1)
+    positions = np.append(known.positions(labels), -1)
     is_new = (positions < 0) & np.array([*(not is_missing(x) for x in labels), False], dtype=bool)
     result = np.where(positions < 0, np.nan, positions)[codes]
     n_new = is_new[codes].sum()
@@ -351,7 +359,7 @@ def _codes(name: Hashable, column: pd.Series, known: list[Any], singles: list[in
             f"The column {name!r} holds a category that fit never saw in {n_new:,} row(s), such as "
             f"{quoted(compress(labels, is_new), 3)}. That is far more than the training rows "
             "suggested, and they count as missing. Check their spelling against those that it "
-            f"saw, such as {quoted(known, 3)}, or fit again."
+            f"saw, such as {quoted(known.labels, 3)}, or fit again."
         )
     return result
 

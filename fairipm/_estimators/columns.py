@@ -14,7 +14,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
-from fairipm._core.state import VersionedEstimator, fitted_parameters
+from fairipm._core.state import VersionedEstimator, derived, fitted_parameters
 from fairipm._data.features import Features, split_offset
 from fairipm._data.groups import column_position
 from fairipm._data.special import read_special
@@ -89,7 +89,8 @@ class TableEstimator(VersionedEstimator):
         table = validate_data(self, as_features(X), reset=False, skip_check_array=True)
         table, offset = split_offset(table, self._offset_column, key)
         schema = Schema.from_state(self._schema)
-        return Features(encode(table, schema, self._feature_names()), offset)
+        known = derived(self, "_schema", schema.known_labels)
+        return Features(encode(table, schema, known, self._feature_names()), offset)
 
     def _learn_X(self, X: Any) -> Features:
         """Record the columns, and return what `_read_X` would."""

@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from fairipm._core import Columns, MatrixLike
 from fairipm._core.docs import documented
-from fairipm._core.state import fitted_parameters, unchanged_on_failure
+from fairipm._core.state import derived, fitted_parameters, unchanged_on_failure
 from fairipm._data.design import Design
 from fairipm._data.effects import SLOPE, effects_table
 from fairipm._data.far import find_bulks, warn_of_leverage
@@ -330,7 +330,8 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
 
 def design_of(model: NetworkEstimator) -> Design:
     state = vars(model)
-    return Design.from_state(Schema.from_state(state["_schema"]), state["_design"])
+    schema = Schema.from_state(state["_schema"])
+    return derived(model, "_design", lambda: Design.from_state(schema, state["_design"]))
 
 
 def evidence_of(model: NetworkEstimator) -> dict[str, np.ndarray]:

@@ -350,7 +350,9 @@ def listed(items: Sequence[Any], most: int = 6, total: int | None = None) -> str
 
 def quoted(items: Iterable[Any], most: int = 6) -> str:
     """Join the first few labels for a message, as they would be typed."""
-    return listed([repr(item) for item in items], most)
+    if not isinstance(items, list):
+        items = list(items)
+    return listed([repr(item) for item in items[:most]], most, total=len(items))
 
 
 def numeric_columns(table: pd.DataFrame) -> list[tuple[Hashable, np.ndarray]]:

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import compress
 from typing import Any, Literal, NamedTuple
 
@@ -124,18 +125,46 @@ def respelled(values: np.ndarray) -> np.ndarray:
     return np.fromiter([*labels, None], dtype=object)[codes]
 
 
-def positions_among(labels: Sequence[Any], known: Sequence[Any]) -> np.ndarray:
-    """Find each label among the known ones, however it is spelled, or give it -1.
+class KnownLabels:
+    """Some labels, with the tables that find others among them. Each is made when first needed."""
 
-    Where known labels differ only in case, the case must match.
-    """
-    exact = {label: position for position, label in enumerate(known)}
-    if all(label in exact for label in labels):
-        return np.array([exact[label] for label in labels], dtype=int)
-    by_case = {tidy(label): position for position, label in enumerate(known)}
-    alike = unique_spellings(known)
-    found = (exact.get(x, by_case.get(tidy(x), alike.get(spelling(x), -1))) for x in labels)
-    return np.fromiter(found, dtype=int)
+    def __init__(self, labels: Sequence[Any]) -> None:
+        self.labels = labels
+        self._exact = {label: position for position, label in enumerate(labels)}
+
+    @cached_property
+    def kinds(self) -> set[str]:
+        return kinds_of(self.labels)
+
+    @cached_property
+    def _by_case(self) -> dict[Any, int]:
+        return {tidy(label): position for position, label in enumerate(self.labels)}
+
+    @cached_property
+    def _by_spelling(self) -> dict[Any, int]:
+        return unique_spellings(self.labels)
+
+    def positions(self, labels: Sequence[Any]) -> np.ndarray:
+        """Find each label, however it is spelled, or give it -1.
+
+        Where known labels differ only in case, the case must match.
+        """
+        return np.fromiter(map(self._position, labels), dtype=int)
+
+    def _position(self, label: Any) -> int:
+        if label in self._exact:
+            return self._exact[label]
+        if tidy(label) in self._by_case:
+            return self._by_case[tidy(label)]
+        return self._by_spelling.get(spelling(label), -1)
+
+
+def kinds_of(labels: Sequence[Any]) -> set[str]:
+    return {"text" if isinstance(label, str) else "numbers" for label in labels}
+
+
+def positions_among(labels: Sequence[Any], known: Sequence[Any]) -> np.ndarray:
+    return KnownLabels(known).positions(labels)
 
 
 def unique_spellings(known: Sequence[Any]) -> dict[Any, int]:
