@@ -176,7 +176,7 @@ def test_a_bad_offset_is_named(kind):
         model.predict(FEATURES)
     with pytest.raises(ValueError, match="offset holds 'scale', but X has the columns"):
         model.fit(FEATURES, y)
-    with pytest.raises(ValueError, match="not the values themselves"):
+    with pytest.raises(ValueError, match="add them to X as a column"):
         kind(offset=X["scale"]).fit(X, y)
 
 

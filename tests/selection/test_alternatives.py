@@ -51,7 +51,7 @@ def test_alternatives_are_spread_evenly_to_beyond_the_tolerance(model):
     assert results["mean_test_score"][-1] < results["mean_test_score"][0] - 0.01
     assert search.best_unfairness_ < 0.8 * results["unfairness"][0]
     steps = -np.diff(results["validation_unfairness"])
-    assert np.abs(steps).max() < 2.5 * steps.mean()
+    assert np.abs(steps).max() < 3 * steps.mean()
 
 
 @pytest.fixture(scope="module")

@@ -52,7 +52,6 @@ def test_a_model_within_its_budget_is_the_ordinary_one():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("hidden", [(), (8,)])
-@pytest.mark.filterwarnings("ignore:.*may not hold on new rows")
 def test_wide_sparse_input_meets_a_monotone_budget(hidden):
     noise = sparse.random_array((8000, 3000), density=0.001, random_state=0)
     X = sparse.hstack([TRAIN["X"], noise], "csr")

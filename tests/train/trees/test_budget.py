@@ -143,7 +143,7 @@ def check_budget(kinds, budget, metric, params, **settings):
         assert keys["least"] * budget <= model.training_unfairness_ <= budget
         assert model.expected_unfairness_ == model.training_unfairness_
     else:
-        data, metadata = arguments(NEW)
+        data, metadata = arguments(population(120_000, 1))
         assert -metric(model, *data, **metadata) <= 1.02 * budget  # the new rows are a sample too
         assert model.expected_unfairness_ >= 0.25 * budget
 

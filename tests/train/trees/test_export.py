@@ -177,6 +177,8 @@ def postcodes(n_levels, skew, *sizes):
 @pytest.mark.slow
 @pytest.mark.parametrize("budget", [None, 0.05], ids=["λ", "a budget"])
 @pytest.mark.parametrize(("n_levels", "skew"), [(600, 0), (600, 1), (3000, 0)])
+# Among 3,000 postcodes the copies differ so much that the fit doubts a budget which it keeps.
+@pytest.mark.filterwarnings("ignore:.*may not hold on new rows")
 def test_a_postcode_is_no_worse_than_dropping_it(n_levels, skew, budget):
     (X, y, group), (X_new, y_new, group_new) = postcodes(n_levels, skew, 8000, 40_000)
     model = FairBoostingClassifier(max_unfairness=budget, n_jobs=1, random_state=0)
