@@ -29,6 +29,7 @@ nav:
   - Tutorials:
       - lending.md
       - insurance.md
+      - health.md
       - pay.md
       - filings.md
   - Measuring:

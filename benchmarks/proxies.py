@@ -64,6 +64,7 @@ def run(output):
                     "True gap": f"{truth:.3f}",
                     "Mean measured gap": f"{value.mean():.3f}",
                     "Coverage of the 95% interval": f"{holds(low, truth, high).mean():.0%}",
+                    "Mean width of the interval": f"{(high - low).mean():.2f}",
                     "Warned": f"{warned.mean():.0%}",
                 }
             )

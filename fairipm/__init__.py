@@ -14,7 +14,7 @@ from fairipm._search import FairSearchCV
 from fairipm._selection.path import fairness_path
 from fairipm._tree_bins import TreeBinEncoder
 
-__version__ = "0.3.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "FairBoostingClassifier",

@@ -14,7 +14,17 @@ import fairipm
 from docs.run import PAGES, ROOT, blocks, run
 from fairipm._input.checks import LARGEST_SIZES
 
-SLOW = {"README", "insurance", "lending", "pay", "search", "improving", "pipelines", "training"}
+SLOW = {
+    "README",
+    "insurance",
+    "lending",
+    "health",
+    "pay",
+    "search",
+    "improving",
+    "pipelines",
+    "training",
+}
 NEEDS = {"training": "torch", "serving": "skl2onnx"}
 NUMBER = re.compile(r"-?\d+\.\d*")
 
@@ -38,6 +48,12 @@ def insurance(search, report, factors, **_):
     assert report.budget["value"].item() < 0.1
     assert factors.query("feature == 'licence_years'")["effect"].diff().iloc[1:].max() > 0
     assert "“licence_years” now runs the other way" in Path("audit.html").read_text("utf-8")
+
+
+def health(before, report, fair, **_):
+    assert before.budget["verdict"].item() == "fails"
+    assert report.budget["value"].item() < 0.08
+    assert fair.binding_.set_index("group")["direction"]["public"] == "raised"
 
 
 def filings(people, hiring, figures, **_):
@@ -65,6 +81,7 @@ CLAIMS = {
     "README": readme,
     "lending": lending,
     "insurance": insurance,
+    "health": health,
     "pay": pay,
     "filings": filings,
     "search": search,
@@ -94,6 +111,23 @@ def test_page(page, tmp_path, monkeypatch):
         assert_shown(printed, block["shown"] or "")
     if page in CLAIMS:
         CLAIMS[page](**variables)
+
+
+@pytest.mark.slow
+def test_the_recipe_for_mlflow(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path / 'runs.db'}")
+    monkeypatch.chdir(tmp_path)
+    mlflow = pytest.importorskip("mlflow")
+    variables = {}
+    exec(blocks("serving")[0]["code"], variables)
+    model, X = variables["model"], variables["X"]
+    with pytest.raises(mlflow.MlflowException, match="fairipm._regressor.FairRegressor"):
+        mlflow.sklearn.log_model(model, name="refused")
+    (recipe,) = re.findall(r"```py\n(.*?)```", PAGES["serving"].read_text("utf-8"), re.DOTALL)
+    del variables["loaded"]
+    exec(recipe, variables)
+    assert (variables["loaded"].predict(X) == model.predict(X)).all()
 
 
 def test_the_example_programs_are_the_readmes_blocks():

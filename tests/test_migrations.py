@@ -18,7 +18,7 @@ LOAD = """
 import json, pickle, sys, joblib, skops.io
 from tests.saved_models import continued, outputs
 names = ["FairClassifier", "FairRegressor", "FairSearchCV", "TreeBinEncoder", "FairnessScorer"]
-names += ["FairBoostingClassifier", "FairBoostingRegressor", "Grouping"]
+names += ["FairBoostingClassifier", "FairBoostingRegressor", "Grouping", "Scorecard"]
 trusted = [t for t in skops.io.get_untrusted_types(file=sys.argv[3]) if t.split(".")[-1] in names]
 loaded = [
     pickle.load(open(sys.argv[1], "rb")),
@@ -48,7 +48,7 @@ def test_round_trips_in_a_new_process(tmp_path):
     assert loaded == [[*map(outputs, models.values()), outputs(continued(models["stream"]))]] * 3
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_models_saved_by_every_release_load_whole(version, models):
     folder = Path(__file__).with_name("saved_models") / f"format_{version}"
     expected = json.loads((folder / "expected.json").read_text())

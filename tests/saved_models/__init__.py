@@ -17,6 +17,7 @@ from fairipm import (
     TreeBinEncoder,
 )
 from fairipm.metrics import make_fairness_scorer
+from fairipm.scorecard import Scorecard
 
 # Arithmetic in place of a random generator, whose stream may change with NumPy.
 X = np.sin(np.arange(300)[:, None] * [0.7, 1.3, 2.9]) * [1, 10, 100]
@@ -26,7 +27,22 @@ LABEL = np.take(["low", "mid", "top"], np.digitize(VALUE, [-0.5, 0.5]))
 
 
 def make_models():
-    return first_models() | added_in_format_2() | added_in_format_3() | added_in_format_4()
+    earlier = first_models() | added_in_format_2() | added_in_format_3() | added_in_format_4()
+    return earlier | added_in_format_5()
+
+
+def added_in_format_5():
+    coded = np.where(np.arange(300)[:, None] % 7 == [0, -1, -1], -9, X)
+    rule = make_fairness_scorer("ratio", selection_rate=0.7, favorable="low")
+    stated = {"max_unfairness": 0.5, "metric": rule, "margin": 0.5, "special_values": [-9]}
+    banded = FairClassifier(hidden_layer_sizes=(), max_bins=3, **stated)
+    banded.fit(coded, VALUE > 0, sensitive_features=GROUP, groups=np.arange(300) // 2)
+    in_use = FairBoostingClassifier(0, max_iter=5)
+    correction = FairBoostingClassifier(offset=in_use, max_iter=12, random_state=0, **stated)
+    return {
+        "points": Scorecard.from_estimator(banded),
+        "corrected": FairSearchCV(correction).fit(coded, VALUE > 0, sensitive_features=GROUP),
+    }
 
 
 def added_in_format_4():
