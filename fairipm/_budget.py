@@ -10,9 +10,16 @@ from fairipm._core.migrations import OnceText
 from fairipm._core.warnings import held_warnings, warn
 from fairipm._input.checks import check_number
 
+UNINFORMATIVE_SCORE = (
+    "The score cannot tell the candidates apart. If it is accuracy, which ties when one class is "
+    "rare, use one that reads the probabilities, such as 'roc_auc' or 'neg_log_loss'."
+)
+# Scores tell the candidates apart only if their range is over this share of the chosen score.
+_NEGLIGIBLE_RANGE = 1e-3
+
 
 def check_any_usable(scores: np.ndarray, unfairness: np.ndarray) -> np.ndarray:
-    """Flag the candidates that have both figures."""
+    """Flag the candidates that have both a score and an unfairness, and raise if none has."""
     usable = ~np.isnan(scores + unfairness)
     if not usable.any():
         raise ValueError(
@@ -23,13 +30,8 @@ def check_any_usable(scores: np.ndarray, unfairness: np.ndarray) -> np.ndarray:
     return usable
 
 
-UNINFORMATIVE_SCORE = (
-    "The score cannot tell the candidates apart. If it is accuracy, which ties when one class is "
-    "rare, use one that reads the probabilities, such as 'roc_auc' or 'neg_log_loss'."
-)
-
-
 def missed_budget(budget: float, lowest: float, chosen: float, of: str = "") -> str:
+    """Return the warning that no candidate meets the budget."""
     return (
         f"No candidate meets max_unfairness={budget:.3g}{of}: the lowest unfairness is "
         f"{lowest:.3g}. The best score within noise of that was chosen, at {chosen:.3g}."
@@ -46,7 +48,8 @@ def frontier(
             f"score={score!r} and unfairness={unfairness!r} must be keys of the search's scoring "
             f"dict, which has {names}."
         )
-    scores, negated = (np.asarray(cv_results[f"mean_test_{n}"], float) for n in (score, unfairness))
+    scores = np.asarray(cv_results[f"mean_test_{score}"], float)
+    negated = np.asarray(cv_results[f"mean_test_{unfairness}"], float)
     if (negated > 0).any():
         raise ValueError(
             f"The scorer {unfairness!r} gave positive values, but must return the negated "
@@ -67,7 +70,9 @@ class BudgetRule(OnceText):
     max_unfairness: float
 
     def __eq__(self, other: object) -> bool:
-        return vars(self) == vars(other) if isinstance(other, BudgetRule) else self.score == other
+        if isinstance(other, BudgetRule):
+            return vars(self) == vars(other)
+        return self.score == other
 
     def __hash__(self) -> int:
         return hash(self.score)
@@ -86,11 +91,13 @@ class BudgetRule(OnceText):
                 f"max_unfairness={self.max_unfairness!r} limits nothing, because no candidate's "
                 "unfairness is over 1. For 5%, pass 0.05."
             )
-        limit, fairest = self.max_unfairness, int(np.where(usable, unfairness, np.inf).argmin())
+        fairest = int(np.where(usable, unfairness, np.inf).argmin())
+        limit = self.max_unfairness
         if unfairness[fairest] > limit:
             limit = unfairness[fairest] + self._standard_error(cv_results, fairest)
         within = np.flatnonzero(usable & (unfairness <= limit))
-        chosen = int(within[np.lexsort((unfairness[within], -scores[within]))[0]])
+        best_then_fairest = np.lexsort((unfairness[within], -scores[within]))
+        chosen = int(within[best_then_fairest[0]])
         if unfairness[chosen] > self.max_unfairness:
             missed = missed_budget(self.max_unfairness, unfairness[fairest], unfairness[chosen])
             warn(
@@ -98,11 +105,13 @@ class BudgetRule(OnceText):
                 "lowers it."
             )
         n_tied = np.count_nonzero(scores[within] == scores[chosen])
-        if n_tied > 1 and np.nanmax(scores) - np.nanmin(scores) <= 1e-3 * abs(scores[chosen]):
+        score_range = np.nanmax(scores) - np.nanmin(scores)
+        if n_tied > 1 and score_range <= _NEGLIGIBLE_RANGE * abs(scores[chosen]):
             warn(f"{UNINFORMATIVE_SCORE} The fairest of {n_tied} tied candidates was chosen.")
         return chosen
 
     def _standard_error(self, cv_results: Mapping[str, Any], index: int) -> float:
+        """Return the standard error of one candidate's mean unfairness over the splits."""
         suffix = f"_test_{self.unfairness}"
         n_splits = sum(key.startswith("split") and key.endswith(suffix) for key in cv_results)
         # The stored deviation divides by the number of splits, not by one less.
@@ -116,12 +125,14 @@ class BudgetRule(OnceText):
 
 
 def budget_refit_of(search: Any) -> BudgetRule | None:
-    """`refit` may have been replaced since the fit, which shows if it would now choose another."""
-    own = getattr(search, "__dict__", {})
-    if not isinstance(own.get("refit"), BudgetRule) or "best_index_" not in own:
+    """Return the `BudgetRule` by which a fitted search chose its model, or None."""
+    attributes = getattr(search, "__dict__", {})
+    if not isinstance(attributes.get("refit"), BudgetRule) or "best_index_" not in attributes:
         return None
+    # `refit` may have been replaced since the fit, which shows if it would now choose another.
     with held_warnings():
-        return search.refit if search.refit(search.cv_results_) == search.best_index_ else None
+        chosen = search.refit(search.cv_results_)
+    return search.refit if chosen == search.best_index_ else None
 
 
 def best_within_budget(*, score: str, unfairness: str, max_unfairness: float) -> BudgetRule:

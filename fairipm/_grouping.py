@@ -14,6 +14,8 @@ from fairipm._input.checks import as_mapping, check_number, check_option
 _Source = Hashable | Sequence[Hashable] | Mapping[Hashable, Hashable]
 OverControls = Literal["worst", "mean", "adjusted", "regression"]
 MAX_ATTRIBUTES = 64
+# A `min_size` of 1 or more is read as a number of rows, so a share must stay below 1.
+_LARGEST_SHARE = 0.999
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,7 +73,7 @@ class Grouping:
     proxy: Literal["linear", "weighted"] = "linear"
 
     def __post_init__(self) -> None:
-        # Copies, so that changing the caller's dict later does not change this value.
+        # These are copied, so that changing the caller's dict later does not change this value.
         for name in "attributes", "reference":
             object.__setattr__(self, name, _copied(getattr(self, name)))
         if isinstance(self.attributes, dict):
@@ -91,7 +93,10 @@ class Grouping:
         return {"packed": _packed(vars(self))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(unpacked_grouping(state) or _unpacked(state["packed"]))
+        values = unpacked_grouping(state)
+        if values is None:
+            values = _unpacked(state["packed"])
+        vars(self).update(values)
 
     def __hash__(self) -> int:
         return hash((self.missing, self.min_size, self.over_controls, self.proxy))
@@ -99,17 +104,21 @@ class Grouping:
     def __repr__(self) -> str:
         shown = [] if self.attributes is None else [repr(self.attributes)]
         for field in fields(self)[1:]:
-            if (value := getattr(self, field.name)) != field.default:
+            value = getattr(self, field.name)
+            if value != field.default:
                 shown.append(f"{field.name}={value!r}")
         return f"Grouping({', '.join(shown)})"
 
 
 def check_grouping(grouping: object) -> Grouping:
-    if grouping is not None and not isinstance(grouping, Grouping):
+    """Return the grouping, or the default one for None."""
+    if grouping is None:
+        return Grouping()
+    if not isinstance(grouping, Grouping):
         raise ValueError(
             f"grouping must be a Grouping or None; got {grouping!r}. Use Grouping({grouping!r})."
         )
-    return grouping or Grouping()
+    return grouping
 
 
 def for_subset(grouping: Grouping | None, n_all_rows: int | None) -> Grouping:
@@ -117,10 +126,11 @@ def for_subset(grouping: Grouping | None, n_all_rows: int | None) -> Grouping:
     grouping = check_grouping(grouping)
     if n_all_rows is None or grouping.min_size < 1:
         return grouping
-    return replace(grouping, min_size=min(grouping.min_size / n_all_rows, 0.999))
+    return replace(grouping, min_size=min(grouping.min_size / n_all_rows, _LARGEST_SHARE))
 
 
 def _packed(value: Any) -> Any:
+    """Return the value with each dict, however nested, as a list of keys and one of values."""
     if not isinstance(value, dict):
         return value
     return {"keys": list(value), "values": [_packed(item) for item in value.values()]}
@@ -133,6 +143,7 @@ def _unpacked(value: Any) -> Any:
 
 
 def _copied(value: Any) -> Any:
+    """Return a deep copy in built-in dicts, lists and scalars. A tuple is a label, and is kept."""
     value = as_mapping(value)
     if isinstance(value, Mapping):
         return {key: _copied(item) for key, item in value.items()}

@@ -30,7 +30,8 @@ def make_hiring(n_samples: int = 1000, *, random_state: Seed = None) -> Dataset:
     """
     rng = _random_state(random_state)
     X, group = _features(rng, n_samples, 1)
-    return X, np.where(group == 1, X[:, 0], rng.uniform(size=n_samples)), group
+    unobserved = rng.uniform(size=n_samples)
+    return X, np.where(group == 1, X[:, 0], unobserved), group
 
 
 def make_biased_labels(
@@ -53,7 +54,8 @@ def make_biased_labels(
     rng = _random_state(random_state)
     X, group = _features(rng, n_samples, 2)
     truth = 2 * X[:, 0] + np.sin(2 * np.pi * X[:, 1]) + noise * rng.normal(size=n_samples)
-    return X, truth + bias * (2 * group - 1), group
+    sign = 2 * group - 1
+    return X, truth + bias * sign, group
 
 
 def make_max_affine(n_samples: int = 1000, *, random_state: Seed = None) -> Dataset:
@@ -84,6 +86,7 @@ def _random_state(random_state: Seed) -> np.random.RandomState:
 def _features(
     rng: np.random.RandomState, n_samples: int, n_uniform: int
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Draw uniform columns and a group. Return `X`, which ends in the group, and the group."""
     check_count("n_samples", n_samples)
     uniform = rng.uniform(size=(n_samples, n_uniform))
     group = rng.randint(2, size=n_samples)

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from inspect import Parameter, signature
-from itertools import takewhile
 from typing import Any
 
 from sklearn import get_config
@@ -14,7 +13,7 @@ from sklearn.metrics._scorer import _BaseScorer
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.pipeline import Pipeline
 
-# Documented for developers despite its name. It takes rows of arrays, lists and pandas objects.
+# Despite its name, this is documented. It takes rows of arrays, lists and pandas objects.
 from sklearn.utils import _safe_indexing as indexed  # noqa: F401
 from sklearn.utils.metadata_routing import get_routing_for_object
 
@@ -29,7 +28,7 @@ except ImportError:  # callbacks exist from scikit-learn 1.9
         return method
 
 
-# Where meta-estimators keep the one model that they wrap. A fitted one comes first.
+# Meta-estimators keep the one model that they wrap under these names. A fitted one comes first.
 _INNER = ("best_estimator_", "regressor_", "estimator_", "regressor", "estimator")
 THRESHOLD_WRAPPERS = FixedThresholdClassifier, TunedThresholdClassifierCV
 
@@ -40,8 +39,11 @@ def has_callbacks(estimator: Any) -> bool:
 
 
 def callback_context(estimator: Any) -> Any:
-    # The documented way for an estimator to start its callbacks.
-    return estimator._init_callback_context(max_subtasks=None) if has_callbacks(estimator) else None
+    """Start an estimator's callbacks and return their context, or None if it has no callbacks."""
+    if not has_callbacks(estimator):
+        return None
+    # Despite its name, this is the documented way to start them.
+    return estimator._init_callback_context(max_subtasks=None)
 
 
 def callbacks_take_weights(estimator: Any, hook: str) -> bool:
@@ -61,8 +63,14 @@ class Scorer(_BaseScorer):
 
     # TunedThresholdClassifierCV takes a scorer apart into these three.
     _sign = -1
-    _kwargs = property(lambda self: {})
-    _score_func = property(lambda self: self.metric_of_decisions)
+
+    @property
+    def _kwargs(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def _score_func(self) -> Any:
+        return self.metric_of_decisions
 
     # A dict of scorers reads the first to plan a cache, which we do not use, and calls the second.
     _response_method = "predict"
@@ -83,13 +91,20 @@ def nested(estimator: Any) -> Iterator[Any]:
     """Yield an estimator, then the one that it wraps or ends in, and so on inward."""
     while estimator is not None:
         yield estimator
-        if isinstance(estimator, Pipeline):
-            estimator = estimator.steps[-1][1]
-        else:
-            own = getattr(estimator, "__dict__", {})
-            if "calibrated_classifiers_" in own:  # a calibrator's `estimator` is never fitted
-                own = vars(own["calibrated_classifiers_"][0])
-            estimator = next((own[name] for name in _INNER if name in own), None)
+        estimator = _wrapped_by(estimator)
+
+
+def _wrapped_by(estimator: Any) -> Any:
+    """Return the estimator that this one wraps or ends in, or None."""
+    if isinstance(estimator, Pipeline):
+        return estimator.steps[-1][1]
+    attributes = getattr(estimator, "__dict__", {})
+    if "calibrated_classifiers_" in attributes:  # a calibrator's `estimator` is never fitted
+        attributes = vars(attributes["calibrated_classifiers_"][0])
+    for name in _INNER:
+        if name in attributes:
+            return attributes[name]
+    return None
 
 
 def innermost(estimator: Any) -> Any:
@@ -107,18 +122,21 @@ def fit_mark(model: Any) -> list[float]:
 
 
 def last_step(estimator: Any) -> Any:
-    """Return what takes the output of `transformed`."""
+    """Return the outermost estimator that is no pipeline. It takes the output of `transformed`."""
     return next(step for step in nested(estimator) if not isinstance(step, Pipeline))
 
 
 def transformed(estimator: Any, X: Any, metadata: Any) -> Any:
     """Apply the transformers of a pipeline, however nested."""
-    for pipeline in takewhile(lambda step: isinstance(step, Pipeline), nested(estimator)):
-        X = transformed_once(pipeline, X, metadata)
+    for step in nested(estimator):
+        if not isinstance(step, Pipeline):
+            break
+        X = transformed_once(step, X, metadata)
     return X
 
 
 def transformed_once(pipeline: Pipeline, X: Any, metadata: Any) -> Any:
+    """Apply every step of one pipeline but its last. A resampler acts only in `fit`."""
     for _, step in pipeline.steps[:-1]:
         if step is not None and step != "passthrough" and not hasattr(step, "fit_resample"):
             X = step.transform(X, **requested(step, "transform", metadata.given()))
@@ -152,7 +170,8 @@ def for_scorer(scorer: Any, metadata: dict[str, Any]) -> dict[str, Any]:
     else:
         names = set(signature(scorer).parameters)
     # A scorer from make_scorer takes any keyword. Only the metric inside it tells.
-    if accepts(scorer._score_func if isinstance(scorer, _BaseScorer) else scorer, "sample_weight"):
+    metric = scorer._score_func if isinstance(scorer, _BaseScorer) else scorer
+    if accepts(metric, "sample_weight"):
         names |= {"sample_weight"} - declined(scorer, "score")
     return {name: value for name, value in metadata.items() if name in names}
 
@@ -168,6 +187,9 @@ def declined(consumer: Any, method: str) -> set[str]:
     if not is_routing_on():
         return set()
     routing = get_routing_for_object(consumer)
-    routing = getattr(routing, "_self_request", None) or routing  # from 1.10, ours are routers
-    requests = getattr(routing, method).requests if hasattr(routing, method) else {}
+    # From scikit-learn 1.10, our estimators are routers, which keep their own requests inside.
+    routing = getattr(routing, "_self_request", None) or routing
+    if not hasattr(routing, method):
+        return set()
+    requests = getattr(routing, method).requests
     return {name for name, wish in requests.items() if wish not in (None, True, name)}

@@ -21,17 +21,23 @@ class VersionedEstimator(BaseEstimator):
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), _KEY: migrations.FORMAT_VERSION}
         state.pop("_fit_rows", None)  # a callback may save the model that it is shown
-        for own in state, state.get("_parameters", {}):
-            if isinstance(weights := own.get("class_weight"), dict):
-                # skops cannot read back boolean keys, and their integers equal them.
-                own["class_weight"] = {
-                    int(k) if isinstance(k, bool | np.bool_) else k: v for k, v in weights.items()
-                }
+        for parameters in state, state.get("_parameters", {}):
+            if isinstance(parameters.get("class_weight"), dict):
+                parameters["class_weight"] = _without_boolean_keys(parameters["class_weight"])
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        super().__setstate__(migrations.migrated(self, state, state.pop(_KEY)))
+        version = state.pop(_KEY)
+        super().__setstate__(migrations.migrated(self, state, version))
+
+
+def _without_boolean_keys(mapping: dict[Any, Any]) -> dict[Any, Any]:
+    """Replace boolean keys, which skops cannot read back, with the integers that equal them."""
+    return {
+        int(key) if isinstance(key, bool | np.bool_) else key: value
+        for key, value in mapping.items()
+    }
 
 
 def cut_class(model: object) -> int | None:
@@ -48,14 +54,14 @@ def remember_parameters(estimator: BaseEstimator) -> None:
     """Keep the parameters that a fit used. Nothing fitted reads a live parameter again."""
     parameters = estimator.get_params(deep=False)
     for name, value in parameters.items():
-        if name in ("estimator", "offset") or isinstance(
-            value, dict | list
-        ):  # which can change in place
+        can_change_in_place = name in ("estimator", "offset") or isinstance(value, dict | list)
+        if can_change_in_place:
             parameters[name] = clone(value, safe=False)
     vars(estimator)["_parameters"] = parameters
 
 
 def fitted_parameters(estimator: BaseEstimator) -> dict[str, Any]:
+    """Return the parameters that the fit used, or the live ones if there has been no fit."""
     return getattr(estimator, "_parameters", None) or estimator.get_params(deep=False)
 
 
@@ -66,14 +72,21 @@ def derived(estimator: BaseEstimator, attribute: str, make: Callable[[], Value])
     """
     source = vars(estimator)[attribute]
     kept = _DERIVED.setdefault(estimator, {})
-    if attribute not in kept or kept[attribute][0] is not source:
-        kept[attribute] = source, make()
-    return kept[attribute][1]
+    if attribute in kept:
+        kept_source, value = kept[attribute]
+        if kept_source is source:
+            return value
+    value = make()
+    kept[attribute] = source, value
+    return value
 
 
 @contextmanager
 def unchanged_on_failure(estimator: Any) -> Iterator[None]:
-    """Restore the estimator's attributes if the block fails. It must rebind, never mutate, them."""
+    """Restore the estimator's attributes if the block fails.
+
+    The block must rebind attributes, since a change in place cannot be undone.
+    """
     before = dict(vars(estimator))
     try:
         yield

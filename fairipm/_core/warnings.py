@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
 
-# Libraries whose frames lie between the user's line and ours.
+# The frames of these libraries lie between the user's line and ours.
 _GO_BETWEENS = ("fairipm", "sklearn", "joblib", "contextlib")
 _held: ContextVar[list[str] | None] = ContextVar("held_warnings", default=None)
 
@@ -17,17 +17,25 @@ class FairnessWarning(UserWarning):
 
 
 def warn(*messages: str, category: type[Warning] = FairnessWarning) -> None:
-    """Issue each message so that it points at the user's own line. Only ours can be held back."""
+    """Issue each message so that it points at the user's own line.
+
+    Within `held_warnings`, a `FairnessWarning` is collected instead.
+    """
     held = _held.get()
     if held is not None and category is FairnessWarning:
         held += [message for message in dict.fromkeys(messages) if message not in held]
         return
     frame: FrameType = sys._getframe()
     level = 1
-    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _GO_BETWEENS:
-        frame, level = frame.f_back, level + 1
+    while frame.f_back and _library_of(frame) in _GO_BETWEENS:
+        frame = frame.f_back
+        level += 1
     for message in messages:
         warnings.warn(message, category, stacklevel=level)
+
+
+def _library_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "").split(".")[0]
 
 
 @contextmanager
