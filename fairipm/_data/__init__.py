@@ -1,1 +1,1 @@
-"""From the arguments as users bring them to validated arrays and terms. NumPy and pandas."""
+"""Turn the arguments, as users bring them, into validated arrays and terms, in NumPy and pandas."""

@@ -14,11 +14,15 @@ from fairipm._data.covariates import Covariates
 from fairipm._data.regression import Residuals, overlap
 
 # Rows are dropped until the negative weights are this share of the positive ones.
-_NEGLIGIBLE, _MOST_PASSES = 0.002, 30
+_NEGLIGIBLE = 0.002
+_MOST_PASSES = 30
 # A gap that the controls still explain counts if it is over two points and three standard errors.
-_LARGEST_LEFT, _STANDARD_ERRORS = 0.02, 3
+_LARGEST_LEFT = 0.02
+_STANDARD_ERRORS = 3
 _CHECKED_QUANTILES = 0.1, 0.3, 0.5, 0.7, 0.9
 _MOST_CHECKED_ROWS = 20_000
+# With this many trees every row is left out by some, which then predict it.
+_N_TREES = 30
 
 
 class Unbalanced(ValueError):
@@ -35,10 +39,12 @@ def within_overlap(
     """
     for _ in range(_MOST_PASSES):
         residuals = residuals_of(weights)
-        own = weights * overlap(indicators, residuals(indicators))
-        if -own[own < 0].sum() <= _NEGLIGIBLE * own[own > 0].sum():
+        overlap_weights = weights * overlap(indicators, residuals(indicators))
+        negative_mass = -overlap_weights[overlap_weights < 0].sum()
+        positive_mass = overlap_weights[overlap_weights > 0].sum()
+        if negative_mass <= _NEGLIGIBLE * positive_mass:
             break
-        weights = weights * (own >= 0)
+        weights = weights * (overlap_weights >= 0)
     return residuals
 
 
@@ -48,41 +54,47 @@ class BalanceCheck:
     def __init__(
         self, indicators: np.ndarray, residuals: Residuals, covariates: Covariates
     ) -> None:
-        self._residuals, self._covariates = residuals, covariates
+        self._residuals = residuals
+        self._covariates = covariates
         self._centred = residuals(indicators)
 
     @cached_property
     def _missed(self) -> tuple[np.ndarray, np.ndarray]:
         """Some rows, and how far each one's chance of each group lies from the fitted chance."""
-        residuals, covariates = self._residuals, self._covariates
+        residuals = self._residuals
+        covariates = self._covariates
         controls = np.column_stack([residuals.block, covariates.factors, covariates.ranks()])
         rows = np.lexsort(controls.T)
         rows = rows[residuals.weights[rows] > 0]
         rows = rows[:: 1 + len(rows) // _MOST_CHECKED_ROWS]
-        # With thirty trees every row is left out by some, which then predict it.
         forest = ExtraTreesRegressor(
-            30, min_samples_leaf=10, bootstrap=True, oob_score=True, random_state=0
+            _N_TREES, min_samples_leaf=10, bootstrap=True, oob_score=True, random_state=0
         )
         forest.fit(controls[rows], self._centred[rows])
         return rows, forest.oob_prediction_
 
     def fails(self, values: np.ndarray, rows: np.ndarray) -> bool:
-        """Tell whether that would show as a gap in these values, of the rows of one stratum."""
-        residuals, centred = self._residuals, self._centred
-        weights, is_above = (
-            np.zeros(len(centred)),
-            np.zeros((len(centred), len(_CHECKED_QUANTILES))),
-        )
-        weights[rows] = residuals.weights[rows]
+        """Tell whether what the balance missed would show as a gap in one stratum's values."""
+        weights = np.zeros(len(self._centred))
+        weights[rows] = self._residuals.weights[rows]
+        is_above = np.zeros((len(weights), len(_CHECKED_QUANTILES)))
         is_above[rows] = values[:, None] > np.quantile(values, _CHECKED_QUANTILES)
-        # Take out what the balanced columns and the groups themselves explain.
-        left, weighted = residuals(is_above), centred.T * weights
-        left -= centred @ np.linalg.lstsq(weighted @ centred, weighted @ left, rcond=1e-10)[0]
+        unexplained = self._unexplained(is_above, weights)
 
         checked, missed = self._missed
-        weights, centred, left = weights[checked, None], centred[checked], left[checked]
+        weights = weights[checked, None]
+        centred = self._centred[checked]
+        unexplained = unexplained[checked]
         scale = (weights * centred**2).sum(axis=0)[:, None]
-        gaps = (weights * missed).T @ left
-        errors = np.sqrt(((weights * centred) ** 2).T @ left**2)
-        least = np.maximum(_LARGEST_LEFT * scale, _STANDARD_ERRORS * errors)
-        return bool((np.abs(gaps) > least + 1e-9 * weights.sum()).any())
+        gaps = (weights * missed).T @ unexplained
+        errors = np.sqrt(((weights * centred) ** 2).T @ unexplained**2)
+        tolerated = np.maximum(_LARGEST_LEFT * scale, _STANDARD_ERRORS * errors)
+        return bool((np.abs(gaps) > tolerated + 1e-9 * weights.sum()).any())
+
+    def _unexplained(self, columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return the columns less what the balanced controls and the groups themselves explain."""
+        centred = self._centred
+        left = self._residuals(columns)
+        weighted = centred.T * weights
+        left -= centred @ np.linalg.lstsq(weighted @ centred, weighted @ left, rcond=1e-10)[0]
+        return left

@@ -1,5 +1,6 @@
 """The controls of a regression, and the columns on which the groups are regressed."""
 
+import math
 from itertools import combinations
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ from sklearn.preprocessing import SplineTransformer
 
 # With fewer rows for each column, balancing them would add more than a tenth to the variance.
 _ROWS_PER_COLUMN = 10
-_MOST_PRODUCTS = 600  # which bounds the time
+# The surfaces have no more columns than this in all, which bounds the time.
+_MOST_PRODUCTS = 600
 
 
 class Covariates(NamedTuple):
@@ -34,12 +36,14 @@ class Covariates(NamedTuple):
         """
         n_columns = n_rows / _ROWS_PER_COLUMN
         # A quadratic spline's error falls with the cube of its steps, so few of them are needed.
-        size = int(min(2 * n_rows**0.25, 1 + n_columns / max(self.numbers.shape[1], 1)))
+        needed = 2 * n_rows**0.25
+        affordable = 1 + n_columns / max(self.numbers.shape[1], 1)
+        size = int(min(needed, affordable))
         ranks = self.ranks().T
         curves = [_spline(each, size) for each in ranks] if size > 2 else []
 
-        factors = [each for each in (level, *self.factors.T) if np.ptp(each)]
-        n_pairs = len(list(combinations(range(len(ranks) + len(factors)), 2)))
+        factors = [each for each in (level, *self.factors.T) if np.ptp(each) > 0]
+        n_pairs = math.comb(len(ranks) + len(factors), 2)
         size_in_pair = int(np.sqrt(min(n_columns, _MOST_PRODUCTS) / max(n_pairs, 1)))
         surfaces = []
         if size_in_pair > 1:
@@ -56,10 +60,12 @@ class Covariates(NamedTuple):
 def _one_hot(codes: np.ndarray, most: int | None = None) -> sparse.csr_array:
     """Return a column for each level, or for the commonest ones alone."""
     columns = sparse.csr_array((np.ones(len(codes)), (np.arange(len(codes)), codes)))
-    return columns[:, np.argsort(-np.bincount(codes), kind="stable")[:most]]
+    commonest_first = np.argsort(-np.bincount(codes), kind="stable")
+    return columns[:, commonest_first[:most]]
 
 
 def _spline(ranks: np.ndarray, size: int) -> sparse.csr_array:
+    """Return a spline's `size` columns, or a column for each value if there are no more values."""
     distinct, codes = np.unique(ranks, return_inverse=True)
     if len(distinct) <= size:
         return _one_hot(codes)

@@ -18,11 +18,16 @@ from fairipm._data.features import dense, row_slices
 from fairipm._data.special import is_code
 from fairipm._data.table import Schema
 
+# A dense table's inputs stay dense unless there are at least this many for each slope.
+_SPARSE_INPUTS_PER_SLOPE = 3
+
 
 @dataclass(frozen=True)
 class Design:
+    """The levels of every column, and how much the training rows counted in each."""
+
     schema: Schema
-    edges: dict[int, np.ndarray]  # by column, if it has no slope. Codes are cut halfway.
+    edges: dict[int, np.ndarray]  # by column, if it has no slope; see also `edges_of_categories`
     bulks: dict[int, Bulk]  # by column, if its far values are drawn in
     totals: np.ndarray  # each level's mean count in the training rows
     stand_ins: np.ndarray  # each level's count in what stands in for a missing value
@@ -37,16 +42,18 @@ class Design:
         bulks: dict[int, Bulk],
     ) -> "Design":
         design = cls(schema, edges, bulks, np.zeros(0), np.zeros(0))
-        if design.is_plain:  # which then needs no copy of X
+        if design.is_plain:  # the totals then need no copy of X
             means = sum(shares[rows] @ X[rows] for rows in row_slices(X.shape[0], 16))
             totals = np.append(means, np.zeros(X.shape[1]))
         else:
             totals = shares @ design.counts(X)
         missing = slice(design.width, 2 * design.width)
-        stand_ins = totals / np.maximum(1 - totals[missing], 1e-300)[design.sources]
+        present_shares = np.maximum(1 - totals[missing], 1e-300)
+        stand_ins = totals / present_shares[design.sources]
         stand_ins[missing] = 0
         # A missing category with an input of its own needs no stand-in, which would be dense.
-        stand_ins[np.isin(design.sources, np.intersect1d(schema.unordered, design.gappy))] = 0
+        gappy_categories = np.intersect1d(schema.unordered, design.gappy)
+        stand_ins[np.isin(design.sources, gappy_categories)] = 0
         return replace(design, totals=totals, stand_ins=stand_ins)
 
     def state(self) -> dict[str, Any]:
@@ -80,14 +87,23 @@ class Design:
     @cached_property
     def levels(self) -> dict[int, slice]:
         """The bands or categories of each column that has no slope."""
-        ends = np.cumsum([2 * self.width, *(len(edges) + 1 for edges in self.edges.values())])
-        return dict(zip(self.edges, map(slice, ends, ends[1:]), strict=True))
+        levels = {}
+        start = 2 * self.width
+        for column, edges in self.edges.items():
+            stop = start + len(edges) + 1
+            levels[column] = slice(start, stop)
+            start = stop
+        return levels
 
     @cached_property
     def special(self) -> dict[int, dict[float, int]]:
         """The level of each special value, by column."""
-        numbers = iter(range(len(self.sources) - self._n_special, len(self.sources)))
-        return {k: {code: next(numbers) for code in codes} for k, codes in self.schema.special}
+        special = {}
+        start = len(self.sources) - self._n_special
+        for column, codes in self.schema.special:
+            special[column] = {code: level for level, code in enumerate(codes, start)}
+            start += len(codes)
+        return special
 
     @property
     def _n_special(self) -> int:
@@ -95,6 +111,7 @@ class Design:
 
     @property
     def slopes(self) -> np.ndarray:
+        """The columns that have a slope, and so neither bands nor categories."""
         return np.delete(np.arange(self.width), list(self.edges))
 
     @property
@@ -114,22 +131,27 @@ class Design:
         shape = n_rows, len(self.sources)
         if sparse.issparse(X) and not (self.edges or self.special or self.bulks):
             is_missing = np.isnan(X.data)
-            values, levels = np.where(is_missing, 1.0, X.data), X.indices + width * is_missing
+            values = np.where(is_missing, 1.0, X.data)
+            levels = X.indices + width * is_missing
             return sparse.csr_array((values, levels, X.indptr), shape, dtype=float)
 
         X = dense(X)
-        values, levels = X.astype(float), np.tile(np.arange(width), (n_rows, 1))
+        values = X.astype(float)
+        levels = np.tile(np.arange(width), (n_rows, 1))
         for column, bulk in self.bulks.items():
             values[:, column] = bulk.drawn_in(values[:, column])
         for column, edges in self.edges.items():
             bands = np.searchsorted(edges, values[:, column])
-            levels[:, column], values[:, column] = self.levels[column].start + bands, 1
+            levels[:, column] = self.levels[column].start + bands
+            values[:, column] = 1
         for column, by_code in self.special.items():
             for code, level in by_code.items():
                 rows = is_code(X[:, column], [code])
-                levels[rows, column], values[rows, column] = level, 1
+                levels[rows, column] = level
+                values[rows, column] = 1
         rows, columns = np.nonzero(np.isnan(X))
-        levels[rows, columns], values[rows, columns] = width + columns, 1
+        levels[rows, columns] = width + columns
+        values[rows, columns] = 1
         starts = width * np.arange(n_rows + 1)
         return sparse.csr_array((values.ravel(), levels.ravel(), starts), shape)
 
@@ -140,6 +162,19 @@ class Design:
         A special value starts from the average of its column's other values, and a missing one
         from its stand-in. Each has an input of its own too, if training saw it.
         """
+        coding = self._own_inputs()
+        levels = np.arange(len(self.sources))
+        is_missing = (self.width <= levels) & (levels < 2 * self.width)
+        is_special = levels >= len(levels) - self._n_special
+        if is_special.any():
+            is_unusual = is_missing | is_special
+            usual_shares = 1 - np.bincount(self.sources, self.totals * is_unusual)
+            averages = self.totals * ~is_unusual / np.maximum(usual_shares, 1e-300)[self.sources]
+            coding = coding + self._mixing(is_special, averages) @ coding
+        return coding + self._mixing(is_missing, self.stand_ins) @ coding
+
+    def _own_inputs(self) -> sparse.csr_array:
+        """Return each level's inputs, before missing and special values borrow from the others."""
         identity = sparse.eye_array(self.width, format="csc")
         blocks = [identity[:, self.slopes], identity[:, self.gappy]]
         for column, levels in self.levels.items():
@@ -148,24 +183,16 @@ class Design:
                 blocks.append(sparse.eye_array(size))
             else:
                 steps = np.tri(size, size - 1, -1)
-                blocks.append(sparse.csr_array(steps - steps[self.totals[levels].argmax()]))
+                commonest = self.totals[levels].argmax()
+                blocks.append(sparse.csr_array(steps - steps[commonest]))
         blocks.append(sparse.csr_array(np.eye(self._n_special)))
-        coding = sparse.csr_array(sparse.block_diag(blocks, "csr"))
-        coding.resize(len(self.sources), len(self.input_sources))
-
-        numbers = np.arange(len(self.sources))
-        is_missing = numbers // self.width == 1
-        is_special = numbers >= len(numbers) - self._n_special
-        if is_special.any():
-            is_other = is_missing | is_special
-            usual = 1 - np.bincount(self.sources, self.totals * is_other)
-            averages = self.totals * ~is_other / np.maximum(usual, 1e-300)[self.sources]
-            coding = coding + self._mixing(is_special, averages) @ coding
-        return coding + self._mixing(is_missing, self.stand_ins) @ coding
+        inputs = sparse.csr_array(sparse.block_diag(blocks, "csr"))
+        inputs.resize(len(self.sources), len(self.input_sources))
+        return inputs
 
     def _mixing(self, flags: np.ndarray, counts: np.ndarray) -> sparse.csr_array:
         """Return the matrix that gives each flagged level these counts of its column's levels."""
-        return self.by_column(flags * 1.0) @ self.by_column(counts).T
+        return self.by_column(flags.astype(float)) @ self.by_column(counts).T
 
     def by_column(self, values: np.ndarray) -> sparse.csr_array:
         """Put each level's value in its column, in the shape (levels, columns)."""
@@ -176,17 +203,26 @@ class Design:
     @cached_property
     def input_sources(self) -> np.ndarray:
         """Each input's column, or -1 if it stands for a missing or a special value."""
-        own = ([k] * (len(edges) + (k in self.schema.unordered)) for k, edges in self.edges.items())
-        missing, special = np.full(len(self.gappy), -1), np.full(self._n_special, -1)
-        sources = np.concatenate([self.slopes, missing, *own, special]).astype(int)
-        return sources if len(sources) else np.array([-1])  # a constant model gets an input of 0
+        banded = []
+        for column, edges in self.edges.items():
+            # Each category has an input, where bands have one for each step between them.
+            n_inputs = len(edges) + 1 if column in self.schema.unordered else len(edges)
+            banded.append(np.full(n_inputs, column))
+        missing = np.full(len(self.gappy), -1)
+        special = np.full(self._n_special, -1)
+        sources = np.concatenate([self.slopes, missing, *banded, special]).astype(int)
+        if not len(sources):  # a constant model gets one input, which is always 0
+            return np.array([-1])
+        return sources
 
     def inputs(self, X: Any) -> Any:
+        """Return the network's inputs for these rows."""
         if self.is_plain and not np.isnan(X.sum()):
             return X
         inputs = (self.counts(X) @ self.coding).sorted_indices()
-        is_dense = not sparse.issparse(X) and 3 * len(self.slopes) > inputs.shape[1]
-        return inputs.toarray() if is_dense else inputs
+        if sparse.issparse(X) or inputs.shape[1] >= _SPARSE_INPUTS_PER_SLOPE * len(self.slopes):
+            return inputs
+        return inputs.toarray()
 
     def first_layer(self, X: Any, weights: np.ndarray) -> tuple[Any, np.ndarray]:
         """Return two matrices whose product is that of the inputs and the weights."""
@@ -206,12 +242,16 @@ class Design:
         return effects, np.bincount(self.sources, self.totals * effects)
 
     def contributions(self, X: Any, weights: np.ndarray) -> np.ndarray:
+        """Return what each column adds to each row's output, beyond its mean effect."""
         effects, means = self.effects(weights)
         return (self.counts(X) @ self.by_column(effects)).toarray() - means
 
 
 def edges_of_categories(schema: Schema) -> dict[int, np.ndarray]:
-    """Cut the codes of each column of categories halfway. Special ones come last, and are left."""
+    """Return edges halfway between the codes of each column of categories.
+
+    Special categories come last, and get no edges, since they have levels of their own.
+    """
     n_special = {column: len(codes) for column, codes in schema.special}
     return {
         column: np.arange(len(labels) - n_special.get(column, 0) - 1) + 0.5

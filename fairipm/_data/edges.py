@@ -5,7 +5,14 @@ from scipy import optimize
 
 from fairipm._data.strata import bin_names
 
-_FEWEST_IN_BAND = 20  # rows, of which the ends of a column can leave half
+# A band is planned to hold at least this many rows, and an edge that leaves under half is dropped.
+_FEWEST_IN_BAND = 20
+# In a short column the minimum is lower, so that there is room for about this many bands.
+_BANDS_IN_SHORT_COLUMN = 20
+# Values that differ by less than this share differ only by rounding.
+_SAME_VALUE = 1e-12
+# Below this share of a number, float32 cannot tell steps apart.
+_FLOAT32_RESOLUTION = 1e-7
 
 
 def even_edges(column: np.ndarray, n_bands: int) -> np.ndarray:
@@ -16,61 +23,89 @@ def even_edges(column: np.ndarray, n_bands: int) -> np.ndarray:
     values, counts = _distinct(column)
     if len(values) < 2:
         return np.zeros(0)
-    size = fewest = min(_FEWEST_IN_BAND, counts.sum() // 20 + 1)
+    fewest = min(_FEWEST_IN_BAND, counts.sum() // _BANDS_IN_SHORT_COLUMN + 1)
+    size = _band_size(counts, n_bands, fewest)
+    windows = _windows(values, counts, size, n_bands)
+    as_float32 = np.unique(values.astype(np.float32))
+    edges = sorted(_roundest(low, high, as_float32) for low, high in windows)
+    return _without_thin_bands(edges, values, counts, fewest / 2)
 
-    def spare(size: float) -> float:
+
+def _band_size(counts: np.ndarray, n_bands: int, fewest: float) -> float:
+    """Return the rows in a band that make `n_bands` of them, but no fewer than `fewest`."""
+
+    def spare_bands(size: float) -> float:
         return np.minimum(counts, size).sum() / size - n_bands
 
-    if spare(size) > 0:
-        size = optimize.brentq(spare, size, counts.sum() + 1)
+    if spare_bands(fewest) > 0:
+        return optimize.brentq(spare_bands, fewest, counts.sum() + 1)
+    return fewest
+
+
+def _windows(
+    values: np.ndarray, counts: np.ndarray, size: float, n_bands: int
+) -> list[tuple[float, float]]:
+    """Return, for each edge, the two values between which it may lie."""
     ends = np.cumsum(np.minimum(counts, size))
-    marks = np.linspace(0, ends[-1], min(round(ends[-1] / size), n_bands) + 1)[1:-1]
+    n_bands = min(round(ends[-1] / size), n_bands)
+    marks = np.linspace(0, ends[-1], n_bands + 1)[1:-1]
     # Any edge within half a band of its mark will do, and the nearest always does.
     nearest = np.searchsorted((ends[:-2] + ends[1:-1]) / 2, marks)
     first = np.minimum(np.searchsorted(ends, marks - size / 2), nearest)
     last = np.maximum(np.searchsorted(ends[:-1], marks + size / 2) - 1, nearest)
-    windows = dict.fromkeys(zip(values[first], values[last + 1], strict=True))
-    singles = np.unique(values.astype(np.float32))
+    return list(dict.fromkeys(zip(values[first], values[last + 1], strict=True)))
 
-    edges, n_before, n_up_to = [], 0, np.cumsum(counts)
-    for edge in sorted(_roundest(low, high, singles) for low, high in windows):
+
+def _without_thin_bands(
+    edges: list[float], values: np.ndarray, counts: np.ndarray, fewest: float
+) -> np.ndarray:
+    """Drop each edge that has under `fewest` rows above it, or between it and the last one kept."""
+    n_up_to = np.cumsum(counts)
+    kept = []
+    n_below_kept = 0
+    for edge in edges:
         n_below = n_up_to[np.searchsorted(values, edge, side="right") - 1]
-        if min(n_below - n_before, n_up_to[-1] - n_below) >= fewest / 2:
-            edges.append(edge)
-            n_before = n_below
-    return np.array(edges)
+        n_above = n_up_to[-1] - n_below
+        if min(n_below - n_below_kept, n_above) >= fewest:
+            kept.append(edge)
+            n_below_kept = n_below
+    return np.array(kept)
 
 
 def _distinct(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the values and their counts. 0.9643 and 96.43 / 100 are one value."""
     values, counts = np.unique(column[~np.isnan(column)].astype(float), return_counts=True)
-    is_last = np.diff(values, append=np.inf) > 1e-12 * np.abs(values)
+    is_last = np.diff(values, append=np.inf) > _SAME_VALUE * np.abs(values)
     return values[is_last], np.diff(np.cumsum(counts)[is_last], prepend=0)
 
 
-def _roundest(low: float, high: float, singles: np.ndarray) -> float:
+def _roundest(low: float, high: float, as_float32: np.ndarray) -> float:
     """Return the shortest number from `low` to below `high` that rounding moves no row across.
 
-    `singles` are the column's sorted values in float32. Only a whole number may be one of them.
+    `as_float32` holds the column's sorted values. Only a whole number may be one of them.
     """
     # Beside a far value, the edge stays near the others.
-    reach = min(high - low, max(min(abs(low), abs(high)), 1))
+    nearer_zero = min(abs(low), abs(high))
+    reach = min(high - low, max(nearer_zero, 1))
     middle = low + reach / 2 if abs(low) < abs(high) else high - reach / 2
-    for digits in range(-int(np.log10(max(-low, high, 1e-300))) - 1, 300):
+    magnitude = int(np.log10(max(-low, high, 1e-300)))
+    for digits in range(-magnitude - 1, 300):  # float64 ends soon after 1e-300
         step = 10.0**-digits
         below = np.floor(middle / step) * step
         for near in sorted([below, below + step], key=lambda each: abs(each - middle)):
-            edge = round(float(near), digits) + 0.0
-            place = np.searchsorted(singles, np.float32(edge)).clip(max=len(singles) - 1)
-            is_safe = edge.is_integer() or singles[place] != np.float32(edge)
-            if low <= edge < high and (is_safe or step < 1e-7 * abs(edge)):
+            edge = round(float(near), digits) + 0.0  # adding 0 turns -0.0 into 0.0
+            place = np.searchsorted(as_float32, np.float32(edge)).clip(max=len(as_float32) - 1)
+            is_safe = edge.is_integer() or as_float32[place] != np.float32(edge)
+            is_too_fine_to_matter = step < _FLOAT32_RESOLUTION * abs(edge)
+            if low <= edge < high and (is_safe or is_too_fine_to_matter):
                 return edge
     return low
 
 
 def n_digits(edge: float) -> int:
     """Count the significant digits."""
-    return len(np.format_float_scientific(abs(edge), trim="-").partition("e")[0].replace(".", ""))
+    mantissa, _, _ = np.format_float_scientific(abs(edge), trim="-").partition("e")
+    return len(mantissa.replace(".", ""))
 
 
 def band_names(edges: np.ndarray) -> list[str]:

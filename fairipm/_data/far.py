@@ -9,13 +9,19 @@ from scipy import sparse
 from fairipm._core.warnings import warn
 from fairipm._data.features import dense, extremes, is_wide_sparse
 
-_FAR = 4  # times the span of the values before it, is the gap before a far value
-_SAMPLE = 10_000  # rows, in which the columns are screened
-_FLATTENED = 0.01  # of its column's variance, is all that the bulk has if a warning is due
+# A value is far if the gap before it is over this many times the span of the values before that.
+_FAR = 4
+# The columns are first screened in a sample of at most this many rows.
+_SCREENED_ROWS = 10_000
+# A warning is due if the bulk's variance is under this share of its whole column's.
+_FLATTENED = 0.01
 
 
 class Bulk(NamedTuple):
-    """The range of a column's other values, and the gaps to the far ones, or else 0."""
+    """The range of a column's values that are not far, and the gap to the far ones on each side.
+
+    A side that has no far values has a gap of 0.
+    """
 
     low: float
     high: float
@@ -41,38 +47,60 @@ class Bulk(NamedTuple):
 
 
 def bulk_of(column: np.ndarray) -> Bulk | None:
-    """Go outward from the densest half of the distinct values, up to the first wide gap."""
+    """Return a column's bulk, or None if it has no far values.
+
+    The bulk reaches outward from the densest half of the distinct values, up to the first wide gap.
+    """
     values = np.unique(column[~np.isnan(column)]).astype(float)
     if len(values) < 3:
         return None
     half = len(values) // 2
-    start = int((values[half:] - values[:-half]).argmin())
-    n_above, above = _before_gap(values[start:], half)
-    n_below, below = _before_gap(-values[start + half :: -1], half)
-    if not (below or above):
+    first = int((values[half:] - values[:-half]).argmin())
+    last = first + half
+    steps_up, gap_above = _before_gap(values[first:], half)
+    steps_down, gap_below = _before_gap(-values[last::-1], half)
+    if gap_below == 0 and gap_above == 0:
         return None
-    return Bulk(values[start + half - n_below].item(), values[start + n_above].item(), below, above)
+    low = values[last - steps_down].item()
+    high = values[first + steps_up].item()
+    return Bulk(low, high, gap_below, gap_above)
 
 
 def _before_gap(values: np.ndarray, first: int) -> tuple[int, float]:
-    """Return the position, from `first` on, after which a wide gap opens, and that gap."""
+    """Return the position, from `first` on, after which a wide gap opens, and that gap.
+
+    If there is none, return the last position and a gap of 0.
+    """
     gaps = np.diff(values)
-    found = np.flatnonzero((gaps > _FAR * (values[:-1] - values[0]))[first:]) + first
-    return (int(found[0]), float(gaps[found[0]])) if len(found) else (len(values) - 1, 0.0)
+    is_wide = gaps > _FAR * (values[:-1] - values[0])
+    positions = np.flatnonzero(is_wide[first:]) + first
+    if not len(positions):
+        return len(values) - 1, 0.0
+    return int(positions[0]), float(gaps[positions[0]])
 
 
 def find_bulks(X: Any, columns: np.ndarray) -> dict[int, Bulk]:
     """Return the bulk of each of these columns that has far values."""
     if is_wide_sparse(X) or not len(columns):
         return {}
-    ends = extremes(X) if sparse.issparse(X) else [f.reduce(X) for f in (np.fmin, np.fmax)]
-    sample = np.vstack([dense(X[:: X.shape[0] // _SAMPLE + 1]), *ends])
-    suspects = (k for k in columns.tolist() if bulk_of(sample[:, k]))
-    bulks = {k: bulk_of(dense(X[:, [k]]).ravel()) for k in suspects}
-    return {column: bulk for column, bulk in bulks.items() if bulk is not None}
+    if sparse.issparse(X):
+        low, high = extremes(X)
+    else:
+        low, high = np.fmin.reduce(X), np.fmax.reduce(X)
+    step = X.shape[0] // _SCREENED_ROWS + 1
+    sample = np.vstack([dense(X[::step]), low, high])
+    bulks = {}
+    for column in columns.tolist():
+        if bulk_of(sample[:, column]) is None:
+            continue
+        bulk = bulk_of(dense(X[:, [column]]).ravel())
+        if bulk is not None:
+            bulks[column] = bulk
+    return bulks
 
 
 def warn_of_leverage(X: Any, bulks: dict[int, Bulk], names: list[Hashable]) -> None:
+    """Warn of the columns in which a few far values alone would decide the slope."""
     named = []
     for column, bulk in bulks.items():
         values = dense(X[:, [column]]).ravel().astype(float)

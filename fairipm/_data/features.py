@@ -10,7 +10,18 @@ from scipy import sparse
 from fairipm._input.checks import reject_rows
 
 # Within these bounds, any ratio of two scales is a finite float64.
-_LARGEST, _SMALLEST = 1e150, 1e-150
+_LARGEST = 1e150
+_SMALLEST = 1e-150
+# A column whose range is under this share of its values varies only by rounding.
+_ROUNDING = 1e-14
+# A column that is nearly always zero is scaled so that its other values are about this large.
+_RARE_VALUE_SIZE = 4
+# A sparse matrix is summed without being expanded if under one in this many values is stored.
+_CELLS_PER_STORED_VALUE = 16
+# A piece of this many values fits a processor's cache.
+_CACHED_VALUES = 2**16
+# NumPy widens the integers that it counts, so it gets no more than this many at a time.
+_COUNTED_AT_ONCE = 2**20
 # Beyond this width, sparse rows are never expanded whole.
 _MOST_EXPANDED_COLUMNS = 1024
 
@@ -22,14 +33,14 @@ def is_wide_sparse(X: Any) -> bool:
 def column_counts(X: Any) -> np.ndarray:
     """Count the stored values in each column of a CSR matrix."""
     counts = np.zeros(X.shape[1], dtype=int)
-    for start in range(0, X.nnz, 2**20):  # in pieces, since NumPy widens what it counts
-        counts += np.bincount(X.indices[start : start + 2**20], minlength=len(counts))
+    for start in range(0, X.nnz, _COUNTED_AT_ONCE):
+        counts += np.bincount(X.indices[start : start + _COUNTED_AT_ONCE], minlength=len(counts))
     return counts
 
 
 def row_slices(n_rows: int, row_size: int) -> Iterator[slice]:
     """Cut rows into pieces that fit a processor's cache."""
-    step = max(1, 2**16 // row_size)
+    step = max(1, _CACHED_VALUES // row_size)
     return (slice(start, start + step) for start in range(0, n_rows, step))
 
 
@@ -55,22 +66,43 @@ def describe_columns(name: str, X: Any, weights: np.ndarray | None) -> Moments:
     size = np.maximum(-low, high)
     if size.max() > _LARGEST:
         raise ValueError(f"{name} holds values beyond ±{_LARGEST:g}. Rescale or drop them.")
-    varies = high - low > np.maximum(1e-14 * size, _SMALLEST)
+    varies = high - low > np.maximum(_ROUNDING * size, _SMALLEST)
     span = np.where(varies, high - low, 1)
-    weights = np.broadcast_to(1.0, X.shape[0]) if weights is None else weights
-    # Moments of (x - low) / span, which lies in [0, 1] whatever the column's offset and units.
-    few_values = sparse.issparse(X) and 16 * X.nnz < X.shape[0] * X.shape[1]
-    moments = _sparse_sums if few_values or is_wide_sparse(X) else _dense_sums
-    mean, square, nonzero = sum(moments(X, weights, low, span), np.zeros(1)) / weights.sum()
-    std = np.sqrt(np.maximum(square - mean**2, 1e-24))
-    two_valued = np.isclose(square, mean, rtol=1e-9, atol=0)
-    scale = np.where(two_valued, 1, std / np.sqrt(np.clip(16 * nonzero, 1e-24, 1)))
-    std, scale = (np.where(varies, span * value, 1) for value in (std, scale))
-    return Moments(low + span * mean, std, scale, varies)
+    mean, mean_square, nonzero_share = _unit_moments(X, weights, low, span)
+    std = np.sqrt(np.maximum(mean_square - mean**2, 1e-24))
+    is_two_valued = np.isclose(mean_square, mean, rtol=1e-9, atol=0)
+    shrinkage = np.sqrt(np.clip(_RARE_VALUE_SIZE**2 * nonzero_share, 1e-24, 1))
+    scale = np.where(is_two_valued, 1, std / shrinkage)
+    return Moments(
+        mean=low + span * mean,
+        std=np.where(varies, span * std, 1),
+        scale=np.where(varies, span * scale, 1),
+        varies=varies,
+    )
+
+
+def _unit_moments(
+    X: Any, weights: np.ndarray | None, low: np.ndarray, span: np.ndarray
+) -> np.ndarray:
+    """Return each column's means of `u`, of `u²` and of `x != 0`, where `u = (x - low) / span`.
+
+    `u` lies in [0, 1], whatever the column's offset and units.
+    """
+    if weights is None:
+        weights = np.broadcast_to(1.0, X.shape[0])
+    n_cells = X.shape[0] * X.shape[1]
+    has_few_values = sparse.issparse(X) and _CELLS_PER_STORED_VALUE * X.nnz < n_cells
+    if has_few_values or is_wide_sparse(X):
+        pieces = _sparse_sums(X, weights, low, span)
+    else:
+        pieces = _dense_sums(X, weights, low, span)
+    return sum(pieces, np.zeros(1)) / weights.sum()
 
 
 def extremes(X: Any) -> tuple[np.ndarray, np.ndarray]:
-    low, high = np.full(X.shape[1], np.inf), np.full(X.shape[1], -np.inf)
+    """Return each column's lowest and highest value."""
+    low = np.full(X.shape[1], np.inf)
+    high = np.full(X.shape[1], -np.inf)
     for rows in row_slices(X.shape[0], 1):  # in pieces, since SciPy copies what it reduces
         piece = X[rows]
         low = np.minimum(low, dense(piece.min(0)).ravel())
@@ -81,8 +113,10 @@ def extremes(X: Any) -> tuple[np.ndarray, np.ndarray]:
 def _dense_sums(
     X: Any, weights: np.ndarray, low: np.ndarray, span: np.ndarray
 ) -> Iterator[np.ndarray]:
+    """Yield the weighted sums behind `_unit_moments`, for a few rows at a time."""
     for rows in row_slices(*X.shape):
-        values, w = np.ascontiguousarray(dense(X[rows]), float), np.ascontiguousarray(weights[rows])
+        values = np.ascontiguousarray(dense(X[rows]), float)
+        w = np.ascontiguousarray(weights[rows])
         unit = (values - low) / span
         yield np.stack([w @ unit, w @ (unit * unit), w @ (values != 0).astype(float)])
 
@@ -90,10 +124,12 @@ def _dense_sums(
 def _sparse_sums(
     X: Any, weights: np.ndarray, low: np.ndarray, span: np.ndarray
 ) -> Iterator[np.ndarray]:
+    """Yield the same sums as `_dense_sums`: first of the stored values, and last of the zeros."""
     stored = np.zeros(X.shape[1])
     for rows in row_slices(X.shape[0], 1):
         part = X[rows].tocoo()
-        column, w = part.col, weights[rows][part.row]
+        column = part.col
+        w = weights[rows][part.row]
         unit = (part.data - low[column]) / span[column]
         stored += np.bincount(column, w, len(low))
         terms = unit, unit * unit, part.data != 0
@@ -107,7 +143,8 @@ class Features(NamedTuple):
     offset: np.ndarray | None
 
     def take(self, rows: np.ndarray) -> "Features":
-        return Features(self.X[rows], None if self.offset is None else self.offset[rows])
+        offset = None if self.offset is None else self.offset[rows]
+        return Features(self.X[rows], offset)
 
 
 def split_offset(table: Any, position: int | None, name: Hashable) -> Features:
@@ -118,7 +155,8 @@ def split_offset(table: Any, position: int | None, name: Hashable) -> Features:
     if not others:
         raise ValueError(f"X holds only the offset, {name!r}. Give the model a feature too.")
     if isinstance(table, pd.DataFrame):
-        column, rest = table.iloc[:, position].infer_objects(), table.iloc[:, others]
+        column = table.iloc[:, position].infer_objects()
+        rest = table.iloc[:, others]
         if column.dtype.kind not in "biuf" and column.dropna().map(type).eq(str).any():
             raise ValueError(
                 f"The offset, column {name!r} of X, holds text. Convert it to numbers, e.g. with "
@@ -126,7 +164,8 @@ def split_offset(table: Any, position: int | None, name: Hashable) -> Features:
             )
         offset = column.astype("Float64").to_numpy(float, na_value=np.nan)
     else:
-        offset, rest = dense(table[:, [position]]).ravel().astype(float), table[:, others]
+        offset = dense(table[:, [position]]).ravel().astype(float)
+        rest = table[:, others]
     reject_rows(
         f"The offset, column {name!r} of X,",
         ~np.isfinite(offset),

@@ -21,7 +21,7 @@ from fairipm._input.checks import (
     to_pandas,
 )
 from fairipm._input.labels import (
-    Codes,
+    Cases,
     Labelled,
     label_array,
     plain,
@@ -32,7 +32,12 @@ from fairipm._input.labels import (
 )
 
 MAX_GROUPS = 256
-MAX_LEVELS, MAX_COVARIATES = 10_000, 3000
+MAX_LEVELS = 10_000
+MAX_COVARIATES = 3000
+# A column of this many labels or fewer is never taken for a continuous one.
+_FEW_LABELS = 10
+# A control that has fractions is taken for a continuous one if it has more values than this.
+_MOST_FRACTIONAL_LEVELS = 20
 _OWN_LEVEL = "Drop those rows, or give them a level of their own, such as 'unknown'."
 # Any of these could stand for a missing value, or be a real group.
 _PLACEHOLDERS = {"-", "na", "nan", "none"}
@@ -48,11 +53,11 @@ class Role(NamedTuple):
         "Drop those rows, give them a group of their own, such as 'unknown', or pass "
         "grouping=Grouping(missing='ignore')."
     )
-    cases: Codes = "refused"
+    cases: Cases = "refused"
 
 
 SENSITIVE = Role("sensitive_features")
-CONTROL = Role("control_features", "levels", MAX_LEVELS, _OWN_LEVEL)
+CONTROL = Role("control_features", noun="levels", most=MAX_LEVELS, if_missing=_OWN_LEVEL)
 
 
 def as_table(values: Any, name: str, n_rows: int | None = None) -> pd.DataFrame:
@@ -74,7 +79,8 @@ def as_table(values: Any, name: str, n_rows: int | None = None) -> pd.DataFrame:
                 f"{name} must hold the values themselves, one or several a row, not a column's "
                 f"name or a scalar; got {values!r}."
             )
-        array = array.astype(object) if array.dtype.kind == "T" else array
+        if array.dtype.kind == "T":  # NumPy's variable-width text, which pandas does not know
+            array = array.astype(object)
         table = pd.DataFrame(array)
     if table.empty:
         raise ValueError(f"{name} is empty; it must hold one value or several a row.")
@@ -84,6 +90,7 @@ def as_table(values: Any, name: str, n_rows: int | None = None) -> pd.DataFrame:
 
 
 def _one_column(values: Any, key: Hashable, name: str, n_rows: int | None) -> Any:
+    """Return the values under one key of a mapping, which must be a single column."""
     table = as_table(values, name, n_rows)
     if table.shape[1] > 1:
         raise ValueError(
@@ -106,19 +113,23 @@ def column_position(names: Sequence[Hashable], key: Hashable, wanted_by: str, of
 
 def factorize(table: pd.DataFrame, role: Role, allow_missing: bool = False) -> Labelled:
     """Encode the intersections of the columns, for any rows however few."""
-    first, *others = (_factorize_column(c, role, allow_missing) for _, c in table.items())
+    first, *others = [_factorize_column(column, role, allow_missing) for _, column in table.items()]
     names = named_columns(table)
     if not others:
         return first._replace(columns=names)
-    codes, labels = first.codes, [(label,) for label in first.labels]
+    codes = first.codes
+    labels = [(label,) for label in first.labels]
+    merged = first.merged
     for other in others:
-        width, known = len(other.labels), (codes >= 0) & (other.codes >= 0)
+        width = len(other.labels)
+        known = (codes >= 0) & (other.codes >= 0)
         codes = np.where(known, codes * width + other.codes, -1)
         codes[known], present = pd.factorize(codes[known], sort=True)
         if len(present) > role.most:
             raise _too_many(role, len(present), len(codes))
         labels = [(*labels[code // width], other.labels[code % width]) for code in present]
-    return Labelled(codes, labels, sum((each.merged for each in others), first.merged), names)
+        merged += other.merged
+    return Labelled(codes, labels, merged, names)
 
 
 def named_columns(table: pd.DataFrame) -> tuple[str, ...]:
@@ -132,13 +143,14 @@ def check_not_continuous(attribute: "Attribute") -> None:
 
 def _is_continuous(codes: np.ndarray, n_labels: int) -> bool:
     """Tell whether about every row of a whole sample has a label of its own."""
-    return n_labels > max(10, np.count_nonzero(codes >= 0) / 2)
+    return n_labels > max(_FEW_LABELS, np.count_nonzero(codes >= 0) / 2)
 
 
 def _factorize_column(column: pd.Series, role: Role, allow_missing: bool) -> Labelled:
-    is_declared = isinstance(column.dtype, pd.CategoricalDtype)
+    """Encode one column, with its labels sorted."""
+    is_categorical = isinstance(column.dtype, pd.CategoricalDtype)
     try:
-        codes, found, merged, _ = read_labels(column, "apart" if is_declared else role.cases)
+        codes, found, merged, _ = read_labels(column, "apart" if is_categorical else role.cases)
     except TypeError as error:
         raise ValueError(
             f"{role.argument} must hold one label in each row and column, but holds a list or the "
@@ -146,7 +158,7 @@ def _factorize_column(column: pd.Series, role: Role, allow_missing: bool) -> Lab
         ) from None
     if len(found) > role.most:
         raise _too_many(role, len(found), len(column))
-    order, cause = sorted_order(found), "missing values (NaN, None, blank or a mark such as '?')"
+    order = sorted_order(found)
     if role is SENSITIVE and _may_mark_missing(column, found):
         raise ValueError(
             "sensitive_features holds the code -1, which pandas gives to a missing value, but "
@@ -155,32 +167,44 @@ def _factorize_column(column: pd.Series, role: Role, allow_missing: bool) -> Lab
         )
     new_codes = np.full(len(found) + 1, -1)  # the last entry serves code -1
     new_codes[order] = np.arange(len(order))
-    codes, labels = new_codes[codes], [plain(found[code]) for code in order]
+    codes = new_codes[codes]
+    labels = [plain(found[code]) for code in order]
     if not allow_missing:
+        cause = "missing values (NaN, None, blank or a mark such as '?')"
         reject_rows(role.argument, codes < 0, cause, role.if_missing)
-    if odd := [label for label in labels if spelling(label) in _PLACEHOLDERS]:
-        warn(
-            f"{role.argument} holds {quoted(odd)}, which may stand for a missing value, but is "
-            f"taken as one of the {role.noun}. Replace it with NaN if the value is missing, or "
-            "with a name such as 'unknown' to keep it."
-        )
+    _warn_of_placeholders(labels, role)
     return Labelled(codes, labels, merged)
 
 
+def _warn_of_placeholders(labels: list[Any], role: Role) -> None:
+    placeholders = [label for label in labels if spelling(label) in _PLACEHOLDERS]
+    if placeholders:
+        warn(
+            f"{role.argument} holds {quoted(placeholders)}, which may stand for a missing value, "
+            f"but is taken as one of the {role.noun}. Replace it with NaN if the value is missing, "
+            "or with a name such as 'unknown' to keep it."
+        )
+
+
 def _may_mark_missing(column: pd.Series, labels: list[Any]) -> bool:
-    """pandas counts its codes from 0, and gives -1 to a missing value. -1 and 1 are two groups."""
+    """Tell whether the labels could be pandas's codes, among which -1 is a missing value.
+
+    If the only labels are -1 and 1, they are taken as two groups.
+    """
     are_numbers = column.dropna().infer_objects().dtype.kind in "if"
     return are_numbers and min(labels, default=0) == -1 and not set(labels) <= {-1, 1}
 
 
 def _too_many(role: Role, n_labels: int, n_rows: int) -> ValueError:
-    return ValueError(
+    """Return the error for an argument that has too many labels to compare."""
+    message = (
         f"{role.argument} makes {n_labels} {role.noun} out of {n_rows} rows; at most {role.most} "
         f"{role.noun}, of several rows each, can be compared. If it is continuous, such as age, "
         "bin it, e.g. with pandas.qcut(values, 4) or pandas.cut(values, edges)."
-        + " Or give it a slope, with Grouping(over_controls='regression')."
-        * (role is CONTROL)
     )
+    if role is CONTROL:
+        message += " Or give it a slope, with Grouping(over_controls='regression')."
+    return ValueError(message)
 
 
 class Attribute(NamedTuple):
@@ -195,11 +219,13 @@ class Attribute(NamedTuple):
     merged: tuple[tuple[Any, Any], ...] = ()  # each rarer spelling, and the label that took it
 
     def take(self, rows: np.ndarray) -> "Attribute":
-        estimated = None if self.probabilities is None else self.probabilities[rows]
-        return self._replace(codes=self.codes[rows], probabilities=estimated)
+        probabilities = None if self.probabilities is None else self.probabilities[rows]
+        return self._replace(codes=self.codes[rows], probabilities=probabilities)
 
 
 class EncodedGroups(NamedTuple):
+    """Each row's groups and controls as codes, and the `Grouping` that says how to compare them."""
+
     attributes: list[Attribute]
     controls: Labelled | None
     grouping: Grouping
@@ -220,16 +246,21 @@ class EncodedGroups(NamedTuple):
         return None if self.controls is None else self.grouping.over_controls
 
     def take(self, rows: np.ndarray) -> "EncodedGroups":
-        controls = self.controls and self.controls._replace(codes=self.controls.codes[rows])
         attributes = [attribute.take(rows) for attribute in self.attributes]
-        covariates = self.covariates and self.covariates.take(rows)
+        controls = self.controls
+        if controls is not None:
+            controls = controls._replace(codes=controls.codes[rows])
+        covariates = None if self.covariates is None else self.covariates.take(rows)
         people = None if self.people is None else self.people[rows]
         return EncodedGroups(attributes, controls, self.grouping, covariates, people)
 
     def group_labels(self) -> np.ndarray | dict[Hashable, np.ndarray]:
         """Return an estimator's `group_labels_`."""
         by_name = {attribute.name: label_array(attribute.labels) for attribute in self.attributes}
-        return by_name if len(by_name) > 1 else by_name.popitem()[1]
+        if len(by_name) > 1:
+            return by_name
+        (labels,) = by_name.values()
+        return labels
 
 
 def encode_groups(
@@ -261,37 +292,44 @@ def read_attributes(sensitive_features: Any, grouping: Grouping, n_rows: int) ->
     table = as_table(sensitive_features, "sensitive_features", n_rows)
     allow_missing = grouping.missing == "ignore"
     attributes = []
-    for name, columns, estimated in _sources(table, grouping):
-        if estimated is None:
+    for name, columns, estimated_groups in _sources(table, grouping):
+        if estimated_groups is None:
             check_not_probabilities(columns if isinstance(grouping.attributes, dict) else table)
             found = factorize(columns, SENSITIVE, allow_missing)
             attribute = Attribute(name, found.labels, found.codes, merged=found.merged)
         else:
-            attribute = _estimated(name, columns, estimated, allow_missing)
+            attribute = _estimated_attribute(name, columns, estimated_groups, allow_missing)
         attributes.append(attribute._replace(columns=named_columns(columns)))
     return attributes
 
 
 def with_references(attributes: list[Attribute], grouping: Grouping) -> list[Attribute]:
+    """Return the attributes, each with the position of its reference group if it has one."""
     names = [attribute.name for attribute in attributes]
-    wanted: Any = grouping.reference
-    if not isinstance(wanted, dict):
-        wanted = dict.fromkeys(names, wanted)
-    if unknown := [name for name in wanted if name not in names]:
+    references: Any = grouping.reference
+    if not isinstance(references, dict):
+        references = dict.fromkeys(names, references)
+    unknown = [name for name in references if name not in names]
+    if unknown:
         raise ValueError(f"reference names {quoted(unknown)}; the attributes are {quoted(names)}.")
-    result = []
-    for attribute in attributes:
-        if (group := wanted.get(attribute.name)) is not None:
-            group = plain(tuple(group) if isinstance(group, list) else group)
-            if (position := positions_among([group], attribute.labels).item()) < 0:
-                hint = " With several attributes, pass {attribute: group}." if names[1:] else ""
-                raise ValueError(
-                    f"The reference {group!r} is not a group of {attribute.name!r}, which has "
-                    f"{quoted(attribute.labels, 12)}.{hint}"
-                )
-            attribute = attribute._replace(reference=position)
-        result.append(attribute)
-    return result
+    return [
+        _with_reference(attribute, references.get(attribute.name), len(attributes))
+        for attribute in attributes
+    ]
+
+
+def _with_reference(attribute: Attribute, group: Any, n_attributes: int) -> Attribute:
+    if group is None:
+        return attribute
+    group = plain(tuple(group) if isinstance(group, list) else group)
+    position = positions_among([group], attribute.labels).item()
+    if position < 0:
+        hint = " With several attributes, pass {attribute: group}." if n_attributes > 1 else ""
+        raise ValueError(
+            f"The reference {group!r} is not a group of {attribute.name!r}, which has "
+            f"{quoted(attribute.labels, 12)}.{hint}"
+        )
+    return attribute._replace(reference=position)
 
 
 def _sources(
@@ -301,7 +339,8 @@ def _sources(
     names = [plain(name) for name in table.columns]
     if grouping.attributes is None:
         unnamed = names == list(range(len(names)))
-        yield "group" if unnamed else " × ".join(map(str, names)), table, None
+        crossed_name = "group" if unnamed else " × ".join(map(str, names))
+        yield crossed_name, table, None
     elif grouping.attributes == "separate":
         if len(set(names)) < len(names) or len(names) > MAX_ATTRIBUTES:
             raise ValueError(
@@ -312,26 +351,36 @@ def _sources(
             yield name, table.iloc[:, [position]], None
     else:
         for name, source in grouping.attributes.items():
-            estimated = list(source) if isinstance(source, dict) else None
-            keys: Any = source.values() if isinstance(source, dict) else source
-            if estimated is None and (not isinstance(source, list | tuple) or source in names):
-                keys = [source]
-            wanted_by = f"The attribute {name!r}"
-            positions = [column_position(names, k, wanted_by, "sensitive_features") for k in keys]
-            yield name, table.iloc[:, positions], estimated
+            positions = [
+                column_position(names, key, f"The attribute {name!r}", "sensitive_features")
+                for key in _column_keys(source, names)
+            ]
+            estimated_groups = list(source) if isinstance(source, dict) else None
+            yield name, table.iloc[:, positions], estimated_groups
 
 
-def _estimated(
+def _column_keys(source: Any, names: list[Hashable]) -> list[Any]:
+    """Return the columns that one entry of `Grouping.attributes` names."""
+    if isinstance(source, dict):
+        return list(source.values())
+    if isinstance(source, list | tuple) and source not in names:  # a tuple can be a column's name
+        return list(source)
+    return [source]
+
+
+def _estimated_attribute(
     name: Hashable, columns: pd.DataFrame, groups: list[Any], allow_missing: bool
 ) -> Attribute:
+    """Return the attribute whose columns hold the probabilities of these groups."""
     if len(groups) > MAX_GROUPS:
         raise ValueError(f"The attribute {name!r} has {len(groups)} groups; at most {MAX_GROUPS}.")
     probabilities = read_probabilities(columns, name, allow_missing)
     # A group that no row can belong to is like a categorical's unused level.
     order = [k for k in sorted_order(groups) if probabilities[:, k].any()]
-    probabilities, labels = probabilities[:, order], [plain(groups[k]) for k in order]
     if not order:
         return Attribute(name, [], np.full(len(columns), -1))
+    probabilities = probabilities[:, order]
+    labels = [plain(groups[k]) for k in order]
     codes = np.where(probabilities.any(axis=1), probabilities.argmax(axis=1), -1)
     is_certain = ((probabilities == 0) | (probabilities == 1)).all()
     return Attribute(name, labels, codes, None if is_certain else probabilities)
@@ -339,14 +388,16 @@ def _estimated(
 
 def _read_covariates(table: pd.DataFrame) -> tuple[Labelled, Covariates | None]:
     """Return the column that has the most levels, and the other controls."""
-    n_rows, positions = len(table), range(table.shape[1])
+    n_rows = len(table)
+    positions = range(table.shape[1])
     numbers = dict(numeric_columns(table.set_axis(positions, axis=1)))
     for values in numbers.values():
         is_bad = ~np.isfinite(values)
         reject_rows(CONTROL.argument, is_bad, "missing or infinite values", "Drop those rows.")
     factors = [_read_controls(table.iloc[:, [k]]) for k in positions if k not in numbers]
-    by_size = sorted(factors, key=lambda each: -len(each.labels))
-    levels, *others = by_size or [Labelled(np.zeros(n_rows, dtype=int), [ALL_ROWS])]
+    if not factors:
+        factors = [Labelled(np.zeros(n_rows, dtype=int), [ALL_ROWS])]
+    levels, *others = sorted(factors, key=lambda each: -len(each.labels))
     n_columns = len(numbers) + sum(len(each.labels) for each in others)
     if n_columns > MAX_COVARIATES:
         raise ValueError(
@@ -357,16 +408,23 @@ def _read_covariates(table: pd.DataFrame) -> tuple[Labelled, Covariates | None]:
         np.array(list(numbers.values()), dtype=float).reshape(-1, n_rows).T,
         np.array([each.codes for each in others], dtype=int).reshape(-1, n_rows).T,
     )
-    merged = sum((each.merged for each in factors), ())
+    merged = tuple(pair for factor in factors for pair in factor.merged)
     columns = tuple(dict.fromkeys(levels.columns + named_columns(table)))
-    return levels._replace(merged=merged, columns=columns), covariates if n_columns else None
+    levels = levels._replace(merged=merged, columns=columns)
+    if n_columns == 0:
+        return levels, None
+    return levels, covariates
 
 
 def _read_controls(table: pd.DataFrame) -> Labelled:
-    """Levels of one row are no fault: they are compared with nobody, and so count for nothing."""
+    """Encode the crossed levels of these controls, and refuse a column that looks continuous.
+
+    A level of one row is no fault: it is compared with nobody, and so counts for nothing.
+    """
     for name, column in numeric_columns(table):
         codes, distinct = pd.factorize(column)
-        if _is_continuous(codes, len(distinct)) or (has_fractions(column) and len(distinct) > 20):
+        has_many_fractions = has_fractions(column) and len(distinct) > _MOST_FRACTIONAL_LEVELS
+        if _is_continuous(codes, len(distinct)) or has_many_fractions:
             raise ValueError(
                 f"The column {name!r} of control_features looks continuous: it holds "
                 f"{len(distinct)} distinct numbers. Groups are compared within each level, so bin "

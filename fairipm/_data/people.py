@@ -9,8 +9,15 @@ import pandas as pd
 from fairipm._core.warnings import warn
 from fairipm._data.groups import EncodedGroups, Role, as_table, factorize
 
-CLUSTERS = Role("groups", "people", sys.maxsize, "Give each such row an ID of its own.", "apart")
-FEWEST_PEOPLE = 30  # with fewer IDs, each of which holds several groups, they are sites
+CLUSTERS = Role(
+    "groups",
+    noun="people",
+    most=sys.maxsize,
+    if_missing="Give each such row an ID of its own.",
+    cases="apart",
+)
+# Fewer IDs than this are taken for sites, if most of them hold several protected groups.
+FEWEST_PEOPLE = 30
 
 
 def read_clusters(groups: Any, n_rows: int) -> np.ndarray | None:
@@ -34,7 +41,10 @@ def are_sites(clusters: np.ndarray, encoded: EncodedGroups | None) -> bool:
 
 def people_among(clusters: np.ndarray | None, encoded: EncodedGroups | None) -> np.ndarray | None:
     """Return whose row each is, or None if every row counts as a person of its own."""
-    if clusters is None or clusters.max() + 1 == len(clusters) or are_sites(clusters, encoded):
+    if clusters is None:
+        return None
+    are_all_distinct = clusters.max() + 1 == len(clusters)
+    if are_all_distinct or are_sites(clusters, encoded):
         return None
     return clusters
 
@@ -53,7 +63,10 @@ def by_person(values: np.ndarray, people: np.ndarray | None, n_people: int = 0) 
 
 
 def count_people(rows: np.ndarray, people: np.ndarray | None, size: float) -> float:
-    """Count the people of a cell of `size` rows, which are an expected number if it has more."""
+    """Count the people of a cell that has `size` rows.
+
+    If groups are estimated, `rows` holds more than that, and the count is an expected number.
+    """
     if people is None or not len(rows):
         return size
     return len(np.unique(people[rows])) * size / len(rows)

@@ -78,18 +78,20 @@ class Metadata:
         return replace(self, **given)
 
     def take(self, rows: np.ndarray) -> Metadata:
-        """Call `as_tables` first."""
+        """Return the values of these rows. The metadata must have come from `as_tables`."""
         return replace(self, **{name: take_rows(each, rows) for name, each in self.given().items()})
 
     def counted_rows(self) -> np.ndarray | None:
         """Return the positions of the rows of positive weight, or None if that is all of them."""
         weights = check_weights(self.sample_weight, None)
-        return None if weights is None or weights.all() else np.flatnonzero(weights)
+        if weights is None or weights.all():
+            return None
+        return np.flatnonzero(weights)
 
 
 @dataclass(frozen=True)
 class MetadataOfPeople(Metadata):
-    """The same, for whatever gives an interval.
+    """The metadata of a function that gives intervals, which also says whose row each is.
 
     Parameters
     ----------
@@ -102,7 +104,8 @@ class MetadataOfPeople(Metadata):
     groups: ArrayLike | None = None
 
     def encoded(self, grouping: Grouping | None, n_rows: int) -> EncodedGroups:
-        clusters, encoded = read_clusters(self.groups, n_rows), super().encoded(grouping, n_rows)
+        clusters = read_clusters(self.groups, n_rows)
+        encoded = super().encoded(grouping, n_rows)
         warn_of_sites(clusters, encoded, "The intervals count rows, and do not cover a new site.")
         return encoded._replace(people=people_among(clusters, encoded))
 
@@ -165,12 +168,14 @@ class Data(NamedTuple):
         metadata = metadata.as_tables(len(target))
         if isinstance(X, pd.DataFrame | pd.Series):
             tables = metadata.without(["sample_weight"]).given()
-            metadata = replace(metadata, **{k: v.set_axis(X.index) for k, v in tables.items()})
-        codes = None if clusters is None else check_values("groups", clusters)
-        if codes is not None:
-            check_length("groups", len(codes), len(target))
-        return cls(X, target, metadata, codes)
+            reindexed = {name: table.set_axis(X.index) for name, table in tables.items()}
+            metadata = replace(metadata, **reindexed)
+        if clusters is not None:
+            clusters = check_values("groups", clusters)
+            check_length("groups", len(clusters), len(target))
+        return cls(X, target, metadata, clusters)
 
     def take(self, rows: np.ndarray) -> Data:
-        X, clusters = take_rows(self.X, rows), take_rows(self.clusters, rows)
+        X = take_rows(self.X, rows)
+        clusters = take_rows(self.clusters, rows)
         return Data(X, self.y[rows], self.metadata.take(rows), clusters)

@@ -13,7 +13,12 @@ from fairipm._input.checks import has_fractions, numeric_columns, quoted, reject
 
 # Below this share of a group's variance, which is an AUC of about 0.63, a proxy says too little.
 WEAK = 0.05
-_HOW = "grouping=Grouping({'race': {'White': 'p_white', 'Black': 'p_black'}})"
+_EXAMPLE = "grouping=Grouping({'race': {'White': 'p_white', 'Black': 'p_black'}})"
+# Rounding to a hundredth moves a sum by this share for each column. In all, only so much may pass.
+_ROUNDING_PER_COLUMN = 0.005
+_MOST_ROUNDING = 0.05
+# Labels give themselves away in so many rows, which saves a pass over all the others.
+_FIRST_ROWS = 100
 
 
 def read_probabilities(table: pd.DataFrame, name: Hashable, allow_missing: bool) -> np.ndarray:
@@ -45,9 +50,14 @@ def read_probabilities(table: pd.DataFrame, name: Hashable, allow_missing: bool)
 
 def check_not_probabilities(table: pd.DataFrame) -> None:
     """Refuse columns that are about to be read as labels, but look like probabilities."""
-    numeric = [(name, c) for name, c in numeric_columns(table) if np.fmin.reduce(c) >= 0]
-    suspects = [name for name, c in numeric if np.fmax.reduce(c) <= 1 and has_fractions(c)]
-    percents = [each for each in numeric if 1 < np.fmax.reduce(each[1]) <= 100]
+    suspects = []
+    percents = []
+    for name, column in numeric_columns(table):
+        low, high = np.fmin.reduce(column), np.fmax.reduce(column)
+        if low >= 0 and high <= 1 and has_fractions(column):
+            suspects.append(name)
+        elif low >= 0 and 1 < high <= 100:
+            percents.append((name, column))
     # One of the columns may be a label that stands beside the percentages.
     for left_out in range(len(percents) + 1):
         others = percents[:left_out] + percents[left_out + 1 :]
@@ -57,7 +67,7 @@ def check_not_probabilities(table: pd.DataFrame) -> None:
         raise ValueError(
             f"The column(s) {quoted(suspects)} of sensitive_features look like membership "
             f"probabilities, not labels. Name each group's column, with values from 0 to 1, as in "
-            f"{_HOW}. If they are labels, convert them to text."
+            f"{_EXAMPLE}. If they are labels, convert them to text."
         )
 
 
@@ -65,12 +75,13 @@ def _share_out_100(columns: list[np.ndarray]) -> bool:
     """Say whether the columns sum to 100, in each full row and in more than one way."""
     if len(columns) < 2:
         return False
-    for stop in 100, None:  # labels give themselves away in the first few rows
+    for stop in _FIRST_ROWS, None:
         rows = np.column_stack([column[:stop] for column in columns])
         rows = rows[~np.isnan(rows).any(axis=1)]
         if not _sums_to(100, rows.sum(axis=1), len(columns)).all():
             return False
-    return bool((rows != rows[:1]).any(axis=0).sum() > 1)
+    varies = (rows != rows[:1]).any(axis=0)
+    return bool(varies.sum() > 1)
 
 
 def memberships(probabilities: np.ndarray, weights: np.ndarray | None, proxy: str) -> np.ndarray:
@@ -95,7 +106,8 @@ def weak_groups(probabilities: np.ndarray, weights: np.ndarray | None) -> np.nda
     """
     weighted = probabilities if weights is None else probabilities * weights[:, None]
     mass = weighted.sum(axis=0)
-    share, root = mass / mass.sum(), np.sqrt(np.maximum(mass, 1e-300))
+    share = mass / mass.sum()
+    root = np.sqrt(np.maximum(mass, 1e-300))
     gram = weighted.T @ probabilities / root / root[:, None]
     inflation = np.linalg.inv(gram + 1e-10 * np.eye(len(mass))).diagonal()
     explained = (1 - share) / np.maximum(inflation - share, 1e-300)
@@ -103,5 +115,6 @@ def weak_groups(probabilities: np.ndarray, weights: np.ndarray | None) -> np.nda
 
 
 def _sums_to(total: float, sums: np.ndarray, n_columns: int) -> np.ndarray:
-    """Allow for each column having been rounded to a hundredth of the total."""
-    return np.abs(sums / total - 1) <= min(0.005 * n_columns, 0.05) + 1e-6
+    """Flag the sums that equal the total, if each column may be rounded to a hundredth of it."""
+    tolerance = min(_ROUNDING_PER_COLUMN * n_columns, _MOST_ROUNDING) + 1e-6
+    return np.abs(sums / total - 1) <= tolerance

@@ -19,7 +19,8 @@ def read_special(given: Any, names: Sequence[Hashable]) -> list[list[Any]]:
     """Return each column's codes."""
     given = as_mapping(given)
     if not isinstance(given, Mapping):
-        return [[] if given is None else _as_codes(given)] * len(names)
+        shared = [] if given is None else _as_codes(given)
+        return [shared] * len(names)
     codes: list[list[Any]] = [[] for _ in names]
     for key, own in given.items():
         codes[column_position(names, key, "special_values", "X")] += _as_codes(own)
@@ -45,16 +46,25 @@ def split_special(
     unseen: Special = []
     by_column = X.tocsc() if sparse.issparse(X) and any(declared) else X
     for column, (codes, labels) in enumerate(zip(declared, categories, strict=True)):
-        if labels is None:
-            numbers = {float(code) for code in codes if not isinstance(code, str) and code == code}
-        else:
-            numbers = set(positions_among(codes, labels).astype(float).tolist()) - {-1}
-        values = dense(by_column[:, [column]]) if numbers else None
+        numbers = _as_encoded(codes, labels)
+        if not numbers:
+            continue
+        values = dense(by_column[:, [column]])
         found = {code for code in numbers if is_code(values, [code]).any()}
-        for result, own in (seen, found), (unseen, numbers - found):
-            if own:
-                result.append([column, sorted(own)])
+        absent = numbers - found
+        if found:
+            seen.append([column, sorted(found)])
+        if absent:
+            unseen.append([column, sorted(absent)])
     return seen, unseen
+
+
+def _as_encoded(codes: list[Any], labels: list[Any] | None) -> set[float]:
+    """Return the numbers that stand for the codes in a column, which has these labels, if any."""
+    if labels is None:
+        numbers = {float(code) for code in codes if not isinstance(code, str)}
+        return {number for number in numbers if not np.isnan(number)}
+    return {float(position) for position in positions_among(codes, labels) if position >= 0}
 
 
 def is_code(values: Any, codes: Sequence[float]) -> np.ndarray:
@@ -63,6 +73,7 @@ def is_code(values: Any, codes: Sequence[float]) -> np.ndarray:
 
 
 def with_rounded(codes: Sequence[float]) -> np.ndarray:
+    """Return the codes together with what float32 rounds them to."""
     return np.union1d(codes, np.array(codes, dtype=np.float32))
 
 

@@ -13,7 +13,9 @@ from fairipm._input.labels import positions_among, spelling
 ALL_ROWS = "all rows"
 CRITERIA = get_args(Criterion)
 CONDITIONAL_CRITERIA = ("equal_opportunity", "equalized_odds")
-# Pairs of labels, of which everyone takes the second as positive.
+# A short name rounds an edge by at most the narrowest bin's width divided by this.
+_ROUNDING_STEPS_IN_BIN = 20
+# In each of these pairs of labels, everyone takes the second as positive.
 _USUAL_PAIRS = [
     ("0", "1"),
     ("-1", "1"),
@@ -38,7 +40,7 @@ class Strata(NamedTuple):
 
     def state(self) -> dict[str, Any]:
         """Return the saved form, in plain containers, which skops trusts."""
-        return dict(zip(("edges", "of_bin", "names", "is_binned"), self, strict=True))
+        return self._asdict()
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Strata":
@@ -49,14 +51,16 @@ class Strata(NamedTuple):
         """The names for messages and pages, with no more digits than tell the edges apart."""
         if not self.is_binned:
             return self.names
-        for digits in range(4, 18):
+        narrowest = np.diff(self.edges).min(initial=np.inf)
+        for digits in range(4, 18):  # 17 digits give any float64 exactly
             rounded = [float(f"{edge:.{digits}g}") for edge in self.edges]
             errors = np.abs(rounded - self.edges)
-            if errors.max(initial=0) <= np.diff(self.edges).min(initial=np.inf) / 20:
+            if errors.max(initial=0) <= narrowest / _ROUNDING_STEPS_IN_BIN:
                 break
         return bin_names([f"{edge:,.15g}" for edge in rounded])
 
     def of_rows(self, target: np.ndarray | None, n_rows: int) -> np.ndarray:
+        """Return each row's stratum, or -1 if the criterion ignores the row."""
         if target is None or not len(self.edges):
             return np.zeros(n_rows, dtype=int)
         return self.of_bin[np.searchsorted(self.edges, target)]
@@ -95,8 +99,10 @@ def make_strata(
 def usual_positive(classes: Sequence[Any]) -> int | None:
     """Return the position of the class that everyone takes as positive, if there is one."""
     spelled = list(map(spelling, classes))
-    pairs = (pair for pair in _USUAL_PAIRS if len(spelled) == 2 and set(spelled) == set(pair))
-    return next((spelled.index(positive) for _, positive in pairs), None)
+    for negative, positive in _USUAL_PAIRS:
+        if spelled in ([negative, positive], [positive, negative]):
+            return spelled.index(positive)
+    return None
 
 
 def positive_class(classes: Sequence[Any], pos_label: Any) -> int:
@@ -104,9 +110,11 @@ def positive_class(classes: Sequence[Any], pos_label: Any) -> int:
 
     Call it only where the choice matters, since it refuses to guess.
     """
-    if pos_label is None and (usual := usual_positive(classes)) is not None:
-        return usual
-    if pos_label is not None and (position := positions_among([pos_label], classes).item()) >= 0:
+    if pos_label is None:
+        position = usual_positive(classes)
+    else:
+        position = positions_among([pos_label], classes).item()
+    if position is not None and position >= 0:
         return position
     raise ValueError(
         f"pos_label must name the positive class among {quoted(classes)}; got {pos_label!r}. It is "
@@ -120,9 +128,11 @@ def quantile_edges(values: np.ndarray, weights: np.ndarray | None, n_bins: int) 
     if not len(below_top):
         return np.zeros(0)
     order = np.argsort(values)
-    total = np.cumsum(np.ones(len(values)) if weights is None else weights[order])
-    # Cross-multiplied, so that whole weights give exactly the edges that repeated rows would.
-    edges = values[order[np.searchsorted(total * n_bins, total[-1] * np.arange(1, n_bins))]]
+    sorted_weights = np.ones(len(values)) if weights is None else weights[order]
+    total = np.cumsum(sorted_weights)
+    # Nothing is divided, so that whole weights give exactly the edges that repeated rows would.
+    ranks = np.searchsorted(total * n_bins, total[-1] * np.arange(1, n_bins))
+    edges = values[order[ranks]]
     return np.unique(np.minimum(edges, below_top.max()))
 
 

@@ -20,10 +20,18 @@ from fairipm._input.labels import absent_from, positions_among, respelled, spell
 
 # More distinct whole numbers than this are taken for a count or a score, not for class labels.
 MOST_CLASSES = 20
-# What pandas calls the contents of a column of dates or times.
+# `runs_against` thins the rows to about the first number, and gives no verdict under the second.
+_MOST_RANKED_ROWS = 50_000
+_FEWEST_RANKED_ROWS = 10
+# A slope of ranks counts as falling if it is below this by so many standard errors.
+_FALLING_SLOPE = -0.05
+_STANDARD_ERRORS = 3
+# Scores give themselves away in so many rows, which saves a pass over all the others.
+_FIRST_ROWS = 1000
+# pandas gives these names to the contents of a column of dates or times.
 _TIMES = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period")
 _NUMBER_AS_TEXT = re.compile(r"\s*[-+(]?[$€£]?\s*[-+]?\.?\d[\d,. ]*([eE][-+]?\d+)?\s*[%)$€£]?\s*")
-# The largest value of each size argument. They lie above real use, and turn a slip of the finger
+# Each size argument has a largest value. These lie above real use, and turn a slip of the finger
 # into an error before it fills the memory or runs for days. docs/inputs.md lists them.
 LARGEST_SIZES = {
     "batch_size": 10**7,
@@ -42,7 +50,10 @@ LARGEST_SIZES = {
 
 
 def to_pandas(values: Any) -> Any:
-    """Keep the names, each column's own type and the order of categories. Arrays pass through."""
+    """Convert any library's frame or series to pandas, and return anything else as it is.
+
+    The names, each column's own type and the order of categories are kept.
+    """
     if isinstance(values, pd.Series):
         return _decoded(values)
     if isinstance(values, pd.DataFrame):
@@ -53,10 +64,10 @@ def to_pandas(values: Any) -> Any:
     if isinstance(wrapped, nw.LazyFrame):
         raise ValueError("A lazy frame holds no rows yet. Collect it first.")
     if isinstance(wrapped, nw.DataFrame):
-        # Column by column, since polars needs pyarrow to convert a whole frame.
-        return pd.DataFrame({column.name: _column(column) for column in wrapped.iter_columns()})
+        # This goes column by column, since polars needs pyarrow to convert a whole frame.
+        return pd.DataFrame({column.name: _values_of(column) for column in wrapped.iter_columns()})
     if isinstance(wrapped, nw.Series):
-        return pd.Series(_column(wrapped), name=wrapped.name or None)
+        return pd.Series(_values_of(wrapped), name=wrapped.name or None)
     # narwhals does not wrap Arrow's record batches and plain arrays.
     return values.to_pandas() if hasattr(values, "to_pandas") else values
 
@@ -71,7 +82,8 @@ def _decoded(column: pd.Series) -> pd.Series:
     return pd.Series(wrapped.to_arrow().to_pandas().array, column.index, name=column.name)
 
 
-def _column(column: nw.Series) -> Any:
+def _values_of(column: nw.Series) -> Any:
+    """Return the values of another library's column, in a container that pandas takes."""
     if isinstance(column.dtype, nw.Enum):
         return pd.Categorical(column.to_list(), column.dtype.categories, ordered=True)
     if column.implementation.is_pyarrow():  # narwhals would read a dictionary's null as a category
@@ -95,13 +107,15 @@ def take_rows(values: Any, rows: np.ndarray) -> Any:
     """Return the rows at these positions in the same kind of container, which a model may need."""
     if values is None:
         return None
-    if type(values).__module__.startswith("pyarrow"):  # which cannot take rows of every type
+    if type(values).__module__.startswith("pyarrow"):  # Arrow cannot take rows of every type
         values = to_pandas(values)
     if not isinstance(values, pd.DataFrame | pd.Series):
         wrapped = nw.from_native(values, allow_series=True, pass_through=True)
         if isinstance(wrapped, nw.DataFrame | nw.Series):
             return wrapped[rows].to_native()
-    return indexed(values.tocsr() if sparse.issparse(values) else values, rows)
+    if sparse.issparse(values):
+        values = values.tocsr()
+    return indexed(values, rows)
 
 
 def column_names(table: Any) -> list[Hashable]:
@@ -178,8 +192,7 @@ def as_array(values: Any) -> np.ndarray:
         array = np.asarray(to_pandas(values))
     if array.dtype.kind == "T":  # NumPy's variable-width text, which pandas does not know
         array = array.astype(object)
-    is_column = array.ndim > 0 and array.shape[1:] in ((), (1,))
-    if array.dtype.kind in "OU" and is_column and any(isinstance(k, str) for k in array.flat):
+    if _is_column_with_text(array):
         array = respelled(array.ravel()).reshape(array.shape)
     if array.dtype == object and not pd.isna(array).any():
         kind = infer_dtype(array.ravel())
@@ -188,6 +201,13 @@ def as_array(values: Any) -> np.ndarray:
         if array.size and are_numbers(array.ravel()):
             return array.astype(float)
     return array
+
+
+def _is_column_with_text(array: np.ndarray) -> bool:
+    is_column = array.ndim > 0 and array.shape[1:] in ((), (1,))
+    if not is_column or array.dtype.kind not in "OU":
+        return False
+    return any(isinstance(value, str) for value in array.flat)
 
 
 def check_values(name: str, values: Any) -> np.ndarray:
@@ -240,41 +260,59 @@ def check_weights(sample_weight: Any, n_rows: int | None) -> np.ndarray | None:
         return None
     # Scaling by a power of two rules out overflow and keeps sums of whole weights exact.
     weights = weights.astype(float)
-    return np.ldexp(weights, -np.frexp(weights.max())[1])
+    _, exponent = np.frexp(weights.max())
+    return np.ldexp(weights, -exponent)
 
 
 def with_class_weights(
     class_weight: Any, classes: list[Any], target: np.ndarray, weights: np.ndarray | None
 ) -> np.ndarray | None:
     """Multiply each row's weight by its class's. `target` holds positions among the classes."""
-    class_weight, factors = as_mapping(class_weight), np.ones(len(classes))
-    if isinstance(class_weight, Mapping):
-        positions = positions_among(list(class_weight), classes)
-        if (positions < 0).any() and len(set(positions) - {-1}) < len(classes):
-            raise ValueError(
-                f"class_weight names {quoted(class_weight)}, but the classes are {quoted(classes)}."
-            )
-        for position, factor in zip(positions, class_weight.values(), strict=True):
-            check_number("Each class_weight", factor, strict=True)
-            factors[np.arange(len(classes)) == position] = factor
-    elif class_weight is None:
+    if class_weight is None:
         return weights
+    class_weight = as_mapping(class_weight)
+    if isinstance(class_weight, Mapping):
+        factors = _factors_of_classes(class_weight, classes)
     elif isinstance(class_weight, str) and class_weight == "balanced":
         factors = 1 / np.maximum(np.bincount(target, weights), 1e-300)
     else:
         raise ValueError(f"class_weight must be a dict, 'balanced' or None; got {class_weight!r}.")
-    return check_weights(factors[target] * (1.0 if weights is None else weights), None)
+    products = factors[target] if weights is None else factors[target] * weights
+    return check_weights(products, None)
+
+
+def _factors_of_classes(class_weight: Mapping[Any, Any], classes: list[Any]) -> np.ndarray:
+    """Return each class's weight, which is 1 if the mapping leaves the class out."""
+    positions = positions_among(list(class_weight), classes)
+    names_another_class = (positions < 0).any()
+    leaves_a_class_out = len(set(positions) - {-1}) < len(classes)
+    if names_another_class and leaves_a_class_out:
+        raise ValueError(
+            f"class_weight names {quoted(class_weight)}, but the classes are {quoted(classes)}."
+        )
+    factors = np.ones(len(classes))
+    for position, factor in zip(positions, class_weight.values(), strict=True):
+        check_number("Each class_weight", factor, strict=True)
+        if position >= 0:
+            factors[position] = factor
+    return factors
 
 
 def check_no_times(X: Any) -> None:
     """Refuse dates and durations, which would convert to counts of an arbitrary unit."""
+    remedy = "Drop them, or encode them as numbers, like age in days."
+    if isinstance(X, np.ndarray) and X.dtype.kind in "mM":
+        raise ValueError(f"X has dates or times. {remedy}")
     if isinstance(X, pd.DataFrame):
-        names = [k for k, c in X.items() if c.dtype.kind in "mM" or infer_dtype(c) in _TIMES]
-        what = f"the non-numeric column(s) {quoted(names)}, of dates or times" if names else ""
-    else:
-        what = "dates or times" if isinstance(X, np.ndarray) and X.dtype.kind in "mM" else ""
-    if what:
-        raise ValueError(f"X has {what}. Drop them, or encode them as numbers, like age in days.")
+        names = [name for name, column in X.items() if _holds_times(column)]
+        if names:
+            raise ValueError(
+                f"X has the non-numeric column(s) {quoted(names)}, of dates or times. {remedy}"
+            )
+
+
+def _holds_times(column: pd.Series) -> bool:
+    return column.dtype.kind in "mM" or infer_dtype(column) in _TIMES
 
 
 def effective_size(weights: np.ndarray | None, n_rows: int) -> float:
@@ -283,6 +321,7 @@ def effective_size(weights: np.ndarray | None, n_rows: int) -> float:
 
 
 def as_shares(weights: np.ndarray | None, n_rows: int) -> np.ndarray:
+    """Return each row's share of the total weight."""
     return np.full(n_rows, 1 / n_rows) if weights is None else weights / weights.sum()
 
 
@@ -297,13 +336,7 @@ def check_alignment(**arguments: Any) -> None:
         if isinstance(value, pd.Series | pd.DataFrame)
     ]
     for (name_a, a), (name_b, b) in combinations(indexes, 2):
-        if len(a) != len(b) or a.nlevels != b.nlevels or a.equals(b):
-            continue
-        # A fold cut from re-sorted data shares only some labels. So does a reset index, which
-        # says nothing about its rows.
-        shared, positions = a.isin(b), pd.RangeIndex(len(a))
-        is_reset = a.equals(positions) or b.equals(positions)
-        if (shared.all() and b.isin(a).all()) or (shared.any() and not is_reset):
+        if _seem_reordered(a, b):
             raise ValueError(
                 f"{name_a} and {name_b} have index labels in common, but in another order, so one "
                 f"may have been re-sorted. Use {name_b}.loc[{name_a}.index] to match rows by "
@@ -311,20 +344,37 @@ def check_alignment(**arguments: Any) -> None:
             )
 
 
+def _seem_reordered(a: pd.Index, b: pd.Index) -> bool:
+    """Tell whether two indexes seem to label the same rows, but in different orders."""
+    if len(a) != len(b) or a.nlevels != b.nlevels or a.equals(b):
+        return False
+    is_shared = a.isin(b)
+    if is_shared.all() and b.isin(a).all():
+        return True
+    # A fold cut from re-sorted data shares only some labels. So does a reset index, which says
+    # nothing about its rows.
+    positions = pd.RangeIndex(len(a))
+    is_reset = a.equals(positions) or b.equals(positions)
+    return is_shared.any() and not is_reset
+
+
 def runs_against(scores: np.ndarray, other: np.ndarray) -> bool:
     """Tell whether scores fall as the other values rise, clearly and by more than a little."""
-    step = 1 + len(scores) // 50_000
-    first, second = (stats.rankdata(each[::step]) for each in (other, scores))
-    if len(first) < 10 or not np.ptp(first):
+    step = 1 + len(scores) // _MOST_RANKED_ROWS
+    other_ranks = stats.rankdata(other[::step])
+    score_ranks = stats.rankdata(scores[::step])
+    n_rows = len(other_ranks)
+    if n_rows < _FEWEST_RANKED_ROWS or np.ptp(other_ranks) == 0:
         return False
     # Against two classes, this slope is 2 AUC - 1, however rare one of them is.
-    slope = np.cov(first, second)[0, 1] / first.var(ddof=1)
-    return bool(slope + 3 * second.std() / first.std() / np.sqrt(len(first)) < -0.05)
+    slope = np.cov(other_ranks, score_ranks)[0, 1] / other_ranks.var(ddof=1)
+    noise = _STANDARD_ERRORS * score_ranks.std() / other_ranks.std() / np.sqrt(n_rows)
+    return bool(slope + noise < _FALLING_SLOPE)
 
 
 def few_whole_numbers(values: np.ndarray) -> set[float] | None:
     """Return the distinct numbers in `values` if they could be class labels."""
-    for part in values[:1000], values:  # scores give themselves away in the first few rows
+    for part in values[:_FIRST_ROWS], values:
         distinct = pd.unique(part).astype(float)
         if len(distinct) > MOST_CLASSES or (distinct % 1).any():
             return None
@@ -335,7 +385,8 @@ def make_rng(random_state: Any) -> np.random.Generator:
     """Accept what scikit-learn accepts as `random_state`, and a NumPy Generator."""
     if random_state is None or isinstance(random_state, np.random.RandomState):
         # None follows numpy.random.seed, as in scikit-learn.
-        random_state = (random_state or np.random).randint(2**31 - 1)
+        source = np.random if random_state is None else random_state
+        random_state = source.randint(2**31 - 1)
     elif not isinstance(random_state, np.random.Generator):
         check_count("random_state", random_state, low=0)
     return np.random.default_rng(random_state)
@@ -365,7 +416,10 @@ def numeric_columns(table: pd.DataFrame) -> list[tuple[Hashable, np.ndarray]]:
 
 
 def are_numbers(values: pd.Series | np.ndarray) -> bool:
-    """Tell whether all that are not missing are numbers, even of several types, and not flags."""
+    """Tell whether all the values that are not missing are numbers, even of several types.
+
+    A column of True and False does not count as numbers.
+    """
     kind = infer_dtype(values)
     if kind.startswith("mixed"):
         return all(isinstance(each, Real | Decimal) for each in values[pd.notna(values)])

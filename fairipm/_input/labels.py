@@ -11,9 +11,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-# What a missing value turns into when it is cast to text. "Nan" and "NAT" are also names.
+# A missing value turns into one of these when it is cast to text. The case must match, since
+# "Nan" and "NAT" are also names.
 _MISSING_AS_TEXT = {"nan", "NaN", "<NA>", "NaT"}
-# What people and other programs write for one, and could be nobody's name.
+# People and other programs write these for a missing value, and they could be nobody's name.
 _MISSING_MARKS = {"", "?", "--", ".", "n/a", "n.a.", "#n/a", "null", "\\n"}
 # Unicode files these under letters, marks and symbols, but they show as nothing.
 _BLANKS = re.compile(
@@ -22,12 +23,15 @@ _BLANKS = re.compile(
 )
 _NUMBER = r"(-?(?:inf|\d+(?:\.\d+)?(?:e[-+]?\d+)?))"
 _INTERVAL = re.compile(rf"[(\[]{_NUMBER}, {_NUMBER}[)\]]")
-_STRAY = 0.05  # of the rows of a code, below which another case of it is a slip
-# What to do with codes that differ only in case, such as "Aa" and "AA".
-Codes = Literal["apart", "refused", "merged"]
+# A code in another case is a slip if it has less than this share of the code's rows.
+_STRAY_SHARE = 0.05
+# These are the ways to treat codes that differ only in case, such as "Aa" and "AA".
+Cases = Literal["apart", "refused", "merged"]
 
 
 class Labelled(NamedTuple):
+    """A column of labels, as integer codes."""
+
     codes: np.ndarray  # a row's position in `labels`, or -1 if its label is missing
     labels: list[Any]
     merged: tuple[tuple[Any, Any], ...] = ()  # each rarer spelling, and the label that took it
@@ -59,14 +63,17 @@ def spelling(label: Any) -> Any:
 def ends_of_band(label: Any) -> tuple[float, float] | None:
     """Return the ends of a band from `pandas.cut`, or None if the label is no such band."""
     match = _INTERVAL.fullmatch(str(label))
-    return match and (float(match[1]), float(match[2]))
+    if match is None:
+        return None
+    return float(match[1]), float(match[2])
 
 
 def _are_one_word(texts: list[Any]) -> bool:
     """Tell "Male" and "MALE" from codes such as "a" and "A", "Aa" and "AA", or "aB" and "Ab"."""
     words = re.findall(r"[^\W\d_]+", " ".join(map(label_text, texts)))
     is_plain = all(word.islower() or word.isupper() or word.istitle() for word in words)
-    return is_plain and len(set("".join(words).casefold())) > 1
+    letters = set("".join(words).casefold())
+    return is_plain and len(letters) > 1
 
 
 def is_missing(label: Any) -> bool:
@@ -77,38 +84,52 @@ def is_missing(label: Any) -> bool:
     return bool(pd.isna(label))
 
 
-def read_labels(column: Any, cases: Codes = "refused") -> Labelled:
+def read_labels(column: Any, cases: Cases = "refused") -> Labelled:
     """Encode a column, in the order of appearance. A label keeps its commonest spelling."""
     codes, uniques = pd.factorize(column)
     found = pd.Index(uniques, tupleize_cols=False).tolist()
     if uniques.dtype.kind in "biufmM":
         return Labelled(codes, found)
     counts = np.bincount(codes + 1, minlength=len(found) + 1)[1:]
-    alike: dict[Any, dict[Any, list[int]]] = {}  # positions, by spelling and then by case
-    for code, label in enumerate(found):
-        if not is_missing(label):
-            alike.setdefault(spelling(label), {}).setdefault(tidy(label), []).append(code)
-    new_codes, labels, merged = np.full(len(found) + 1, -1), list[Any](), []
-    for by_case in alike.values():
-        for own in _labels_among(by_case, counts, cases):
-            own.sort(key=lambda k: (-counts[k], len(str(found[k])), str(found[k])))
-            new_codes[own] = len(labels)
-            labels.append(found[own[0]])
-            merged += [(found[code], found[own[0]]) for code in own[1:]]
+
+    def commonest_then_shortest(code: int) -> tuple[int, int, str]:
+        text = str(found[code])
+        return -counts[code], len(text), text
+
+    new_codes = np.full(len(found) + 1, -1)  # the last entry serves code -1
+    labels: list[Any] = []
+    merged = []
+    for by_case in _codes_by_spelling(found).values():
+        for alike in _codes_of_each_label(by_case, counts, cases):
+            kept, *rarer = sorted(alike, key=commonest_then_shortest)
+            new_codes[alike] = len(labels)
+            labels.append(found[kept])
+            merged += [(found[code], found[kept]) for code in rarer]
     return Labelled(new_codes[codes], labels, tuple(merged))
 
 
-def _labels_among(
-    by_case: dict[Any, list[int]], counts: np.ndarray, cases: Codes
+def _codes_by_spelling(found: list[Any]) -> dict[Any, dict[Any, list[int]]]:
+    """Return the positions of the values that are not missing, by spelling and then by case."""
+    by_spelling: dict[Any, dict[Any, list[int]]] = {}
+    for code, label in enumerate(found):
+        if not is_missing(label):
+            by_case = by_spelling.setdefault(spelling(label), {})
+            by_case.setdefault(tidy(label), []).append(code)
+    return by_spelling
+
+
+def _codes_of_each_label(
+    by_case: dict[Any, list[int]], counts: np.ndarray, cases: Cases
 ) -> list[list[int]]:
-    """Return the spellings of each label, among some that differ only in case."""
+    """Divide values that differ only in case into labels, and return each label's codes."""
     together = [[code for own in by_case.values() for code in own]]
     if len(by_case) == 1 or cases == "merged" or _are_one_word(list(by_case)):
         return together
     if cases == "apart":
         return list(by_case.values())
     sizes = sorted(counts[own].sum() for own in by_case.values())
-    if sizes[-2] < _STRAY * sum(sizes):
+    second_largest = sizes[-2]
+    if second_largest < _STRAY_SHARE * sum(sizes):
         return together
     raise ValueError(
         f"The labels {', '.join(map(repr, by_case))} differ only in case, and could be one label "
@@ -126,7 +147,7 @@ def respelled(values: np.ndarray) -> np.ndarray:
 
 
 class KnownLabels:
-    """Some labels, with the tables that find others among them. Each is made when first needed."""
+    """Some labels, with tables that find others among them. A table is made when first needed."""
 
     def __init__(self, labels: Sequence[Any]) -> None:
         self.labels = labels
@@ -160,10 +181,12 @@ class KnownLabels:
 
 
 def kinds_of(labels: Sequence[Any]) -> set[str]:
+    """Return which of "text" and "numbers" are among the labels."""
     return {"text" if isinstance(label, str) else "numbers" for label in labels}
 
 
 def positions_among(labels: Sequence[Any], known: Sequence[Any]) -> np.ndarray:
+    """Return each label's position among the known ones, however it is spelled, or else -1."""
     return KnownLabels(known).positions(labels)
 
 
@@ -181,10 +204,15 @@ def absent_from(labels: Sequence[Any], known: Sequence[Any]) -> list[Any]:
 
 def spelled_as(values: np.ndarray, known: Sequence[Any]) -> np.ndarray:
     """Give a column the spellings of the known labels, such as a model's classes."""
-    codes, labels, *_ = read_labels(values)
-    positions = positions_among(labels, known)
-    new = [own if k < 0 else known[k] for own, k in zip(labels, positions, strict=True)]
-    return values if new == labels else pd.Series(new).to_numpy()[codes]
+    found = read_labels(values)
+    positions = positions_among(found.labels, known)
+    labels = [
+        label if position < 0 else known[position]
+        for label, position in zip(found.labels, positions, strict=True)
+    ]
+    if labels == found.labels:
+        return values
+    return pd.Series(labels).to_numpy()[found.codes]
 
 
 def plain(label: Any) -> Any:
