@@ -15,6 +15,8 @@ from fairipm._objective.losses import Array
 
 __all__ = ["kernel_penalty"]
 
+_LARGEST_CODE = 2**30  # In 32 bits, a huge code could wrap around to a valid one.
+
 
 def kernel_penalty(
     scores: Array,
@@ -70,8 +72,7 @@ def kernel_penalty(
         )
     if isinstance(groups, list | tuple | np.ndarray | pd.Series | pd.api.extensions.ExtensionArray):
         groups = _as_codes(groups)
-    options = n_groups, kernel, bandwidth, unbiased
-    torch = sys.modules.get("torch")  # a tensor can exist only if it has been imported
+    torch = sys.modules.get("torch")  # A tensor can exist only if PyTorch has been imported.
     if torch is not None and isinstance(scores, torch.Tensor):
         library = _Library(
             xp=torch,
@@ -79,7 +80,8 @@ def kernel_penalty(
             is_inexact=lambda array: array.is_floating_point(),
             is_known=lambda value: not torch.compiler.is_compiling(),
         )
-        return _penalty(library, scores, torch.as_tensor(groups, device=scores.device), *options)
+        groups = torch.as_tensor(groups, device=scores.device)
+        return _penalty(library, scores, groups, n_groups, kernel, bandwidth, unbiased)
 
     import jax
     import jax.numpy as jnp
@@ -91,18 +93,20 @@ def kernel_penalty(
         is_known=lambda value: not isinstance(value, jax.core.Tracer),
     )
     with jax.numpy_dtype_promotion("standard"):
-        return _penalty(library, jnp.asarray(scores), jnp.asarray(groups), *options)
+        scores = jnp.asarray(scores)
+        groups = jnp.asarray(groups)
+        return _penalty(library, scores, groups, n_groups, kernel, bandwidth, unbiased)
 
 
 def _as_codes(groups: Any) -> np.ndarray:
+    """Return the groups of a list, a NumPy array or a pandas column as 32-bit integers."""
     codes = np.array(groups.tolist() if hasattr(groups, "tolist") else groups)
     if len(codes) and codes.dtype.kind not in "biu":
         raise ValueError(
             f"groups must hold integer codes; got dtype {codes.dtype}. Encode the labels once, for "
             "all batches, e.g. with pandas.factorize."
         )
-    # In 32 bits, a huge code could wrap around to a valid one.
-    return codes.astype(float).clip(-(2**30), 2**30).astype(np.int32)
+    return codes.astype(float).clip(-_LARGEST_CODE, _LARGEST_CODE).astype(np.int32)
 
 
 class _Library(NamedTuple):
@@ -123,11 +127,41 @@ def _penalty(
     bandwidth: Array,
     unbiased: bool,
 ) -> Array:
-    xp, cast = library.xp, library.cast
+    """Return `kernel_penalty` of arrays that belong to the library."""
+    xp = library.xp
     if KERNELS[kernel].has_bandwidth and library.is_known(bandwidth):
-        widths = bandwidth.tolist() if hasattr(bandwidth, "tolist") else bandwidth
-        if not np.greater(widths, 0).all():
-            raise ValueError(f"bandwidth must be above 0; got {bandwidth!r}.")
+        _check_bandwidth(bandwidth)
+    _check_arrays(library, scores, groups)
+    is_out_of_range = _check_codes(library, groups, n_groups)
+    groups = library.cast(groups, xp.int32)
+    # In half precision the pair weights would no longer cancel, which biases the estimate.
+    scores = library.cast(scores, xp.promote_types(scores.dtype, xp.float32))
+    if scores.ndim == 1:
+        scores = scores[:, None]
+
+    # Each row gets the size of its group, or 0 if it is left out.
+    is_same_group = groups[:, None] == groups[None, :]
+    size = library.cast(is_same_group.sum(1), scores.dtype)
+    fewest_rows = 2 if unbiased else 1
+    size = xp.where((groups >= 0) & (size >= fewest_rows), size, 0)
+    n_present = xp.round(xp.where(size > 0, 1 / size.clip(min=1), 0).sum())
+    size = xp.where(n_present > 1, size, 0)
+
+    stratum = xp.zeros_like(groups)
+    weights = pair_weights(groups, stratum, size, n_present.clip(min=2), None, unbiased, xp)
+    columns = xp.where(size[:, None] > 0, scores, 0.0).T
+    values = KERNELS[kernel].value(columns[:, :, None] - columns[:, None, :], bandwidth, xp)
+    penalty = (weights[None] * values).sum((1, 2)).mean()
+    return xp.where(is_out_of_range, xp.nan, penalty)
+
+
+def _check_bandwidth(bandwidth: Array) -> None:
+    widths = bandwidth.tolist() if hasattr(bandwidth, "tolist") else bandwidth
+    if not np.greater(widths, 0).all():
+        raise ValueError(f"bandwidth must be above 0; got {bandwidth!r}.")
+
+
+def _check_arrays(library: _Library, scores: Array, groups: Array) -> None:
     if scores.ndim not in (1, 2) or groups.shape != scores.shape[:1]:
         raise ValueError(
             "scores must have shape (n,) or (n, k), and groups shape (n,); "
@@ -135,27 +169,19 @@ def _penalty(
         )
     if len(groups) and library.is_inexact(groups):
         raise ValueError(f"groups must hold integer codes; got dtype {groups.dtype}.")
-    codes = cast(groups, xp.float32)  # in which a huge one does not wrap around
-    groups = cast(groups, xp.int32)
-    # In half precision the pair weights would no longer cancel, which biases the estimate.
-    scores = cast(scores, xp.promote_types(scores.dtype, xp.float32))
+
+
+def _check_codes(library: _Library, groups: Array, n_groups: int) -> Array:
+    """Refuse codes that are out of range. Traced codes cannot be refused, so return their flag."""
+    codes = library.cast(groups, library.xp.float32)  # As a float, a huge code cannot wrap around.
     is_signed = (codes * codes == 1).all() & (codes < 0).any() & (codes > 0).any()
-    if not library.is_known(is_signed):  # NaN would ruin a fit, so a padded end is let through
+    if not library.is_known(is_signed):  # NaN would ruin a fit, so a padded end is let through.
         is_signed = is_signed & (codes[:-1] < codes[1:]).any()
-    out_of_range = (codes >= n_groups).any() | is_signed
-    if library.is_known(out_of_range) and out_of_range:
+    is_out_of_range = (codes >= n_groups).any() | is_signed
+    if library.is_known(is_out_of_range) and is_out_of_range:
         raise ValueError(
             f"groups holds codes from {int(codes.min())} to {int(codes.max())}, but n_groups is "
             f"{n_groups}, and codes count from 0. For groups coded -1 and 1, pass groups > 0. For "
             "padding, use -2."
         )
-
-    is_same_group = groups[:, None] == groups[None, :]
-    size = cast(is_same_group.sum(1), scores.dtype)
-    size = xp.where((groups >= 0) & (size > int(unbiased)), size, 0)
-    n_present = xp.round(xp.where(size > 0, 1 / size.clip(min=1), 0).sum())
-    size = xp.where(n_present > 1, size, 0)
-    weights = pair_weights(groups, 0 * groups, size, n_present.clip(min=2), None, unbiased, xp)
-    columns = xp.where(size[:, None] > 0, scores[:, None] if scores.ndim == 1 else scores, 0.0).T
-    values = KERNELS[kernel].value(columns[:, :, None] - columns[:, None, :], bandwidth, xp)
-    return xp.where(out_of_range, xp.nan, (weights[None] * values).sum((1, 2)).mean())
+    return is_out_of_range

@@ -21,26 +21,36 @@ class Kernel(NamedTuple):
 
 
 def _abs(gap: Array, xp: Any) -> Array:
-    # jnp.abs has slope 1 at 0. This has slope 0, the middle of the subgradient.
+    """Return `abs(gap)`, with the slope 0 at 0, where `jnp.abs` has the slope 1."""
     return gap * xp.sign(gap)
 
 
-def _gaussian(gap: Array, width: Array, xp: Any) -> Array:
-    return xp.exp(-0.5 * (gap / width) ** 2)
+def _gaussian(gap: Array, bandwidth: Array, xp: Any) -> Array:
+    return xp.exp(-0.5 * (gap / bandwidth) ** 2)
 
 
 KERNELS = {
-    # Its other terms, |s| + |s'|, drop out, because each row's pair weights sum to zero.
+    # This kernel's other terms, |s| + |s'|, drop out, because each row's pair weights sum to zero.
     "energy": Kernel(
-        lambda gap, _, xp: -_abs(gap, xp), lambda *_: -1.0, has_bandwidth=False, is_distance=True
+        value=lambda gap, bandwidth, xp: -_abs(gap, xp),
+        slope=lambda gap, bandwidth, xp: -1.0,
+        has_bandwidth=False,
+        is_distance=True,
     ),
-    "gaussian": Kernel(_gaussian, lambda gap, h, xp: -gap / h**2 * _gaussian(gap, h, xp)),
+    "gaussian": Kernel(
+        value=_gaussian,
+        slope=lambda gap, bandwidth, xp: -gap / bandwidth**2 * _gaussian(gap, bandwidth, xp),
+    ),
     "laplacian": Kernel(
-        lambda gap, width, xp: xp.exp(-_abs(gap, xp) / width),
-        lambda gap, width, xp: -xp.exp(-gap / width) / width,
+        value=lambda gap, bandwidth, xp: xp.exp(-_abs(gap, xp) / bandwidth),
+        slope=lambda gap, bandwidth, xp: -xp.exp(-gap / bandwidth) / bandwidth,
     ),
-    # It differs from `s * s'` only by terms that drop out likewise. D is the gap between the means.
-    "linear": Kernel(lambda gap, *_: -0.5 * gap**2, lambda gap, *_: -gap, has_bandwidth=False),
+    # This differs from `s * s'` only by terms that drop out likewise. D is the gap between means.
+    "linear": Kernel(
+        value=lambda gap, bandwidth, xp: -0.5 * gap**2,
+        slope=lambda gap, bandwidth, xp: -gap,
+        has_bandwidth=False,
+    ),
 }
 
 
@@ -61,7 +71,8 @@ def pair_weights(
     share = xp.where(size > 0, 1 / size.clip(min=1), 0)
     if unbiased:
         partner = share / (size - 1).clip(min=1)
-        within = xp.where(xp.diag(xp.ones_like(size)) > 0, 0, partner[:, None])
+        is_same_row = xp.diag(xp.ones_like(size)) > 0
+        within = xp.where(is_same_row, 0, partner[:, None])
     else:
         within = share[:, None] ** 2
     across = -share[:, None] * share[None, :] / (n_groups - 1)

@@ -16,14 +16,25 @@ from scipy import optimize, special
 from fairipm._core.warnings import warn
 from fairipm._data.features import describe_columns
 from fairipm._data.problem import Problem
-from fairipm._input.checks import as_shares, check_number, check_option, reject_rows, runs_against
+from fairipm._input.checks import as_shares, check_number, check_option, reject_rows
+from fairipm._objective.offset_scale import CLEAR as CLEAR
+from fairipm._objective.offset_scale import find_fault
 
 Array: TypeAlias = Any  # of NumPy, JAX or PyTorch, whichever the accompanying `xp` is
 
-CLEAR = 3.3  # standard errors, which chance passes one time in two thousand
+_MOST_LOG_MEAN = 700  # Within this, a prediction is positive and finite in float64.
+_MOST_EXPONENT = 30  # Beyond this, `_exp` follows its tangent.
+# One row is extreme if it holds over this share of the total of at least this many amounts.
+_EXTREME_SHARE = 0.25
+_MANY_AMOUNTS = 500
+_ORDINARY_SHARE = 0.99  # The dispersion caps the positive amounts just below this quantile.
+_MOST_NEWTON_STEPS = 100
+_NEWTON_TOLERANCE = 1e-6
 
 
 class Ops(NamedTuple):
+    """The functions that a loss needs from NumPy or JAX."""
+
     xp: Any  # numpy or jax.numpy
     sigmoid: Callable[..., Array]
     softplus: Callable[..., Array]
@@ -31,7 +42,7 @@ class Ops(NamedTuple):
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
-    # Several times faster than scipy.special.expit, which is not vectorised.
+    # This is several times faster than scipy.special.expit, which is not vectorised.
     with np.errstate(over="ignore"):
         return 1 / (1 + np.exp(-x))
 
@@ -50,7 +61,7 @@ Back = Callable[[np.ndarray], np.ndarray]  # turns slopes in a result into slope
 
 
 class Loss(ABC):
-    """A frozen value, so that it can select a compiled program."""
+    """A loss and its link. Each is a frozen value, so that it can select a compiled program."""
 
     # The loss over the negative log-likelihood: 2 for a deviance, such as the squared error.
     multiple: ClassVar[float] = 2.0
@@ -87,10 +98,11 @@ class Loss(ABC):
             return constant
 
         def slope(value: float) -> float:
-            first = self.derivatives(value + offset[None], target)[0][0]
-            return float(np.average(first, weights=weights))
+            first, _ = self.derivatives(value + offset[None], target)
+            return float(np.average(first[0], weights=weights))
 
-        low, high = constant.item() - offset.max() - 1, constant.item() - offset.min() + 1
+        low = constant.item() - offset.max() - 1
+        high = constant.item() - offset.min() + 1
         return np.array([optimize.brentq(slope, low, high)])
 
     def expand(self, raw: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -106,7 +118,7 @@ class Loss(ABC):
         return raw[0]
 
     def means(self, raw: np.ndarray) -> tuple[np.ndarray, Back]:
-        """Return the predictions, shaped like `raw`, and what turns slopes in them into its own."""
+        """Return the predictions, shaped like `raw`, and a map from their slopes to `raw`'s."""
         return raw, lambda slopes: slopes
 
     def check_target(self, target: np.ndarray) -> None:  # noqa: B027
@@ -117,41 +129,7 @@ class Loss(ABC):
 
     def offset_fault(self, offset: np.ndarray, target: np.ndarray, weights: Masses) -> str | None:
         """Say what is wrong with an offset that the target shows to be on another scale."""
-        fault = None
-        if self.bounded and offset.min() >= 0 and offset.max() <= 1:
-            # Log-odds rise at least four times as fast as their probability does.
-            if self._fits_better(4 * offset, offset, target, weights):
-                fault = "it looks like a probability"
-        elif self.link != "identity" and offset.min() >= 0:
-            rows = offset > 0
-            own = offset[rows], target[rows], None if weights is None else weights[rows]
-            if np.ptp(target[rows]) and self._fits_better(np.log(offset[rows]), *own):
-                fault = "its logarithm fits y better"
-        if fault:
-            return f"{fault}. It must be {self.raw_units}. If it is that already, centre it on 0"
-        as_it_is, without = (self.constant_loss(target, weights, each) for each in (offset, None))
-        # A target in numbers can have so little noise that even a proper offset adds much loss.
-        if runs_against(offset, target) and (self.bounded or as_it_is > 1.5 * without):
-            return f"it runs against y, so negate it. It must be {self.raw_units}"
-        if not as_it_is <= (3 if self.bounded else 100) * without:
-            return f"it fits y far worse than a constant does. It must be {self.raw_units}"
-        return None
-
-    def _fits_better(
-        self, other: np.ndarray, offset: np.ndarray, target: np.ndarray, weights: Masses
-    ) -> bool:
-        """Tell whether another offset has a lower loss, and by a score test not by chance."""
-        losses = [self.constant_loss(target, weights, each) for each in (other, offset)]
-        raw = self.best_intercept(target, weights, offset)[:, None] + offset
-        shares = as_shares(weights, len(target))
-        first, second = (each[0] * shares for each in self.derivatives(raw, target))
-        direction = other - offset
-        direction = direction - second @ direction / (second.sum() + 1e-300)
-        # With few events the robust variance is too small whenever they happen to agree.
-        robust = np.sum((first * direction) ** 2)
-        modelled = (first @ first) / (second.sum() + 1e-300) * (second @ direction**2)
-        is_clear = -(first @ direction) > CLEAR * np.sqrt(max(robust, modelled))
-        return bool(losses[0] < losses[1] and is_clear)
+        return find_fault(self, offset, target, weights)
 
     def units(self, target: np.ndarray, weights: Masses) -> tuple[float, float]:
         """Return a centre and a scale for the raw output that free λ of the target's units."""
@@ -177,8 +155,10 @@ class Loss(ABC):
     def constant_loss(self, target: np.ndarray, weights: Masses, offset: Offset) -> float:
         """Return the mean loss of the best model that is constant, apart from the offset."""
         raw = self.best_intercept(target, weights, offset)[:, None]
-        raw = raw if offset is None else raw + offset
-        return float(np.average(self.evaluate(raw, target)[1], weights=weights))
+        if offset is not None:
+            raw = raw + offset
+        _, losses = self.evaluate(raw, target)
+        return float(np.average(losses, weights=weights))
 
 
 @dataclass(frozen=True)
@@ -211,28 +191,37 @@ class Deviance(Loss):
 
     @property
     def lightgbm_objective(self) -> str:
-        return {1: "poisson", 2: "gamma"}.get(self.power, "tweedie")  # type: ignore[call-overload]
+        if self.power == 1:
+            return "poisson"
+        if self.power == 2:
+            return "gamma"
+        return "tweedie"
 
     def evaluate(self, raw: Array, target: Array, ops: Ops = NUMPY) -> tuple[Array, Array]:
-        xp, p = ops.xp, self.power
-        log_mean, y = raw[..., 0, :], _lifted(target, raw)
+        xp = ops.xp
+        p = self.power
+        log_mean = raw[..., 0, :]
+        y = _lifted(target, raw)
         log_y = xp.log(xp.where(y > 0, y, 1))
         if p == 1:
             half = y * (log_y - log_mean) - y + _exp(log_mean, xp)
         elif p == 2:
             half = log_mean - log_y + y * _exp(-log_mean, xp) - 1
         else:
-            falling, rising = (_exp((k - p) * log_mean, xp) / (k - p) for k in (1, 2))
+            falling = _exp((1 - p) * log_mean, xp) / (1 - p)
+            rising = _exp((2 - p) * log_mean, xp) / (2 - p)
             half = y ** (2 - p) / ((1 - p) * (2 - p)) - y * falling + rising
         return raw, 2 * half
 
     def derivatives(self, raw: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         p = self.power
-        rising, falling = _exp((2 - p) * raw, np), target * _exp((1 - p) * raw, np)
+        rising = _exp((2 - p) * raw, np)
+        falling = target * _exp((1 - p) * raw, np)
         return 2 * (rising - falling), 2 * ((2 - p) * rising + (p - 1) * falling)
 
     def best_constant(self, target: np.ndarray, weights: Masses) -> np.ndarray:
-        if not (mean := super().best_constant(target, weights)).any():
+        mean = super().best_constant(target, weights)
+        if not mean.any():
             raise ValueError(
                 "y is 0 in every row, so a loss with a log link has no positive prediction to "
                 "learn. Pass rows in which y is above 0 too."
@@ -240,7 +229,7 @@ class Deviance(Loss):
         return np.log(mean)
 
     def predict(self, raw: np.ndarray) -> np.ndarray:
-        return np.exp(np.clip(raw[0], -700, 700))  # positive and finite however far X strays
+        return np.exp(np.clip(raw[0], -_MOST_LOG_MEAN, _MOST_LOG_MEAN))
 
     def means(self, raw: np.ndarray) -> tuple[np.ndarray, Back]:
         means = _exp(raw, np)
@@ -256,7 +245,8 @@ class Deviance(Loss):
 
     def warn_of_extremes(self, target: np.ndarray, weights: Masses) -> None:
         amounts = target if weights is None else target * weights
-        if np.count_nonzero(amounts) >= 500 and amounts.max() > amounts.sum() / 4:
+        are_many = np.count_nonzero(amounts) >= _MANY_AMOUNTS
+        if are_many and amounts.max() > _EXTREME_SHARE * amounts.sum():
             warn(
                 f"One row, with y = {target[amounts.argmax()]:.4g}, holds "
                 f"{amounts.max() / amounts.sum():.0%} of the total of y. The predictions are "
@@ -270,10 +260,13 @@ class Deviance(Loss):
     def dispersion(self, target: np.ndarray, weights: Masses) -> float:
         # A few huge claims are not noise in the other rows, and must not hold those rows back.
         positive = np.sort(target[target > 0])
-        target = target.clip(max=positive[max(int(0.99 * len(positive)) - 2, len(positive) // 2)])
+        rank = max(int(_ORDINARY_SHARE * len(positive)) - 2, len(positive) // 2)
+        target = target.clip(max=positive[rank])
         constant = np.full((1, len(target)), self.best_constant(target, weights).item())
-        first, second = (part[0] / self.multiple for part in self.derivatives(constant, target))
-        return max(float(np.average(first**2, 0, weights) / np.average(second, 0, weights)), 1.0)
+        first, second = self.derivatives(constant, target)
+        noise = np.average((first[0] / self.multiple) ** 2, axis=0, weights=weights)
+        curvature = np.average(second[0] / self.multiple, axis=0, weights=weights)
+        return max(float(noise / curvature), 1.0)
 
     def rescaled(self, target: np.ndarray, center: float, scale: float) -> np.ndarray:
         return target * np.exp(-center)
@@ -304,8 +297,9 @@ class CrossEntropy(Loss):
 
     @property
     def lightgbm_objective(self) -> str:
-        binary = self.n_classes == 2
-        return "binary sigmoid:1" if binary else f"multiclass num_class:{self.n_classes}"
+        if self.n_classes == 2:
+            return "binary sigmoid:1"
+        return f"multiclass num_class:{self.n_classes}"
 
     def evaluate(self, raw: Array, target: Array, ops: Ops = NUMPY) -> tuple[Array, Array]:
         target = _lifted(target, raw)
@@ -322,7 +316,8 @@ class CrossEntropy(Loss):
             proba = NUMPY.sigmoid(raw)
             return proba - target, proba * (1 - proba)
         proba = special.softmax(raw, axis=0)
-        return proba - (np.arange(self.n_classes)[:, None] == target), proba * (1 - proba)
+        is_target = np.arange(self.n_classes)[:, None] == target
+        return proba - is_target, proba * (1 - proba)
 
     def expand(self, raw: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, ...]:
         if self.n_classes > 2:
@@ -377,20 +372,25 @@ class LossOfRows(NamedTuple):
         return cls(loss, loss.rescaled(problem.target, center, scale), shares)
 
     def __call__(self, raw: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return the mean loss, and its slope in each row's raw output."""
         _, losses, first, _ = self.loss.expand(raw, self.target)
         shares = self.shares / self.loss.multiple
         return float((losses * shares).sum()), first * shares
 
     def signals(self, offset: np.ndarray | None) -> list[Signal]:
-        """Return each output's, for the best model that is constant apart from the offset."""
+        """Return each output's signal, at the best model that is constant apart from the offset."""
         start = self.loss.best_intercept(self.target, self.shares, offset)[:, None]
-        start = start + (np.zeros(len(self.target)) if offset is None else offset)
-        first, second = (k * self.shares for k in self.loss.derivatives(start, self.target))
-        return list(map(Signal, -first, second))
+        if offset is None:
+            offset = np.zeros(len(self.target))
+        first, second = self.loss.derivatives(start + offset, self.target)
+        residuals = -(first * self.shares)
+        masses = second * self.shares
+        return [Signal(*of_output) for of_output in zip(residuals, masses, strict=True)]
 
     def curvature(self, raw: np.ndarray) -> np.ndarray:
         """Return the second derivative in each row's raw output."""
-        return self.loss.derivatives(raw, self.target)[1] * (self.shares / self.loss.multiple)
+        _, second = self.loss.derivatives(raw, self.target)
+        return second * (self.shares / self.loss.multiple)
 
     def of_constant(self) -> float:
         """Return the loss of the best constant."""
@@ -399,21 +399,26 @@ class LossOfRows(NamedTuple):
     def levelled(self, raw: np.ndarray) -> tuple[np.ndarray, Back]:
         """Return the shifts that make the mean prediction the mean outcome, by Newton's method.
 
-        The function turns slopes in the shifted output into slopes in `raw`.
+        The second result turns slopes in the shifted output into slopes in `raw`.
         """
-        wanted = self.loss.means(self.loss.best_constant(self.target, self.shares)[:, None])[0][
-            :, 0
-        ]
-        shifts, one_each = np.zeros(len(raw)), np.eye(len(raw))[:, :, None] * self.shares
-        for _ in range(100):
+        constant = self.loss.best_constant(self.target, self.shares)
+        mean_outcomes, _ = self.loss.means(constant[:, None])
+        # These are the slopes of each output's mean in all the predictions.
+        of_means = np.eye(len(raw))[:, :, None] * self.shares
+        shifts = np.zeros(len(raw))
+        for _ in range(_MOST_NEWTON_STEPS):
             means, back = self.loss.means(raw + shifts[:, None])
-            gradients = np.array([back(each) for each in one_each])  # of each output's mean
+            gradients = np.array([back(slopes) for slopes in of_means])
             inverse = np.linalg.pinv(gradients.sum(axis=2), rcond=1e-10)
-            step = inverse @ (wanted - means @ self.shares)
-            shifts += step / max(np.abs(step).max(), 1)  # a link bends within about 1
-            if np.abs(step).max() < 1e-6:
+            step = inverse @ (mean_outcomes[:, 0] - means @ self.shares)
+            shifts += step / max(np.abs(step).max(), 1)  # A link bends within about 1.
+            if np.abs(step).max() < _NEWTON_TOLERANCE:
                 break
-        return shifts, lambda slopes: slopes - np.tensordot(slopes.sum(1) @ inverse, gradients, 1)
+
+        def to_raw(slopes: np.ndarray) -> np.ndarray:
+            return slopes - np.tensordot(slopes.sum(axis=1) @ inverse, gradients, axes=1)
+
+        return shifts, to_raw
 
 
 # What a regressor's `loss` may name. Each takes the regressor's `power`.
@@ -435,7 +440,9 @@ def regression_loss(name: str, power: float) -> Loss:
 
 def has_log_link(name: object) -> bool:
     """Tell whether `name`, which need not be valid, is that of a loss with a log link."""
-    return any(name == key and make(1.5).link == "log" for key, make in REGRESSION_LOSSES.items())
+    if not isinstance(name, str) or name not in REGRESSION_LOSSES:
+        return False
+    return REGRESSION_LOSSES[name](1.5).link == "log"  # The link does not depend on the power.
 
 
 def _lifted(values: Array, raw: Array) -> Array:
@@ -444,6 +451,6 @@ def _lifted(values: Array, raw: Array) -> Array:
 
 
 def _exp(x: Array, xp: Array) -> Array:
-    """`exp`, continued by its tangent where one outlying row would overflow float32."""
-    capped = xp.minimum(x, 30)
+    """Return `exp(x)`, continued by its tangent where one outlying row would overflow float32."""
+    capped = xp.minimum(x, _MOST_EXPONENT)
     return xp.exp(capped) * (1 + (x - capped))

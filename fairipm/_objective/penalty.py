@@ -14,9 +14,14 @@ from scipy import sparse
 from fairipm._data.terms import Terms
 from fairipm._objective.kernels import KERNELS
 
-_SAMPLE = 512
+_SAMPLE_SIZE = 512  # About this many scores decide the centre and the spread of the bins.
 # NumPy widens keys and weights to 8 bytes, so all rows at once would fill the memory.
 _ROWS_AT_ONCE = 2**17
+# The histograms may hold as many numbers as there are rows, or this many if that is more.
+_LEAST_TABLE_SIZE = 2**16
+_FEWEST_BINS = 32
+_MOST_BINS_FOR_SUMS = 2048  # The energy kernel needs only running sums over the bins.
+_MOST_BINS_FOR_MATRICES = 256  # The other kernels need a matrix of bins by bins.
 
 
 class Bins(NamedTuple):
@@ -31,18 +36,20 @@ def bin_scores(scores: np.ndarray, n_bins: int) -> Bins:
     probabilities of a rare event. Quantile bins would need a search for every row.
     """
     lowest, highest = scores.min(), scores.max()
-    sample = np.sort(scores[:: len(scores) // _SAMPLE | 1])
+    stride = (len(scores) // _SAMPLE_SIZE) | 1  # It is odd, and so at least 1.
+    sample = np.sort(scores[::stride])
     median = sample[len(sample) // 2]
     width = float(highest) - float(lowest)
     if width < 1e-20:
         return Bins(np.zeros(len(scores), np.int32), np.full(n_bins, float(median)))
     deviations = np.sort(np.abs(sample[sample != median] - median))
     spread = float(deviations[len(deviations) // 2]) if len(deviations) else width
-    spread = max(spread, 1e-15 * width)  # so that `u` fits in single precision
+    spread = max(spread, 1e-15 * width)  # Then `u` fits in single precision.
 
     ends = (np.array([lowest, sample[0], sample[-1], highest], float) - median) / spread
     low, sample_low, sample_high, high = (np.sign(ends) * np.log1p(np.abs(ends))).tolist()
-    low, high = max(low, sample_low - 1), min(high, sample_high + 1)
+    low = max(low, sample_low - 1)
+    high = min(high, sample_high + 1)
     step = (high - low) / (n_bins - 1)
     # Each line is one pass over the rows, in place.
     centred = scores - median
@@ -65,7 +72,7 @@ class _Membership(NamedTuple):
 
 
 class Cells:
-    """Cells are in the order of their strata. Only those that are compared take any memory.
+    """One attribute's cells, in the order of their strata. Only those compared take any memory.
 
     `expected` holds the rows' expected membership of each group, of shape (groups, rows). It says
     which rows carry a cell's slopes, and has no part in the histograms.
@@ -76,7 +83,9 @@ class Cells:
         self.stratum, self.group = np.nonzero(terms.compared)
         self.size = len(self.stratum)
         # A *family* is the cells of one stratum.
-        _, self._starts, self.family = np.unique(self.stratum, True, True)
+        _, self._starts, self.family = np.unique(
+            self.stratum, return_index=True, return_inverse=True
+        )
         self._index = np.full((len(terms.compared) + 1, terms.n_groups), self.size, np.int32)
         self._index[self.stratum, self.group] = np.arange(self.size)
         self.reference = None
@@ -84,16 +93,8 @@ class Cells:
             self.reference = self._index[self.stratum, terms.attribute.reference]
         self._per_row = 1 / terms.size[self.stratum, self.group, None]
 
-        self._memberships = self._carriers = self._own_memberships()
-        carriers = None
-        if expected is not None:
-            carriers = _expected_shares(terms, expected)
-        elif terms.membership is not None:
-            carriers = np.array([each.shares for each in self._memberships])
-        if carriers is not None:
-            # A stratum's group gradients sum to zero, so group 0 is implied.
-            others = enumerate(carriers[1:] - carriers[0], start=1)
-            self._carriers = [_Membership(self._cell_of(group), own) for group, own in others]
+        self._memberships = self._own_memberships()
+        self._carriers = self._slope_carriers(expected)
 
     def total(self, table: np.ndarray, combine: np.ufunc = np.add) -> np.ndarray:
         """Sum, or otherwise combine, the lines of each family."""
@@ -112,17 +113,20 @@ class Cells:
         return table * self._per_row if self._memberships[0].shares is None else table
 
     def position(self, stratum: np.ndarray, group: np.ndarray) -> np.ndarray:
+        """Return the cell of each stratum and group, or `size` if it is not compared."""
         return self._index[stratum, group]
 
     def shares(self) -> sparse.csr_array:
         """Return each row's share of each cell, in the shape (cells, rows)."""
-        terms, rows = self.terms, np.arange(len(self.terms.stratum))
+        terms = self.terms
+        rows = np.arange(len(terms.stratum))
         weights = np.ones(len(rows)) if terms.weights is None else terms.weights
         members = [weights] if terms.membership is None else weights * terms.membership.T
         shape = self.size + 1, len(rows)
         matrix = sparse.csr_array(shape)
         for (cell, _), own in zip(self._memberships, members, strict=True):
-            matrix += sparse.csr_array((own, (np.broadcast_to(cell, len(rows)), rows)), shape)
+            cells = np.broadcast_to(cell, len(rows))
+            matrix += sparse.csr_array((own, (cells, rows)), shape)
         return sparse.diags_array(1 / terms.mass[self.stratum, self.group]) @ matrix[:-1]
 
     def add_slopes(self, witness: np.ndarray, codes: np.ndarray, slopes: np.ndarray) -> None:
@@ -130,7 +134,7 @@ class Cells:
         table = np.zeros((self.size + 1, witness.shape[1]), slopes.dtype)
         table[:-1] = witness * self._per_row if self._carriers[0].shares is None else witness
         for rows, keys, shares in self._pieces(self._carriers, codes, witness.shape[1]):
-            values = table.take(keys, mode="clip")  # "raise" checks each key, and is slower
+            values = table.take(keys, mode="clip")  # "raise" checks each key, and is slower.
             if shares is not None:
                 values *= shares
             slopes[rows] += values
@@ -138,32 +142,48 @@ class Cells:
     def _pieces(
         self, memberships: list[_Membership], codes: np.ndarray, n_bins: int
     ) -> Iterator[tuple[slice, np.ndarray, np.ndarray | None]]:
+        """Yield some rows at a time, with their keys in a flat table of bins, and their shares."""
         step = max(_ROWS_AT_ONCE, self.size * n_bins)
         for first in range(0, len(codes), step):
             rows = slice(first, first + step)
             for cell, shares in memberships:
-                start = (cell if isinstance(cell, int) else cell[rows]) * n_bins
-                keys = np.add(start, codes[rows], dtype=np.intp)
+                cells = cell if isinstance(cell, int) else cell[rows]
+                keys = np.add(cells * n_bins, codes[rows], dtype=np.intp)
                 yield rows, keys, None if shares is None else shares[rows]
 
     def _cell_of(self, group: int) -> np.ndarray | int:
+        """Return the group's cell in each row's stratum, as one number if all rows share it."""
         stratum = self.terms.stratum
         return self._index[stratum, group] if stratum.any() else int(self._index[0, group])
 
     def _own_memberships(self) -> list[_Membership]:
+        """Return the memberships from which the histograms are made."""
         terms = self.terms
         per_mass = np.append(1 / terms.mass[self.stratum, self.group], 0)
         weights = 1.0 if terms.weights is None else terms.weights
         if terms.membership is None:
             codes = terms.attribute.codes
             cell = self._index[np.where(codes < 0, -1, terms.stratum), codes]
-            shares = (weights * per_mass[cell]).astype(np.float32)
-            return [_Membership(cell, None if terms.weights is None else shares)]
+            if terms.weights is None:
+                return [_Membership(cell, None)]
+            return [_Membership(cell, (weights * per_mass[cell]).astype(np.float32))]
         cells = map(self._cell_of, range(terms.n_groups))
         return [
             _Membership(cell, (weights * members * per_mass[cell]).astype(np.float32))
             for cell, members in zip(cells, terms.membership.T, strict=True)
         ]
+
+    def _slope_carriers(self, expected: np.ndarray | None) -> list[_Membership]:
+        """Return the memberships through which the cells' slopes reach the rows."""
+        if expected is not None:
+            shares = _expected_shares(self.terms, expected)
+        elif self.terms.membership is not None:
+            shares = np.array([each.shares for each in self._memberships])
+        else:
+            return self._memberships
+        # A stratum's group gradients sum to zero, so group 0 is implied.
+        others = enumerate(shares[1:] - shares[0], start=1)
+        return [_Membership(self._cell_of(group), own) for group, own in others]
 
 
 def _expected_shares(terms: Terms, expected: np.ndarray) -> np.ndarray:
@@ -172,8 +192,10 @@ def _expected_shares(terms: Terms, expected: np.ndarray) -> np.ndarray:
     Centring makes the shares of every cell sum to 1, however badly the memberships are calibrated.
     Otherwise the penalty would push a whole stratum up or down.
     """
-    n_strata, stratum = len(terms.compared), np.maximum(terms.stratum, 0)
-    weights = (terms.stratum >= 0) * (1.0 if terms.weights is None else terms.weights)
+    n_strata = len(terms.compared)
+    stratum = np.maximum(terms.stratum, 0)
+    weights = np.ones(len(stratum)) if terms.weights is None else terms.weights
+    weights = (terms.stratum >= 0) * weights
     if terms.adjustment is not None:
         per_mass = np.divide(1, terms.mass, out=np.zeros(terms.mass.shape), where=terms.compared)
         members = terms.adjustment.memberships(expected.T)
@@ -195,11 +217,16 @@ class Penalty:
     def __init__(
         self, terms: Sequence[Terms], kernel: str, bandwidth: float, expected: Sequence[Any] = ()
     ) -> None:
-        self._kernel, self._bandwidth = KERNELS[kernel], bandwidth
-        self._attributes = list(map(Cells, terms, expected or [None] * len(terms)))
-        # The tables should cost no more than the rows do.
-        affordable = max(len(terms[0].stratum), 2**16) // max(c.size for c in self._attributes)
-        self.n_bins = int(np.clip(affordable, 32, 2048 if self._kernel.is_distance else 256))
+        self._kernel = KERNELS[kernel]
+        self._bandwidth = bandwidth
+        if expected:
+            self._attributes = [Cells(*each) for each in zip(terms, expected, strict=True)]
+        else:
+            self._attributes = [Cells(each) for each in terms]
+        table_size = max(len(terms[0].stratum), _LEAST_TABLE_SIZE)
+        affordable = table_size // max(cells.size for cells in self._attributes)
+        most_bins = _MOST_BINS_FOR_SUMS if self._kernel.is_distance else _MOST_BINS_FOR_MATRICES
+        self.n_bins = int(np.clip(affordable, _FEWEST_BINS, most_bins))
 
     def __call__(
         self, scores: np.ndarray, scale: float = 1.0, grids: Sequence[np.ndarray] | None = None
@@ -209,16 +236,17 @@ class Penalty:
         With `grids`, a row is shared between the two nearest points of its column's grid. The value
         is then continuous, and the slopes are exactly its own, as a line search needs.
         """
-        value, slopes = 0.0, np.zeros_like(scores)
+        value = 0.0
+        slopes = np.zeros_like(scores)
+        is_interpolated = grids is not None
         share = 1 / (len(scores) * len(self._attributes))
         for index, column in enumerate(scores):
             if grids is None:
-                (codes, points), beyond = bin_scores(column, self.n_bins), None
+                codes, points = bin_scores(column, self.n_bins)
+                beyond = None
             else:
                 points = grids[index]
-                position = np.interp(column, points, np.arange(len(points)))
-                codes = np.minimum(position.astype(np.int32), len(points) - 2)
-                beyond = position - codes
+                codes, beyond = _place_on_grid(column, points)
             matrices = None if self._kernel.is_distance else self._matrices(points)
             for cells in self._attributes:
                 histograms = cells.histograms(codes, len(points))
@@ -226,15 +254,10 @@ class Penalty:
                     histograms -= np.diff(cells.histograms(codes, len(points), beyond), prepend=0)
                 excess = _excess(cells, histograms)
                 if matrices is None:
-                    part, below = _by_running_sums(histograms, excess, points)
-                    # A bin's own rows lie neither below nor above, which gives ties the slope 0.
-                    pull = excess - 2 * below if beyond is None else -2 * below[:, :-1]
+                    part, pull = _by_running_sums(histograms, excess, points, is_interpolated)
                 else:
-                    potential = excess @ matrices[0]
-                    part = (histograms * potential).sum()
-                    between = np.diff(potential) / np.diff(points) if grids else None
-                    pull = excess @ matrices[1] if between is None else between
-                value += share * float(part)
+                    part, pull = _by_matrices(histograms, excess, points, is_interpolated, matrices)
+                value += share * part
                 cells.add_slopes(2 * share * scale * pull, codes, slopes[index])
         return value, slopes
 
@@ -251,6 +274,13 @@ class Penalty:
         return self._kernel.value(gap, self._bandwidth, np), slope
 
 
+def _place_on_grid(scores: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the point below each score, and what share of the way it lies to the next one."""
+    position = np.interp(scores, points, np.arange(len(points)))
+    codes = np.minimum(position.astype(np.int32), len(points) - 2)
+    return codes, position - codes
+
+
 def _excess(cells: Cells, histograms: np.ndarray) -> np.ndarray:
     """Return `L P`, times each stratum's share."""
     n_compared = np.bincount(cells.family)[cells.family, None]
@@ -264,9 +294,32 @@ def _excess(cells: Cells, histograms: np.ndarray) -> np.ndarray:
 
 
 def _by_running_sums(
-    histograms: np.ndarray, excess: np.ndarray, centers: np.ndarray
+    histograms: np.ndarray, excess: np.ndarray, points: np.ndarray, is_interpolated: bool
 ) -> tuple[float, np.ndarray]:
-    """Return the value under the kernel `-abs(gap)`, and the excess at or below each bin."""
+    """Return the value under the kernel `-abs(gap)`, and half of each cell's witness.
+
+    The witness is at the points or, if the rows are interpolated, between them.
+    """
     below = excess.cumsum(axis=-1)
     products = np.einsum("cb,cb->b", histograms.cumsum(axis=-1), below)
-    return 2 * float((products[:-1] * np.diff(centers)).sum()), below
+    value = 2 * float((products[:-1] * np.diff(points)).sum())
+    if is_interpolated:
+        return value, -2 * below[:, :-1]
+    # A bin's own rows lie neither below nor above, which gives ties the slope 0.
+    return value, excess - 2 * below
+
+
+def _by_matrices(
+    histograms: np.ndarray,
+    excess: np.ndarray,
+    points: np.ndarray,
+    is_interpolated: bool,
+    matrices: tuple[np.ndarray, np.ndarray],
+) -> tuple[float, np.ndarray]:
+    """Return what `_by_running_sums` does, for any kernel, from its values and its slopes."""
+    kernel, kernel_slope = matrices
+    potential = excess @ kernel
+    value = float((histograms * potential).sum())
+    if is_interpolated:
+        return value, np.diff(potential) / np.diff(points)
+    return value, excess @ kernel_slope
