@@ -11,6 +11,12 @@ from numpy.typing import ArrayLike
 from fairipm._data.people import by_person
 from fairipm._data.terms import Terms
 
+_RATES_AT_ONCE = 2**22  # This limits the memory of the search for the worst cut.
+# An estimated rate is impossible if it lies outside [0, 1] by this many standard errors, or by
+# this distance, whichever is less.
+_IMPOSSIBLE_ERRORS = 4
+_IMPOSSIBLE_DISTANCE = 0.15
+
 
 class NobodySelected(ValueError):
     """No ratio exists. A search passes over such a candidate."""
@@ -35,9 +41,10 @@ class Cuts(NamedTuple):
         return values <= self.high if self.favorable == "low" else values > self.low
 
     def rates(self, cdf: np.ndarray) -> np.ndarray:
-        """Turn the shares at or below cuts into favourable rates."""
-        rates = np.clip(1.0 * cdf if self.favorable == "low" else 1.0 - cdf, 0, 1)
-        return np.where(rates < 1e-14, 0, rates)  # a sum of shares can fall short of 1
+        """Turn the shares at or below cuts, or flags of the rows there, into favourable rates."""
+        rates = 1.0 * cdf if self.favorable == "low" else 1.0 - cdf
+        rates = np.clip(rates, 0, 1)
+        return np.where(rates < 1e-14, 0, rates)  # A sum of shares can fall short of 1.
 
 
 def cut_at(
@@ -48,15 +55,18 @@ def cut_at(
     Tied rows stay together.
     """
     sign = 1 if favorable == "low" else -1
-    if weights is None or not np.ptp(weights):  # which needs only a sort, and is far faster
+    if weights is None or not np.ptp(weights):  # Counting needs only a sort, and is far faster.
         distinct, masses = np.unique(sign * values, return_counts=True)
     else:
         distinct, index = np.unique(sign * values, return_inverse=True)
         masses = np.bincount(index, weights)
     selected = np.cumsum(masses)
     selected = selected / selected[-1]
+    # A share that falls short of a rate only by rounding has reached it.
     last = np.searchsorted(selected, np.multiply(rates, 1 - 1e-12))
-    return distinct[last] if sign == 1 else np.nextafter(-distinct[last], -np.inf), selected[last]
+    if favorable == "low":
+        return distinct[last], selected[last]
+    return np.nextafter(-distinct[last], -np.inf), selected[last]
 
 
 def shortfall(rate: np.ndarray, other: np.ndarray, to_reference: bool) -> np.ndarray:
@@ -67,6 +77,8 @@ def shortfall(rate: np.ndarray, other: np.ndarray, to_reference: bool) -> np.nda
 
 
 class Sample(NamedTuple):
+    """One group's values, and their CDF."""
+
     values: np.ndarray  # sorted
     cdf: np.ndarray  # cdf[i] is the share of the weight in the first i values
 
@@ -81,6 +93,8 @@ class Sample(NamedTuple):
 
 
 class Gap(NamedTuple):
+    """The difference between two samples' CDFs, as a step function."""
+
     points: np.ndarray  # the distinct values of two samples, sorted
     height: np.ndarray  # F_a - F_b, from each point up to the next
 
@@ -112,8 +126,11 @@ class Panel:
         """Each group's effective size if all the rows of a person were alike."""
         if self.people is None:
             return self.terms.effective_size[self.stratum, self.groups]
-        shares = (self.shares_of([group])[0] for group in range(len(self.groups)))
-        return np.array([1 / np.sum(by_person(each, self.people) ** 2) for each in shares])
+        sizes = []
+        for group in range(len(self.groups)):
+            shares = by_person(self.shares_of([group])[0], self.people)
+            sizes.append(1 / np.sum(shares**2))
+        return np.array(sizes)
 
     @cached_property
     def for_means(self) -> "Panel":
@@ -132,29 +149,36 @@ class Panel:
 
     @cached_property
     def pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        """The first and the second group of each pair. A reference always comes second."""
         first, second = self.terms.pairs(self.stratum)
         return np.searchsorted(self.groups, first), np.searchsorted(self.groups, second)
 
     @property
     def reference(self) -> int | None:
         """The position of the grouping's reference, if it has one."""
-        return None if self.terms.attribute.reference is None else int(self.pairs[1][0])
+        if self.terms.attribute.reference is None:
+            return None
+        _, second = self.pairs
+        return int(second[0])
 
     @cached_property
     def members(self) -> np.ndarray:
-        """Each row's position in `groups`. Not for estimated groups."""
+        """Each row's position in `groups`. The groups must be known, and not estimated."""
         compared = self.terms.compared[self.stratum]
         codes = take(self.terms.attribute.codes, self.rows)
-        return (codes if compared.all() else (np.cumsum(compared) - 1)[codes]).astype(np.uint8)
+        if compared.all():
+            return codes.astype(np.uint8)
+        positions = np.cumsum(compared) - 1
+        return positions[codes].astype(np.uint8)
 
     @cached_property
     def sizes(self) -> np.ndarray:
-        """Each group's number of rows. Not for estimated groups."""
+        """Each group's number of rows. The groups must be known, and not estimated."""
         return self.terms.size[self.stratum, self.groups].astype(int)
 
     @cached_property
     def by_group(self) -> list[np.ndarray]:
-        """Each group's positions among the rows. Not for estimated groups."""
+        """Each group's positions among the rows. The groups must be known, and not estimated."""
         stops = np.cumsum(self.sizes)
         return np.split(np.argsort(self.members, kind="stable"), stops[:-1])
 
@@ -182,21 +206,27 @@ class Panel:
         return samples
 
     def gap(self, first: int, second: int) -> Gap:
-        a, b = self.samples[first], self.samples[second]
+        """Return the first group's CDF less the second's."""
+        a = self.samples[first]
+        b = self.samples[second]
         points = np.concatenate([a.values, b.values])
-        order = np.argsort(points, kind="stable")  # on two sorted runs, this is a linear merge
+        order = np.argsort(points, kind="stable")  # On two sorted runs, this is a linear merge.
         points = points[order]
         n_a = np.cumsum(order < len(a.values))
         n_b = np.arange(1, len(points) + 1) - n_a
         last_of_tie = np.append(points[1:] != points[:-1], True)
         if not last_of_tie.all():
-            points, n_a, n_b = points[last_of_tie], n_a[last_of_tie], n_b[last_of_tie]
+            points = points[last_of_tie]
+            n_a = n_a[last_of_tie]
+            n_b = n_b[last_of_tie]
         return Gap(points, a.cdf[n_a] - b.cdf[n_b])
 
     def rates(self, cuts: Cuts, at: Any = None, groups: Iterable[int] | None = None) -> np.ndarray:
         """Return each group's favourable rate at some cuts, or else at the only one."""
         samples = self.samples if groups is None else [self.samples[k] for k in groups]
-        return cuts.rates(np.array([each.at(cuts.low if at is None else at) for each in samples]))
+        if at is None:
+            at = cuts.low
+        return cuts.rates(np.array([sample.at(at) for sample in samples]))
 
     def ratios(self, cuts: Cuts, at: np.ndarray, groups: Iterable[int] | None = None) -> np.ndarray:
         """Return each group's rate over the reference's, or over the highest: (groups, len(at))."""
@@ -216,8 +246,9 @@ class Panel:
             return -np.abs(rates - rates[self.reference]).max(axis=0)
 
         at = cuts.among(np.unique(self.values))
-        pieces = np.array_split(at, 1 + len(at) * len(self.groups) // 2**22)
-        equalities = np.concatenate(list(map(equality, pieces)))
+        pieces = np.array_split(at, 1 + len(at) * len(self.groups) // _RATES_AT_ONCE)
+        equalities = np.concatenate([equality(piece) for piece in pieces])
+        # A cut with no ratio counts as more equal than any other.
         return cuts.only(at[np.nan_to_num(equalities, nan=2).argmin()])
 
     def shares_of(self, groups: list[int]) -> np.ndarray:
@@ -246,10 +277,11 @@ class Panel:
         order = np.argsort(self.values)
         is_last_of_tie = np.append(np.diff(self.values[order]) > 0, True)
         for position, shares in enumerate(self.shares[:, order]):
-            cdf, squares = np.cumsum(shares)[is_last_of_tie], np.cumsum(shares**2)[is_last_of_tie]
-            for rate, variance in (cdf, squares), (cdf[-1] - cdf, squares[-1] - squares):
-                allowed = np.minimum(4 * np.sqrt(np.abs(variance)), 0.15) + 1e-9
-                flags[position] |= (rate < -allowed).any()
+            cdf = np.cumsum(shares)[is_last_of_tie]
+            squares = np.cumsum(shares**2)[is_last_of_tie]
+            falls_below_zero = _is_clearly_negative(cdf, squares)
+            rises_above_one = _is_clearly_negative(cdf[-1] - cdf, squares[-1] - squares)
+            flags[position] = falls_below_zero or rises_above_one
         return flags & ~self.terms.weak[self.stratum, self.groups]
 
     @property
@@ -259,6 +291,12 @@ class Panel:
 
     def label(self, position: int | np.integer) -> Any:
         return self.terms.attribute.labels[self.groups[position]]
+
+
+def _is_clearly_negative(rates: np.ndarray, variances: np.ndarray) -> bool:
+    """Tell whether any of these estimated rates lies further below 0 than noise explains."""
+    allowed = np.minimum(_IMPOSSIBLE_ERRORS * np.sqrt(np.abs(variances)), _IMPOSSIBLE_DISTANCE)
+    return bool((rates < -(allowed + 1e-9)).any())
 
 
 def take(values: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -47,11 +47,12 @@ class Comparison:
     panels: list[Panel] = field(default_factory=list)
 
     def split(self) -> "Comparison":
-        """Make the terms and the panels from the other fields."""
+        """Return a copy with the terms and the panels, which follow from the other fields."""
         counted = None if self.rule.criterion == "statistical_parity" else self.known
         target = self.predictions.target
-        rows = self.encoded, self.strata, target, self.weights, counted
-        terms = make_terms(*rows, of_means=self.of_means)
+        terms = make_terms(
+            self.encoded, self.strata, target, self.weights, counted, of_means=self.of_means
+        )
         return replace(self, terms=terms, panels=_panels(terms, self.values, self.column_names))
 
     def whole_panels(self) -> list[Panel]:
@@ -66,14 +67,16 @@ class Comparison:
         """The weights of all `values`, among which a row with no outcome has no loss."""
         if self.quantity != "Loss" or self.known is None:
             return self.weights
-        return self.known * (1.0 if self.weights is None else self.weights)
+        if self.weights is None:
+            return self.known.astype(float)
+        return self.known * self.weights
 
     @property
     def has_decision(self) -> bool:
         return self.rule.has_cut_off or self.predictions.hard
 
     def unbalanced(self) -> list[str]:
-        """Say of each attribute whose controls cannot be balanced that this is so."""
+        """Return a message for each attribute whose controls cannot be balanced."""
         indices = {panel.attribute for panel in self.panels if panel.is_unbalanced}
         return [unbalanced_text(self.terms[index]) for index in sorted(indices)]
 
@@ -83,33 +86,52 @@ class Comparison:
 
     def cuts(self, column: int = 0) -> Cuts:
         """Place the rule's cut-offs among all the rows, whichever of them are compared."""
-        rule, hard, values = self.rule, self.predictions.hard, self.values[:, column]
+        values = self.values[:, column]
+        self._check_cut_off()
+        if self.rule.threshold == ABOVE_MEDIAN:
+            return self._cuts_at_median(values)
+        if self.rule.selection_rate is None:
+            return self._cuts_at_threshold()
+        return self._cuts_at_rates(values)
+
+    def _check_cut_off(self) -> None:
+        """Refuse scores that have no cut-off, and labels that have one."""
         if not self.has_decision:
             raise ValueError(
                 "y_pred holds scores, so the ratio needs a cut-off. Pass threshold=, or "
                 "selection_rate= as the share of all rows that get the favourable outcome."
             )
-        threshold = rule.fixed_threshold
-        parts_zero_from_one = self.predictions.classes == [0, 1] and 0 < (threshold or 0) <= 1
-        if hard and rule.has_cut_off and not parts_zero_from_one:
+        threshold = self.rule.fixed_threshold
+        parts_zero_from_one = (
+            self.predictions.classes == [0, 1] and threshold is not None and 0 < threshold <= 1
+        )
+        if self.predictions.hard and self.rule.has_cut_off and not parts_zero_from_one:
             raise ValueError(
                 "y_pred is read as class labels, which need no cut-off. Leave out threshold and "
                 "selection_rate or, if it holds scores, pass target_type='regression'."
             )
-        if rule.threshold == ABOVE_MEDIAN:
-            if rule.favorable == "low":
-                raise ValueError(
-                    "threshold='above_median' selects the high scores, but favorable is 'low'. "
-                    "Negate the scores and pass favorable='high', or use selection_rate=0.5."
-                )
-            cut = cut_at(values, self.value_weights, 0.5, "low")[0].item()
-            return Cuts(cut, cut, "high")
-        if rule.selection_rate is None:
-            threshold = 0.5 if threshold is None else threshold
-            if self.dtype in (np.float16, np.float32) and self.quantity == "Score":
-                threshold = self.dtype.type(threshold)  # a float32 0.7 lies below 0.7
-            cut = np.nextafter(float(threshold), -np.inf)
-            return Cuts(cut, cut, rule.favorable)
+
+    def _cuts_at_median(self, values: np.ndarray) -> Cuts:
+        if self.rule.favorable == "low":
+            raise ValueError(
+                "threshold='above_median' selects the high scores, but favorable is 'low'. "
+                "Negate the scores and pass favorable='high', or use selection_rate=0.5."
+            )
+        median, _ = cut_at(values, self.value_weights, 0.5, "low")
+        return Cuts(median.item(), median.item(), "high")
+
+    def _cuts_at_threshold(self) -> Cuts:
+        """Return the cut just below the threshold, since a score that equals it counts as high."""
+        threshold = self.rule.fixed_threshold
+        if threshold is None:  # The values are labels, as 0 and 1.
+            threshold = 0.5
+        if self.dtype in (np.float16, np.float32) and self.quantity == "Score":
+            threshold = self.dtype.type(threshold)  # A float32 0.7 lies below 0.7.
+        cut = np.nextafter(float(threshold), -np.inf)
+        return Cuts(cut, cut, self.rule.favorable)
+
+    def _cuts_at_rates(self, values: np.ndarray) -> Cuts:
+        rule = self.rule
         ends, reached = cut_at(values, self.value_weights, rule.rate_range, rule.favorable)
         if reached[0] > rule.rate_range[1] + max(TIE_TOLERANCE, 1 / len(values)):
             warn(
@@ -124,16 +146,18 @@ class Comparison:
         level = np.array([panel.terms.level[panel.stratum] for panel in self.panels])
         results = []
         for index, terms in enumerate(self.terms):
-            values, own = by_panel[attribute == index], level[attribute == index]
+            is_own = attribute == index
+            values = by_panel[is_own]
             if self.encoded.over_controls != "mean":
                 results.append(values.max(axis=0))
             else:
-                levels, starts = np.unique(own, return_index=True)
+                levels, starts = np.unique(level[is_own], return_index=True)
                 worst = np.maximum.reduceat(values, starts, axis=0)
                 results.append(np.average(worst, axis=0, weights=terms.level_mass[levels]))
         return np.array(results)
 
     def of_attribute(self, index: int) -> "Comparison":
+        """Compare the groups of one attribute alone."""
         return replace(
             self,
             panels=[replace(p, attribute=0) for p in self.panels if p.attribute == index],
@@ -143,18 +167,24 @@ class Comparison:
 
     def of_rows(self, rows: np.ndarray) -> "Comparison":
         """Compare some of the rows, in the same strata."""
-        arrays = {k: take_rows(getattr(self, k), rows) for k in ("values", "weights", "known")}
-        encoded, predictions = self.encoded.take(rows), self.predictions.take(rows)
-        return replace(self, encoded=encoded, predictions=predictions, **arrays).split()
+        return replace(
+            self,
+            values=take_rows(self.values, rows),
+            weights=take_rows(self.weights, rows),
+            known=take_rows(self.known, rows),
+            encoded=self.encoded.take(rows),
+            predictions=self.predictions.take(rows),
+        ).split()
 
     def place(self, terms: Terms, stratum: int, column: int) -> str:
         """Name a stratum and a class as a page should, or return "" if that is all the rows."""
         name = terms.short_names[stratum]
-        if self.rule.criterion == "equal_opportunity":  # whose one outcome a page names in words
+        if self.rule.criterion == "equal_opportunity":  # A page names its one outcome in words.
             name = name.removesuffix(self.strata.short_names[0]).removesuffix(", ")
         parts = [] if name in (ALL_ROWS, "") else [name]
         if len(self.column_names) > 1:
-            parts.append(f"class = {(self.predictions.classes or [])[column]!r}")
+            classes = self.predictions.classes or []
+            parts.append(f"class = {classes[column]!r}")
         return ", ".join(parts)
 
 
@@ -213,8 +243,9 @@ def compare_rows(
     if quantity == "Score" and rule.response_method != "decision_function":
         _check_threshold(rule.fixed_threshold, predictions)
     rows = slice(None) if known is None else known
-    target, own = (each if each is None else each[rows] for each in (predictions.target, weights))
-    strata = strata_of(rule, target, own, predictions.classes)
+    known_target = None if predictions.target is None else predictions.target[rows]
+    known_weights = None if weights is None else weights[rows]
+    strata = strata_of(rule, known_target, known_weights, predictions.classes)
     return Comparison(
         rule=rule,
         encoded=encoded,
@@ -245,40 +276,53 @@ def _check_threshold(threshold: float | None, predictions: Predictions) -> None:
 
 
 def _panels(all_terms: list[Terms], values: np.ndarray, names: list[str]) -> list[Panel]:
+    """Return the panels of every attribute. `names` are those of the columns of `values`."""
     panels = []
     for index, terms in enumerate(all_terms):
         prefix = f"{terms.attribute.name}: " if len(all_terms) > 1 else ""
-        own = [
-            Panel(
-                terms=part,
-                attribute=index,
-                stratum=stratum,
-                column=column,
-                is_only_column=len(names) == 1,
-                rows=rows,
-                values=take(values[:, column], rows),
-                title=prefix + terms.stratum_names[stratum] + name + _pair_name(part, terms),
-            )
-            for part in terms.parts
-            for stratum, rows in part.rows_by_stratum()
-            for column, name in enumerate(names)
-        ]
+        own = []
+        for part in terms.parts:
+            for stratum, rows in part.rows_by_stratum():
+                for column, name in enumerate(names):
+                    title = prefix + terms.stratum_names[stratum] + name + _pair_name(part, terms)
+                    panel = Panel(
+                        terms=part,
+                        attribute=index,
+                        stratum=stratum,
+                        column=column,
+                        is_only_column=len(names) == 1,
+                        rows=rows,
+                        values=take(values[:, column], rows),
+                        title=title,
+                    )
+                    own.append(panel)
         _warn_of_impossible_rates(own)
         panels += own
     return panels
 
 
 def _pair_name(part: Terms, whole: Terms) -> str:
-    return "" if part is whole else ", {!r} and {!r}".format(*part.attribute.labels)
+    """Return the end of a title, which names the two groups if they are compared by themselves."""
+    if part is whole:
+        return ""
+    labels = part.attribute.labels
+    return f", {labels[0]!r} and {labels[1]!r}"
 
 
 def strata_of(
     rule: Rule, target: np.ndarray | None, weights: np.ndarray | None, classes: list[Any] | None
 ) -> Strata:
+    """Return the strata of the target within which the rule's criterion compares the groups."""
     if rule.bin_edges is not None and classes is None:
         return binned_strata(np.array(rule.bin_edges))
-    options: dict[str, Any] = {"pos_label": rule.pos_label, "n_strata": rule.n_strata}
-    return make_strata(rule.criterion, target, weights, classes=classes, **options)
+    return make_strata(
+        rule.criterion,
+        target,
+        weights,
+        classes=classes,
+        pos_label=rule.pos_label,
+        n_strata=rule.n_strata,
+    )
 
 
 def _quantity(
@@ -288,7 +332,8 @@ def _quantity(
     if rule.criterion == "risk_parity":
         losses = row_losses(predictions, rule.loss, rule.power)
         return losses[:, None], "Loss", [""]
-    scores, quantity = predictions.scores, "Decision" if predictions.hard else "Score"
+    scores = predictions.scores
+    quantity = "Decision" if predictions.hard else "Score"
     if scores.shape[1] == 1:
         return scores, quantity, [""]
     if needs.direction:
@@ -297,14 +342,15 @@ def _quantity(
 
 
 def _warn_of_impossible_rates(panels: list[Panel]) -> None:
-    cells = {
-        panel.terms.cell_name(panel.stratum, group): None
-        for panel in panels
-        for group in panel.groups[panel.impossible]
-    }
+    cells = []
+    for panel in panels:
+        for group in panel.groups[panel.impossible]:
+            name = panel.terms.cell_name(panel.stratum, group)
+            if name not in cells:
+                cells.append(name)
     if cells:
         warn(
-            f"The linear reading of {panels[0].terms.attribute.name!r} gives {listed(list(cells))} "
+            f"The linear reading of {panels[0].terms.attribute.name!r} gives {listed(cells)} "
             "a rate below 0 or above 1, so its assumption fails on these rows, or they are too "
             "few. The true gap could be anything, whatever is measured. Check it on rows whose "
             "group is known, or use Grouping(proxy='weighted') if its assumption holds."

@@ -3,6 +3,7 @@
 Every distance is a norm of the gap between the two CDFs, so all take the same `Gap`.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,20 +22,27 @@ from fairipm._objective.kernels import KERNELS
 
 Pairs = tuple[np.ndarray, np.ndarray]
 
+_DEGREE = 15  # of the polynomials that stand in for the Gaussian kernel
+_REACH = 9  # Beyond this many bandwidths, the Gaussian kernel is below 3e-18.
+_MANY_PAIRS_A_GROUP = 4  # From here on, the pairs' differences are not all formed at once.
+_AUTO_BINS = 10  # Total variation cuts continuous scores at their deciles.
+_MOST_BASIS_POINTS = 256  # Neighbouring bins are merged, to keep a kernel's basis this small.
+
 
 def lp_distance(gap: Gap, p: float) -> float:
+    """Return `(∫ |F_a - F_b|^p)^(1/p)`, which for an infinite p is the largest gap."""
     height = np.abs(gap.height[:-1])
     top = float(height.max(initial=0))
     if p == np.inf or top == 0:
         return top
     if p in (1, 2):
         return float(np.einsum("i,i", height**p, np.diff(gap.points)) ** (1 / p))
-    # Relative to the top, so that a large p does not underflow to a reassuring zero.
+    # Heights are relative to the top, so that a large p does not underflow to a reassuring zero.
     return top * float(np.einsum("i,i", (height / top) ** p, np.diff(gap.points)) ** (1 / p))
 
 
 def variation_distance(gap: Gap, edges: np.ndarray) -> float:
-    """Half the L1 distance between histograms whose bins are closed on the right."""
+    """Return half the L1 distance between histograms whose bins are closed on the right."""
     at_edges = np.append(0, gap.height)[np.searchsorted(gap.points, edges, side="right")]
     return float(np.abs(np.diff(at_edges, prepend=0, append=0)).sum() / 2)
 
@@ -43,15 +51,18 @@ def kernel_distance(gap: Gap, name: str, bandwidth: float) -> float:
     """Use a kernel's linear-time formula if it has one here, and otherwise sum over all pairs."""
     if name == "linear":
         return abs(float(gap.height[:-1] @ np.diff(gap.points)))
-    if shortcut := {"gaussian": gaussian, "laplacian": laplacian}.get(name):
-        return shortcut(gap, bandwidth)
-    mass, value = np.diff(gap.height, prepend=0), KERNELS[name].value
+    if name == "gaussian":
+        return gaussian_distance(gap, bandwidth)
+    if name == "laplacian":
+        return laplacian_distance(gap, bandwidth)
+    mass = np.diff(gap.height, prepend=0)
+    value = KERNELS[name].value
     square = mass @ [value(gap.points - point, bandwidth, np) @ mass for point in gap.points]
     return float(np.sqrt(max(square, 0)))
 
 
-def laplacian(gap: Gap, bandwidth: float) -> float:
-    """Exact, from `D² = Σ_k A_k² (1 - r_k²)`, where `A_k = mass_k + r_(k-1) A_(k-1)`.
+def laplacian_distance(gap: Gap, bandwidth: float) -> float:
+    """Return D exactly, from `D² = Σ_k A_k² (1 - r_k²)`, where `A_k = mass_k + r_(k-1) A_(k-1)`.
 
     `r_k` is the kernel between points k and k + 1. The recursion is a bidiagonal system.
     """
@@ -61,34 +72,38 @@ def laplacian(gap: Gap, bandwidth: float) -> float:
     return float(np.sqrt(decayed**2 @ -np.expm1(-2 * step)))
 
 
-def gaussian(gap: Gap, bandwidth: float) -> float:
-    """A fast Gauss transform, with an error in D² below 1e-12.
+def gaussian_distance(gap: Gap, bandwidth: float) -> float:
+    """Return D by a fast Gauss transform, with an error in D² below 1e-12.
 
     The line is cut into boxes one bandwidth wide. Between two boxes the kernel is a polynomial to
     that precision, so each box is summed up by its Chebyshev moments.
     """
-    degree, reach = 15, 9  # beyond 9 bandwidths the kernel is below 3e-18
-    # Each cluster of points is measured from its own start, so an outlier costs no precision.
-    starts_cluster = np.diff(gap.points, prepend=-np.inf) > reach * bandwidth
-    cluster = np.cumsum(starts_cluster) - 1
-    whole, part = np.divmod((gap.points - gap.points[starts_cluster][cluster]) / bandwidth, 1)
-    jumps = np.where(starts_cluster, reach + 1, np.diff(whole, prepend=0))
-    firsts = np.flatnonzero(jumps)
-    box = np.cumsum(jumps[firsts])
-    terms = chebyshev.chebvander(2 * part - 1, degree)
+    box, firsts, within_box = _boxes(gap.points, bandwidth)
+    terms = chebyshev.chebvander(2 * within_box - 1, _DEGREE)
     terms *= np.diff(gap.height, prepend=0)[:, None]
-    nodes = chebyshev.chebpts1(degree + 1)
-    to_nodes = np.linalg.inv(chebyshev.chebvander(nodes, degree))
+    nodes = chebyshev.chebpts1(_DEGREE + 1)
+    to_nodes = np.linalg.inv(chebyshev.chebvander(nodes, _DEGREE))
     at_nodes = np.add.reduceat(terms, firsts) @ to_nodes
 
     square = 0.0
-    for shift in range(reach + 1):
+    for shift in range(_REACH + 1):
         partner = np.minimum(np.searchsorted(box, box + shift), len(box) - 1)
         paired = box[partner] == box + shift
         kernel = np.exp(-0.5 * ((nodes[:, None] - nodes) / 2 - shift) ** 2)
         total = ((at_nodes[paired] @ kernel) * at_nodes[partner[paired]]).sum()
-        square += 2 * total if shift else total
+        square += total if shift == 0 else 2 * total  # Two different boxes pair in both orders.
     return float(np.sqrt(max(square, 0)))
+
+
+def _boxes(points: np.ndarray, bandwidth: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each occupied box's number and first point, and each point's place in its box."""
+    # Each cluster of points is measured from its own start, so an outlier costs no precision.
+    starts_cluster = np.diff(points, prepend=-np.inf) > _REACH * bandwidth
+    cluster = np.cumsum(starts_cluster) - 1
+    whole, within_box = np.divmod((points - points[starts_cluster][cluster]) / bandwidth, 1)
+    jumps = np.where(starts_cluster, _REACH + 1, np.diff(whole, prepend=0))
+    firsts = np.flatnonzero(jumps)
+    return np.cumsum(jumps[firsts]), firsts, within_box
 
 
 class Grid(NamedTuple):
@@ -121,7 +136,7 @@ class Statistic(ABC):
         """Take CDFs of shape (draws, groups, bins) to values of shape (draws, pairs)."""
 
 
-OfPanel = Callable[[Panel], Statistic]
+StatisticMaker = Callable[[Panel], Statistic]
 
 
 @dataclass
@@ -141,24 +156,32 @@ class Norm(Statistic):
         return self._norm(self.coordinates(gaps, grid))
 
     def on_grid(self, cdfs: np.ndarray, grid: Grid, pairs: Pairs) -> np.ndarray:
-        points, (first, second) = self.coordinates(cdfs, grid), pairs
-        if len(first) < 4 * cdfs.shape[1]:
+        points = self.coordinates(cdfs, grid)
+        first, second = pairs
+        n_groups = cdfs.shape[1]
+        if len(first) < _MANY_PAIRS_A_GROUP * n_groups:
             return self._norm(points[:, first] - points[:, second])
-        if self.p == 2:  # so many pairs are all the pairs, in the order that pdist has too
+        if self.p == 2:
             points = points - points.mean(axis=1, keepdims=True)
             gram = points @ points.transpose(0, 2, 1)
             own = np.einsum("rgg->rg", gram)
             return np.sqrt((own[:, first] + own[:, second] - 2 * gram[:, first, second]).clip(0))
+        # So many pairs are all the pairs, in the order that pdist has too.
         return np.array([pdist(draw, "minkowski", p=self.p) for draw in points])
 
     def _norm(self, vectors: np.ndarray) -> np.ndarray:
         top = np.abs(vectors).max(axis=-1, initial=0)
-        if self.p in (1, 2, np.inf):
-            return top if self.p == np.inf else np.linalg.norm(vectors, self.p, axis=-1)
+        if self.p == np.inf:
+            return top
+        if self.p in (1, 2):
+            return np.linalg.norm(vectors, self.p, axis=-1)
+        # As in `lp_distance`, a large p must not underflow.
         return top * np.linalg.norm(vectors / np.maximum(top, 1e-300)[..., None], self.p, axis=-1)
 
 
 def lp_norm(p: float, factor: float = 1.0) -> Norm:
+    """Return the Lp distance between CDFs, times a factor, as a statistic."""
+
     def heights(cdfs: np.ndarray, grid: Grid) -> np.ndarray:
         if p == np.inf:
             return cdfs
@@ -168,23 +191,25 @@ def lp_norm(p: float, factor: float = 1.0) -> Norm:
 
 
 def rate_gap(cuts: Cuts) -> Norm:
-    """The Kolmogorov distance at some cuts only."""
+    """Return the Kolmogorov distance at some cuts only, as a statistic."""
 
     def distance(gap: Gap) -> float:
         at = np.searchsorted(gap.points, cuts.among(gap.points), side="right")
         return float(np.abs(np.append(0, gap.height)[at]).max())
 
-    ends = np.array([cuts.low, cuts.high])
-    return Norm(distance, lambda cdfs, grid: grid.at(cdfs, cuts.among(grid.tops)), np.inf, ends)
+    def at_cuts(cdfs: np.ndarray, grid: Grid) -> np.ndarray:
+        return grid.at(cdfs, cuts.among(grid.tops))
+
+    return Norm(distance, at_cuts, np.inf, np.array([cuts.low, cuts.high]))
 
 
-def lp(p: float) -> OfPanel:
+def _lp_maker(p: float) -> StatisticMaker:
     if p != np.inf:
         check_number("p", p, low=1)
     return lambda panel: lp_norm(p)
 
 
-def kernel(kernel: str, bandwidth: Any) -> OfPanel:
+def _kernel_maker(kernel: str, bandwidth: Any) -> StatisticMaker:
     check_option("kernel", kernel, KERNELS)
     check_number("bandwidth", bandwidth, strict=True, also="scale")
 
@@ -200,23 +225,14 @@ def kernel(kernel: str, bandwidth: Any) -> OfPanel:
     return statistic
 
 
-def total_variation(bins: Any) -> OfPanel:
+def _total_variation_maker(bins: Any) -> StatisticMaker:
     if np.ndim(bins) == 0:
         check_count("bins", bins, low=2, also="auto")
     elif np.ndim(bins) > 1 or len(bins) < 2 or not (np.diff(bins) > 0).all():
         raise ValueError(f"bins must be 'auto', a count, or increasing edges; got {bins!r}.")
 
     def statistic(panel: Panel) -> Statistic:
-        if isinstance(bins, str):
-            edges = np.unique(panel.values)
-            if len(edges) > MOST_CLASSES:
-                edges = quantile_edges(panel.values, panel.weights, 10)
-        else:
-            # numpy.histogram closes bins on the left, and the last on both sides.
-            bounds = np.asarray(bins, dtype=float)
-            if bounds.ndim == 0:
-                bounds = np.linspace(panel.values.min(), panel.values.max(), bins + 1)
-            edges = np.append(np.nextafter(bounds[:-1], -np.inf), bounds[-1])
+        edges = _histogram_edges(panel, bins)
 
         def halved_masses(cdfs: np.ndarray, grid: Grid) -> np.ndarray:
             return np.diff(grid.at(cdfs, np.append(edges, np.inf)), prepend=0) / 2
@@ -226,12 +242,27 @@ def total_variation(bins: Any) -> OfPanel:
     return statistic
 
 
-DISTANCES: dict[str, Callable[..., OfPanel]] = {
-    "kolmogorov": partial(lp, np.inf),
-    "wasserstein": partial(lp, 1),
-    "lp": lp,
-    "kernel": kernel,
-    "total_variation": total_variation,
+def _histogram_edges(panel: Panel, bins: Any) -> np.ndarray:
+    """Return the edges that the `bins` argument stands for, of bins closed on the right."""
+    if isinstance(bins, str):
+        distinct = np.unique(panel.values)
+        if len(distinct) <= MOST_CLASSES:
+            return distinct
+        return quantile_edges(panel.values, panel.weights, _AUTO_BINS)
+    edges = np.asarray(bins, dtype=float)
+    if edges.ndim == 0:
+        edges = np.linspace(panel.values.min(), panel.values.max(), bins + 1)
+    # numpy.histogram closes bins on the left, and the last on both sides.
+    return np.append(np.nextafter(edges[:-1], -np.inf), edges[-1])
+
+
+# Each function checks its metric's own keywords, and returns what makes a panel's statistic.
+DISTANCES: dict[str, Callable[..., StatisticMaker]] = {
+    "kolmogorov": partial(_lp_maker, np.inf),
+    "wasserstein": partial(_lp_maker, 1),
+    "lp": _lp_maker,
+    "kernel": _kernel_maker,
+    "total_variation": _total_variation_maker,
 }
 
 
@@ -256,11 +287,12 @@ class _KernelCoordinates:
     """The bins' masses in a basis where the kernel distance is the Euclidean one."""
 
     def __init__(self, kernel: str, bandwidth: float) -> None:
-        self._kernel, self._bandwidth = KERNELS[kernel], bandwidth
+        self._kernel = KERNELS[kernel]
+        self._bandwidth = bandwidth
         self._basis: np.ndarray | None = None
 
     def __call__(self, cdfs: np.ndarray, grid: Grid) -> np.ndarray:
-        step = -(-len(grid.points) // 256)  # neighbouring bins are merged, to keep the basis small
+        step = math.ceil(len(grid.points) / _MOST_BASIS_POINTS)
         starts = np.arange(0, len(grid.points), step)
         if self._basis is None:
             points = grid.points[np.minimum(starts + step // 2, len(grid.points) - 1)]
@@ -271,7 +303,8 @@ class _KernelCoordinates:
 
 
 def _pooled_std(panel: Panel) -> float:
-    values, weights = panel.values, panel.weights
+    """Return the standard deviation of all the groups' values together."""
+    values = panel.values
     span = np.ptp(values) or 1.0
-    variance = np.cov((values - values.min()) / span, aweights=weights, ddof=0)
-    return float(span * np.sqrt(variance)) or 1.0  # for constant scores any bandwidth gives 0
+    variance = np.cov((values - values.min()) / span, aweights=panel.weights, ddof=0)
+    return float(span * np.sqrt(variance)) or 1.0  # For constant scores, any bandwidth gives 0.

@@ -36,6 +36,8 @@ from fairipm._measure.rule import OF_DECISION, SHARED, Rule, merged
 
 # An estimator's parameters that state a part of its rule, and what each is when it states nothing.
 _UNSTATED = {"criterion": "statistical_parity", "grouping": None, "n_strata": 4, "pos_label": None}
+# A model's `predict` has its own cut-off, so this rule states that there is no other.
+_OWN_DECISIONS = Rule().but(threshold=None, selection_rate=None)
 
 
 def complete_rule(model: BaseEstimator, *stated: Rule, classes: np.ndarray | None = None) -> Rule:
@@ -46,41 +48,50 @@ def complete_rule(model: BaseEstimator, *stated: Rule, classes: np.ndarray | Non
     model that is not fitted yet.
     """
     outputs = _rule_of_outputs(model, classes)
-    own, asked = list(_rules_of(model)), merged(*stated)
+    own = list(_rules_of(model))
+    asked = merged(*stated)
     inherits_cut_off = not asked.has_cut_off and asked.response_method != "predict"
     if asked.pos_label is not None and inherits_cut_off and len(outputs.classes or []) == 2:
-        is_other = spelling(asked.pos_label) != spelling(merged(*own, outputs).positive_label)
-        own = [rule.for_other_class() if is_other else rule for rule in own]
-    rules = [*stated, *own]
-    if is_classifier(model):  # whose decisions have their own cut-off
-        rules = [merged(r, _OWN_DECISIONS) if r.response_method == "predict" else r for r in rules]
+        own_label = merged(*own, outputs).positive_label
+        if spelling(asked.pos_label) != spelling(own_label):
+            own = [rule.for_other_class() for rule in own]
+    rules = []
+    for rule in (*stated, *own):
+        if rule.response_method == "predict" and is_classifier(model):
+            rule = merged(rule, _OWN_DECISIONS)
+        rules.append(rule)
     return merged(*rules, outputs)
 
 
-_OWN_DECISIONS = Rule().but(threshold=None, selection_rate=None)
-
-
 def _rules_of(model: BaseEstimator) -> Iterator[Rule]:
-    is_rescaled = is_cut = False
+    """Yield what each layer of a model states, less what the layers around it make untrue."""
+    is_rescaled = False
+    is_cut = False
     for step in nested(model):
-        is_rescaled |= isinstance(step, TransformedTargetRegressor | CalibratedClassifierCV)
+        if isinstance(step, TransformedTargetRegressor | CalibratedClassifierCV):
+            is_rescaled = True
         if isinstance(step, THRESHOLD_WRAPPERS):
             is_cut = True
             yield Rule.of(pos_label=getattr(step, "pos_label", None)).but(**_OWN_DECISIONS.stated)
         rule = rule_of_estimator(step) if is_fair(step) else rule_of_search(step)
-        if rule is not None:
-            names = rule.given
-            if is_cut and rule.response_method != "predict":
-                names -= {"response_method"}
-            if is_rescaled and rule.depends_on_scale:  # it speaks of scores that are not served
-                names &= {*_UNSTATED, "favorable"}
-            yield Rule().but(**{name: getattr(rule, name) for name in names})
+        if rule is None:
+            continue
+        names = rule.given
+        if is_cut and rule.response_method != "predict":
+            names -= {"response_method"}
+        if is_rescaled and rule.depends_on_scale:  # The rule speaks of scores that are not served.
+            names &= {*_UNSTATED, "favorable"}
+        yield Rule().but(**{name: getattr(rule, name) for name in names})
 
 
 def rule_of_estimator(estimator: BaseEstimator) -> Rule:
     """Return what one of the four estimators was fitted for or, before any fit, will be."""
     parameters = fitted_parameters(estimator)
-    own = {k: parameters[k] for k, none in _UNSTATED.items() if parameters.get(k, none) != none}
+    own = {
+        name: parameters[name]
+        for name, unstated in _UNSTATED.items()
+        if name in parameters and parameters[name] != unstated
+    }
     if parameters.get("max_unfairness") is None:
         return Rule.of(**own)
     of_metric = Rule.of_metric(parameters["metric"])
@@ -97,44 +108,60 @@ def rule_of_estimator(estimator: BaseEstimator) -> Rule:
 
 def rule_of_search(search: Any) -> Rule | None:
     """Return what a fitted search measured against a budget, or None if it is no such search."""
-    if "_rule" in getattr(search, "__dict__", {}):
+    if "_rule" in _attributes(search):
         return Rule().but(**vars(search)["_rule"])
-    if (refit := budget_refit_of(search)) is None or not isinstance(search.scorer_, dict):
+    refit = budget_refit_of(search)
+    if refit is None or not isinstance(search.scorer_, dict):
         return None
     rule = getattr(search.scorer_.get(refit.unfairness), "rule", None)
-    return rule and rule.but(max_unfairness=refit.max_unfairness)
+    if rule is None:
+        return None
+    return rule.but(max_unfairness=refit.max_unfairness)
 
 
 def settings_to_train(estimator: BaseEstimator, rule: Rule) -> dict[str, Any]:
     """Return the parameters that an estimator leaves unstated, as a search's rule has them."""
     own = estimator.get_params(deep=False)
-    names = {name for name, none in _UNSTATED.items() if name in own and own[name] == none}
-    if rule.sensitive_columns is not None:  # its grouping is of other columns than training gets
+    names = {name for name, unstated in _UNSTATED.items() if name in own and own[name] == unstated}
+    if rule.sensitive_columns is not None:  # Its grouping is of other columns than training gets.
         names.discard("grouping")
     return {name: getattr(rule, name) for name in names & rule.given}
 
 
 def _rule_of_outputs(model: BaseEstimator, classes: np.ndarray | None) -> Rule:
-    """Say what the model's predictions are."""
+    """Return the part of the rule that says what the model's predictions are."""
     if not hasattr(model, "__sklearn_tags__"):
         raise TypeError(
             f"A {type(model).__name__} is not a scikit-learn estimator. Predict with it, and "
             "pass its scores to from_predictions or to a metric."
         )
     if is_classifier(model):
-        named = (_parameters(step).get("pos_label") for step in nested(model))
+        if classes is None:
+            classes = model.classes_
         return Rule.of(
-            labels=np.asarray(model.classes_ if classes is None else classes).tolist(),
-            pos_label=next((label for label in named if label is not None), None),
+            labels=np.asarray(classes).tolist(),
+            pos_label=_named_pos_label(model),
             target_type="classification",
         )
     loss, power = regression_loss_of(model)
-    own_loss = {} if loss == "squared_error" else {"loss": loss, "power": power}
-    return Rule.of(target_type="regression" if is_regressor(model) else None, **own_loss)
+    target_type = "regression" if is_regressor(model) else None
+    if loss == "squared_error":
+        return Rule.of(target_type=target_type)
+    return Rule.of(target_type=target_type, loss=loss, power=power)
 
 
-def _parameters(step: Any) -> dict[str, Any]:
-    return fitted_parameters(step) if is_fair(step) else getattr(step, "__dict__", {})
+def _named_pos_label(model: BaseEstimator) -> Any:
+    """Return the `pos_label` of the outermost layer that has one."""
+    for step in nested(model):
+        parameters = fitted_parameters(step) if is_fair(step) else _attributes(step)
+        if parameters.get("pos_label") is not None:
+            return parameters["pos_label"]
+    return None
+
+
+def _attributes(step: Any) -> dict[str, Any]:
+    """Return an object's own attributes, without those that a wrapper forwards from inside."""
+    return getattr(step, "__dict__", {})
 
 
 def regression_loss_of(model: BaseEstimator) -> tuple[str, float]:
@@ -147,7 +174,10 @@ def regression_loss_of(model: BaseEstimator) -> tuple[str, float]:
 
 
 def method_of(rule: Rule, estimator: BaseEstimator) -> str:
-    """Resolve "auto". It never takes a margin, which has no loss, and an arbitrary scale."""
+    """Return the name of the estimator's method that gives the scores.
+
+    "auto" never takes `decision_function`, whose values have no loss, and an arbitrary scale.
+    """
     if rule.response_method != "auto":
         return rule.response_method
     has_probabilities = hasattr(estimator, "predict_proba") and not is_regressor(estimator)
@@ -156,17 +186,23 @@ def method_of(rule: Rule, estimator: BaseEstimator) -> str:
 
 def served_threshold(model: BaseEstimator, rule: Rule) -> float | None:
     """Return the threshold by which a model's `predict` stands for this rule's selection rate."""
-    own, fair = complete_rule(model, Rule.of(pos_label=rule.positive_label)), innermost(model)
+    own = complete_rule(model, Rule.of(pos_label=rule.positive_label))
     is_same = all(np.all(getattr(own, name) == getattr(rule, name)) for name in OF_DECISION)
-    if not is_same or rule.selection_rate is None or (position := cut_class(fair)) is None:
+    if not is_same or rule.selection_rate is None:
         return None
-    is_other = spelling(fair.classes_.tolist()[position]) != spelling(own.pos_label)
-    if len(fair.classes_) > 2 and (is_other or is_calibrated(model)):
+    fair = innermost(model)
+    position = cut_class(fair)
+    if position is None:
         return None
-    # A calibrator has its own predict, and a scorecard its own threshold.
+    is_other_class = spelling(fair.classes_.tolist()[position]) != spelling(own.pos_label)
+    if len(fair.classes_) > 2 and (is_other_class or is_calibrated(model)):
+        return None
+    # The outermost threshold counts, because a scorecard has its own.
     threshold = next(step.threshold_ for step in nested(model) if hasattr(step, "threshold_"))
-    threshold = 0.5 if is_calibrated(model) else threshold
-    threshold = 1 - threshold if is_other else threshold
+    if is_calibrated(model):  # A calibrator has its own `predict`.
+        threshold = 0.5
+    if is_other_class:
+        threshold = 1 - threshold
     return special.logit(threshold) if rule.response_method == "decision_function" else threshold
 
 
@@ -174,7 +210,8 @@ def compare_model(
     model: BaseEstimator, X: Any, y_true: Any, metadata: Metadata, rule: Rule
 ) -> Comparison:
     """Predict rows of positive weight, and split them into what a bound rule compares."""
-    y_pred, rule = with_all_classes(y_true, respond(model, X, rule, metadata), rule)
+    y_pred = respond(model, X, rule, metadata)
+    y_pred, rule = with_all_classes(y_true, y_pred, rule)
     comparison = compare(y_true, y_pred, metadata, rule)
     absent_groups(model, comparison)
     return comparison
@@ -185,57 +222,73 @@ def metadata_for(
 ) -> Metadata:
     """Complete a call's groups and controls. `stated` is the caller's own part of the rule."""
     found = given.given()
-    fitting = getattr(model, "__dict__", {}).get("_fit_rows")  # shown to a callback during `fit`
-    if given.sensitive_features is None and fitting and fitting[0] is X:
-        found |= fitting[1].without(["sample_weight", *rule.columns]).given()
+    fit_rows = _attributes(model).get(
+        "_fit_rows"
+    )  # A model shows these to a callback during `fit`.
+    if given.sensitive_features is None and fit_rows and fit_rows[0] is X:
+        found |= fit_rows[1].without(["sample_weight", *rule.columns]).given()
     for name, keys in rule.columns.items():
         argument = name.replace("features", "columns")
         if name in found and name in stated.columns:
             raise ValueError(f"This scorer reads {argument}, but also got {name}. Use only one.")
-        if name not in found:  # a search inside a pipeline saw the columns that reach it
+        if name not in found:
+            # A search inside a pipeline saw the columns that reach it.
             is_inner = name not in stated.columns and rule_of_search(last_step(model)) is not None
             table = transformed(model, X, given) if is_inner else X
             found[name] = take_columns(table, keys, argument)
     if "sensitive_features" not in found:
-        how = "sensitive_features= here, to the search's fit, or in params= to cross_validate"
-        routing = "call sklearn.set_config(enable_metadata_routing=True) first"
-        raise ValueError(
-            f"The metric got no sensitive_features. Pass {how}"
-            f"{'' if is_routing_on() else f'; for the last two, {routing}'}. Or, if the groups are "
-            "in X, use make_fairness_scorer(sensitive_columns=...), which needs no routing."
-        )
-    had_controls = (fitted_coverage(model) or {}).get("control_levels") is not None
-    if had_controls and "control_features" not in found and not _asks_anew(model, stated):
+        raise _no_groups_error()
+    if "control_features" not in found:
+        _check_controls_can_be_left_out(model, stated)
+    return replace(given, **found)
+
+
+def _no_groups_error() -> ValueError:
+    how = "sensitive_features= here, to the search's fit, or in params= to cross_validate"
+    if not is_routing_on():
+        how += "; for the last two, call sklearn.set_config(enable_metadata_routing=True) first"
+    return ValueError(
+        f"The metric got no sensitive_features. Pass {how}. Or, if the groups are "
+        "in X, use make_fairness_scorer(sensitive_columns=...), which needs no routing."
+    )
+
+
+def _check_controls_can_be_left_out(model: BaseEstimator, stated: Rule) -> None:
+    """Refuse to measure a model without its controls, unless the caller states a new grouping."""
+    coverage = fitted_coverage(model)
+    if coverage is None or coverage.get("control_levels") is None:
+        return
+    if stated.grouping == Grouping():
+        return
+    # A grouping that only repeats the model's own is no wish to leave its controls out.
+    if stated.grouping in (None, complete_rule(model).grouping):
         raise ValueError(
             "The model was fitted to compare the groups within control_features, and without them "
             "this would answer another question. Pass them too or, for the overall gap, pass "
             "grouping=Grouping()."
         )
-    return replace(given, **found)
-
-
-def _asks_anew(model: BaseEstimator, stated: Rule) -> bool:
-    """A grouping that only repeats the model's own is no wish to leave its controls out."""
-    return stated.grouping == Grouping() or stated.grouping not in (
-        None,
-        complete_rule(model).grouping,
-    )
 
 
 def call_own_metric(y_true: Any, y_pred: Any, metadata: Metadata, rule: Rule) -> float:
-    """Pass it the rows' metadata, and those of the metrics' other arguments that it takes."""
-    function, name = rule.metric, rule.metric_name
+    """Call the user's own metric with the rows' metadata, and the rule's keywords that it takes."""
+    function = rule.metric
+    name = rule.metric_name
     assert callable(function)
-    if (labels := rule.classes) is not None and np.shape(y_pred)[1:] == (2,):
-        # As in scikit-learn. The mean of both columns would be a half in every group.
+    labels = rule.classes
+    if labels is not None and np.shape(y_pred)[1:] == (2,):
+        # scikit-learn does the same. The mean of both columns would be a half in every group.
         y_pred = np.asarray(y_pred)[:, positive_class(labels, rule.pos_label)]
-    if refused := [key for key in metadata.given() if not accepts(function, key)]:
-        raise ValueError(
-            f"The metric {name!r} takes no {refused[0]}, and would ignore it. Give it that "
-            "keyword argument, or leave it out."
-        )
-    shared = (name for name in (*SHARED, *OF_DECISION) if rule.stated.get(name) is not None)
-    options = {name: rule.stated[name] for name in shared if accepts(function, name)}
+    for keyword in metadata.given():
+        if not accepts(function, keyword):
+            raise ValueError(
+                f"The metric {name!r} takes no {keyword}, and would ignore it. Give it that "
+                "keyword argument, or leave it out."
+            )
+    options = {
+        keyword: rule.stated[keyword]
+        for keyword in (*SHARED, *OF_DECISION)
+        if rule.stated.get(keyword) is not None and accepts(function, keyword)
+    }
     value = function(y_true, y_pred, **metadata.given(), **options, **rule.metric_params)
     if np.ndim(value) != 0 or value < 0:
         raise ValueError(
@@ -246,23 +299,31 @@ def call_own_metric(y_true: Any, y_pred: Any, metadata: Metadata, rule: Rule) ->
 
 
 def take_columns(X: Any, columns: Any, argument: str) -> Any:
+    """Return some columns of `X`, by name or position. `argument` names them in errors."""
     X = to_pandas(X) if hasattr(X, "shape") else np.array(X, dtype=object)
     keys = [columns] if np.ndim(columns) == 0 else list(columns)
     positions = [column_position(column_names(X), key, argument, "X") for key in keys]
     if isinstance(X, pd.DataFrame):
         return X.iloc[:, positions]
-    return X.tocsr()[:, positions].toarray() if hasattr(X, "tocsr") else X[:, positions]
+    if hasattr(X, "tocsr"):
+        return X.tocsr()[:, positions].toarray()
+    return X[:, positions]
 
 
 def absent_groups(estimator: BaseEstimator, comparison: Comparison) -> list[Hashable]:
     """Warn of the groups that the model knows and the rows lack, and return their attributes."""
-    trained_on, names = getattr(innermost(estimator), "group_labels_", None), []
-    for terms in comparison.terms if trained_on is not None else []:
-        name, labels = terms.attribute.name, terms.attribute.labels
+    trained_on = getattr(innermost(estimator), "group_labels_", None)
+    if trained_on is None:
+        return []
+    names = []
+    for terms in comparison.terms:
+        name = terms.attribute.name
+        labels = terms.attribute.labels
         known = trained_on.get(name, []) if isinstance(trained_on, dict) else trained_on
         known = np.asarray(known).tolist()
+        absent = absent_from(known, labels)
         # A model may be audited on other groups than it was trained on, and that is fine.
-        if (absent := absent_from(known, labels)) and not absent_from(labels, known):
+        if absent and not absent_from(labels, known):
             names.append(name)
             warn(
                 f"No rows for group {quoted(absent)} among those scored, so the score says nothing "
@@ -273,11 +334,14 @@ def absent_groups(estimator: BaseEstimator, comparison: Comparison) -> list[Hash
 
 def with_all_classes(y_true: Any, y_pred: Any, rule: Rule) -> tuple[Any, Rule]:
     """Add to `labels` the classes of `y_true` that the model never saw, each with a score of 0."""
-    labels, pos_label = rule.classes, rule.pos_label
+    labels = rule.classes
     if y_true is None or labels is None:
         return y_pred, rule
-    if not (unseen := absent_from(pd.unique(as_classes(y_true, labels)).tolist(), labels)):
+    true_classes = pd.unique(as_classes(y_true, labels)).tolist()
+    unseen = absent_from(true_classes, labels)
+    if not unseen:
         return y_pred, rule
+    pos_label = rule.pos_label
     if rule.needs_positive_class and len(labels) == 2:
         pos_label = labels[positive_class(labels, pos_label)]
     if np.ndim(y_pred) == 2:
@@ -286,6 +350,7 @@ def with_all_classes(y_true: Any, y_pred: Any, rule: Rule) -> tuple[Any, Rule]:
 
 
 def respond(estimator: BaseEstimator, X: Any, rule: Rule, metadata: Metadata) -> Any:
+    """Return the estimator's scores or labels, from the method that the rule asks for."""
     method = method_of(rule, estimator)
     reads_classes = is_classifier(estimator) and rule.target_type == "classification"
     cuts_scores = rule.threshold is not None and rule.criterion != "risk_parity"
@@ -304,8 +369,13 @@ def respond(estimator: BaseEstimator, X: Any, rule: Rule, metadata: Metadata) ->
 def coverage_of(encoded: EncodedGroups, weights: np.ndarray | None) -> dict[str, Any]:
     """Describe whom a fit compared, in plain containers, for an audit to check itself against."""
     controls = encoded.controls
-    # A regression's gap is not tied to the levels that it saw.
-    levels = controls and ([] if encoded.over_controls == "regression" else list(controls.labels))
+    levels: list[Any] | None
+    if controls is None:
+        levels = None
+    elif encoded.over_controls == "regression":  # Its gap is not tied to the levels that it saw.
+        levels = []
+    else:
+        levels = list(controls.labels)
     return {
         "attributes": [
             {"name": each.name, "columns": list(each.columns), "groups": list(each.labels)}
@@ -319,10 +389,12 @@ def coverage_of(encoded: EncodedGroups, weights: np.ndarray | None) -> dict[str,
 
 def was_fitted_on_people(model: BaseEstimator) -> bool:
     """Tell whether `fit` got `groups` in which some people had several rows."""
-    return any(getattr(step, "__dict__", {}).get("_has_people") for step in nested(model))
+    return any(_attributes(step).get("_has_people") for step in nested(model))
 
 
 def fitted_coverage(model: BaseEstimator) -> dict[str, Any] | None:
     """Return the coverage of the outermost fit that recorded one."""
-    found = (getattr(step, "__dict__", {}).get("_coverage") for step in nested(model))
-    return next(filter(None, found), None)
+    for step in nested(model):
+        if coverage := _attributes(step).get("_coverage"):
+            return coverage
+    return None

@@ -37,11 +37,13 @@ SHARED = "criterion", "grouping", "pos_label", "labels", "target_type", "n_strat
 CUT_OFF = "threshold", "selection_rate"
 OF_DECISION = *CUT_OFF, "favorable"
 ABOVE_MEDIAN = "above_median"
-_OF_BINS = "criterion", "n_strata"
+_OF_BINS = "criterion", "n_strata"  # These decide the bins of a numeric target.
 LOSSES = ("auto", *REGRESSION_LOSSES, "absolute_error", "log_loss", "zero_one")
 
 
 class Metric(NamedTuple):
+    """What the package knows of one of its own metrics."""
+
     title: str  # for a reader who is not a statistician
     keywords: Mapping[str, Any] = {}  # that only it takes, with their defaults
     has_units: bool = True  # those of the scores. Otherwise it is a share, from 0 to 1.
@@ -151,7 +153,8 @@ class Rule:
     @classmethod
     def of_metric(cls, metric: MetricLike | None, **params: Any) -> Rule:
         """Read a `metric` argument, which may be a scorer with a rule of its own."""
-        if isinstance(own := getattr(metric, "rule", None), Rule):
+        own = getattr(metric, "rule", None)
+        if isinstance(own, Rule):
             return own
         if getattr(metric, "__module__", None) == "fairipm.metrics._unfairness":
             metric = metric.__name__.removesuffix("_unfairness")  # type: ignore[union-attr]
@@ -159,11 +162,12 @@ class Rule:
         return cls.of(metric=metric, metric_params=params or None, **shared).at_its_cut_offs()
 
     def at_its_cut_offs(self) -> Rule:
-        """Narrow a Kolmogorov metric that is stated here to any cut-offs that are."""
+        """If this rule states both the Kolmogorov metric and cut-offs, measure only at those."""
         is_narrowed = self.stated.get("metric") == "kolmogorov" and self.has_cut_off
         return self.but(is_gap_at_cut_offs=True) if is_narrowed else self
 
     def of_whole_distributions(self) -> Rule:
+        """Measure the Kolmogorov gap at every cut-off, whatever the rule's own are."""
         return self.but(metric="kolmogorov", is_gap_at_cut_offs=False)
 
     def __post_init__(self) -> None:
@@ -181,6 +185,9 @@ class Rule:
         check_count("n_strata", self.n_strata)
         check_option("loss", self.loss, LOSSES)
         check_option("favorable", self.favorable, ("high", "low"))
+        self._check_cut_off()
+
+    def _check_cut_off(self) -> None:
         if self.threshold is not None and self.selection_rate is not None:
             raise ValueError("Pass one of threshold and selection_rate, not both.")
         is_median = isinstance(self.threshold, str) and self.threshold == ABOVE_MEDIAN
@@ -190,8 +197,8 @@ class Rule:
             )
         if self.selection_rate is not None:
             rates = np.ravel(np.asarray(self.selection_rate, dtype=object))
-            is_pair = len(rates) in (1, 2) and all(map(_is_number, rates))
-            if not (is_pair and 0 < rates[0] <= rates[-1] <= 1):
+            are_numbers = len(rates) in (1, 2) and all(map(_is_number, rates))
+            if not (are_numbers and 0 < rates[0] <= rates[-1] <= 1):
                 raise ValueError(
                     "selection_rate must be a share above 0 and at most 1, or a (low, high) pair "
                     f"of them, such as (0.3, 0.9); got {self.selection_rate!r}."
@@ -207,7 +214,10 @@ class Rule:
         return replace(self, **settings, given=self.given | settings.keys())
 
     def kind(self, purpose: str = "This") -> Metric:
-        """`purpose` starts the sentence with which a user's own function is refused."""
+        """Return what is known of the metric, and refuse a user's own function.
+
+        `purpose` starts the sentence of that refusal.
+        """
         if callable(self.metric):
             raise ValueError(
                 f"{purpose} needs one of the metrics {list(METRICS)}, because nothing is known of "
@@ -230,8 +240,9 @@ class Rule:
     @property
     def own_keywords(self) -> dict[str, Any]:
         """The arguments that only this metric takes, as far as they are set."""
-        names = OF_DECISION if self.needs.direction else ()
-        own = self.metric_params | {name: getattr(self, name) for name in names}
+        own = dict(self.metric_params)
+        if self.needs.direction:
+            own |= {name: getattr(self, name) for name in OF_DECISION}
         return {name: value for name, value in own.items() if value is not None}
 
     @property
@@ -253,10 +264,12 @@ class Rule:
 
     @property
     def ceiling(self) -> float:
+        """The largest value that the metric can have."""
         return np.inf if self.needs.units else 1.0
 
     @property
     def depends_on_scale(self) -> bool:
+        """Whether rescaling the scores would change what the rule says."""
         has_threshold = self.fixed_threshold is not None
         return self.needs.units or has_threshold or self.criterion == "risk_parity"
 
@@ -271,6 +284,7 @@ class Rule:
 
     @property
     def rate_range(self) -> tuple[float, float]:
+        """The lowest and the highest selection rate, which are equal if there is only one."""
         rates = np.ravel(np.asarray(self.selection_rate))
         return float(rates[0]), float(rates[-1])
 
@@ -283,24 +297,30 @@ class Rule:
     def positive_label(self) -> Label:
         """`pos_label` or, of two classes, the one for which a single score speaks."""
         classes = self.classes or []
-        if self.pos_label is None and len(classes) == 2:
-            return classes[usual_positive(classes) != 0]
-        return self.pos_label
+        if self.pos_label is not None or len(classes) != 2:
+            return self.pos_label
+        usual = usual_positive(classes)
+        return classes[-1] if usual is None else classes[usual]
 
     def for_other_class(self) -> Rule:
         """State the same decisions by the score of the other of two classes."""
         if not self.has_cut_off:
             return self
         rule = self.but(favorable="low" if self.favorable == "high" else "high")
-        if (threshold := self.fixed_threshold) is None:
+        threshold = self.fixed_threshold
+        if threshold is None:
             return rule
-        is_logit = self.response_method == "decision_function"
-        return rule.but(threshold=-threshold if is_logit else round(1 - threshold, 15))
+        if self.response_method == "decision_function":
+            return rule.but(threshold=-threshold)
+        return rule.but(threshold=round(1 - threshold, 15))  # In floats, 1 - 0.7 is not 0.3.
 
     @property
     def columns(self) -> dict[str, ColumnKeys]:
         """The columns of `X` that stand in for each argument."""
-        both = {f"{k}_features": getattr(self, f"{k}_columns") for k in ("sensitive", "control")}
+        both = {
+            "sensitive_features": self.sensitive_columns,
+            "control_features": self.control_columns,
+        }
         return {name: keys for name, keys in both.items() if keys is not None}
 
     def budgets(self, names: Sequence[Hashable]) -> np.ndarray:
@@ -319,7 +339,9 @@ class Rule:
             and self.criterion != "risk_parity"
         )
         is_share = of_probabilities or self.is_relative or not self.needs.units
-        for budget in (each for each in budgets.values() if each != np.inf):
+        for budget in budgets.values():
+            if budget == np.inf:
+                continue
             check_number("max_unfairness", budget, strict=True)
             if budget > 1 and is_share and not callable(self.metric):
                 raise ValueError(
@@ -337,19 +359,33 @@ def merged(*rules: Rule) -> Rule:
     """
     result = Rule()
     for rule in rules:
-        offered = rule.stated | result.stated
-        lost = set(CUT_OFF) if result.given.intersection(CUT_OFF) else set()
-        measured = Rule(**{k: offered[k] for k in ("metric", "metric_params") if k in offered})
-        if "metric" in rule.given and measured.metric_text != rule.metric_text:
-            lost |= {"metric_params", "max_unfairness", "response_method", "is_gap_at_cut_offs"}
-        method = (result if "response_method" in lost | result.given else rule).response_method
-        if (method == "decision_function") != (rule.response_method == "decision_function"):
-            lost.add("threshold")
-        if any(offered.get(k, getattr(rule, k)) != getattr(rule, k) for k in _OF_BINS):
-            lost.add("bin_edges")
-        kept = {name: value for name, value in rule.stated.items() if name not in lost}
-        result = Rule().but(**kept | result.stated)
+        lapsed = _lapsed_settings(rule, result)
+        kept = {name: value for name, value in rule.stated.items() if name not in lapsed}
+        result = Rule().but(**(kept | result.stated))
     return result
+
+
+def _lapsed_settings(rule: Rule, winner: Rule) -> set[str]:
+    """Return the names of a rule's settings that lapse because `winner` takes precedence."""
+    lapsed: set[str] = set()
+    if winner.given.intersection(CUT_OFF):
+        lapsed.update(CUT_OFF)
+
+    settings = rule.stated | winner.stated
+    of_metric = {name: settings[name] for name in ("metric", "metric_params") if name in settings}
+    measured = Rule(**of_metric)
+    if "metric" in rule.given and measured.metric_text != rule.metric_text:
+        lapsed |= {"metric_params", "max_unfairness", "response_method", "is_gap_at_cut_offs"}
+
+    if "response_method" in lapsed or "response_method" in winner.given:
+        winner_has_logits = winner.response_method == "decision_function"
+        rule_has_logits = rule.response_method == "decision_function"
+        if winner_has_logits != rule_has_logits:
+            lapsed.add("threshold")
+
+    if any(name in settings and settings[name] != getattr(rule, name) for name in _OF_BINS):
+        lapsed.add("bin_edges")
+    return lapsed
 
 
 def _is_number(value: object) -> bool:

@@ -16,9 +16,9 @@ from fairipm._measure.comparison import Comparison
 from fairipm._measure.distances import (
     DISTANCES,
     Grid,
-    OfPanel,
     Pairs,
     Statistic,
+    StatisticMaker,
     pair_values,
     rate_gap,
     snapped,
@@ -26,6 +26,9 @@ from fairipm._measure.distances import (
 from fairipm._measure.rule import Rule
 
 _MANY_LEVELS = 10  # of the controls. With fewer, pooling them would remove little of the noise.
+_MEAN_ABSOLUTE_NORMAL = 0.8  # the mean of |Z|, for a standard normal Z
+_MEAN_KOLMOGOROV = 0.87  # the mean of Kolmogorov's distribution
+MOST_LEVERAGE = 0.9  # This limits how far a residual is widened for its own pull on the fit.
 
 
 def unfairness(comparison: Comparison) -> np.ndarray:
@@ -43,14 +46,17 @@ def statistics_of(comparison: Comparison, rule: Rule | None = None) -> list[Stat
     """Return the statistic of each panel, under the comparison's own rule or another metric's."""
     rule = rule or comparison.rule
     if not rule.needs.direction:
-        return list(map(of_panel(rule), comparison.panels))
+        make_statistic = statistic_maker(rule)
+        return [make_statistic(panel) for panel in comparison.panels]
     cuts = comparison.cuts()
     _check_selected(comparison, cuts)
-    return [Ratio(cuts, k) if rule.metric == "ratio" else rate_gap(cuts) for k in comparison.panels]
+    if rule.metric == "ratio":
+        return [Ratio(cuts, panel) for panel in comparison.panels]
+    return [rate_gap(cuts) for _ in comparison.panels]
 
 
-def of_panel(rule: Rule) -> OfPanel:
-    """Check the metric's own keywords, and return what makes its statistic. Not for the ratio."""
+def statistic_maker(rule: Rule) -> StatisticMaker:
+    """Check the keywords of any metric but the ratio, and return what makes its statistic."""
     keywords = {**rule.kind().keywords, **rule.metric_params}
     if rule.metric != "mean":
         return DISTANCES[rule.metric_name](**keywords)
@@ -59,18 +65,20 @@ def of_panel(rule: Rule) -> OfPanel:
 
 
 def _check_selected(comparison: Comparison, cuts: Cuts) -> None:
+    """Refuse cuts that select nobody, and warn of those that make the rates trivially equal."""
     for index, name in enumerate(comparison.encoded.names):
         panels = [panel for panel in comparison.panels if panel.attribute == index]
-        values, level = np.concatenate([panel.values for panel in panels]), panels[0].terms.level
-        busy = {level[panel.stratum] for panel in panels if cuts.selects(panel.values).any()}
-        if not busy:
+        values = np.concatenate([panel.values for panel in panels])
+        level = panels[0].terms.level
+        selecting = {level[panel.stratum] for panel in panels if cuts.selects(panel.values).any()}
+        if not selecting:
             raise NobodySelected(
                 f"Nobody is selected among the rows compared by {name!r}, so their selection rates "
                 f"say nothing. Check the cut-off, pos_label and favorable={cuts.favorable!r}."
             )
         if cuts.selects(values).all() and cuts.low == cuts.high and np.ptp(values):
             warn("Everybody is selected, so the rates cannot differ. Check the cut-off.")
-        idle = [panel.title for panel in panels if level[panel.stratum] not in busy]
+        idle = [panel.title for panel in panels if level[panel.stratum] not in selecting]
         if idle and comparison.encoded.over_controls == "mean":
             warn(
                 f"Nobody is selected where {listed(idle)}. The rates there are equal, so they "
@@ -79,11 +87,14 @@ def _check_selected(comparison: Comparison, cuts: Cuts) -> None:
 
 
 def _warn_if_mostly_noise(comparison: Comparison, values: np.ndarray) -> None:
-    n_levels, rule = len(comparison.terms[0].level_mass), comparison.rule
+    """Warn if chance alone explains over half of a mean gap over many control levels."""
+    rule = comparison.rule
+    n_levels = len(comparison.terms[0].level_mass)
     is_averaged = comparison.encoded.over_controls == "mean" and n_levels >= _MANY_LEVELS
     if not is_averaged or rule.metric not in ("kolmogorov", "mean") or rule.needs.direction:
         return
-    chances = comparison.by_attribute(np.array([_by_chance(p, rule) for p in comparison.panels]))
+    by_panel = np.array([_by_chance(panel, rule) for panel in comparison.panels])
+    chances = comparison.by_attribute(by_panel)
     for name, value, chance in zip(comparison.encoded.names, values, chances, strict=True):
         if chance > value / 2:
             warn(
@@ -97,12 +108,15 @@ def _by_chance(panel: Panel, rule: Rule) -> float:
     """Return about what a fair model shows on average, as a gap in means or in CDFs."""
     if rule.metric == "mean":
         divisors = MeanGap(panel, rule.metric_params.get("relative", False)).divisors(*panel.pairs)
-        return 0.8 * panel.values.std() * (panel.noise / divisors).max()
-    is_binary = len(np.unique(panel.values)) <= 2
-    return (0.8 * panel.values.std() if is_binary else 0.87) * panel.noise.max()
+        return _MEAN_ABSOLUTE_NORMAL * panel.values.std() * (panel.noise / divisors).max()
+    if len(np.unique(panel.values)) <= 2:
+        return _MEAN_ABSOLUTE_NORMAL * panel.values.std() * panel.noise.max()
+    return _MEAN_KOLMOGOROV * panel.noise.max()
 
 
 class Estimate(NamedTuple):
+    """A value with its confidence *interval*, whose two ends are its *limits*."""
+
     value: float
     low: float
     high: float
@@ -112,25 +126,29 @@ class Estimate(NamedTuple):
 
 
 def with_ends(name: str) -> list[str]:
+    """Return the names of the columns for a value and its two limits."""
     return [name, f"{name}_low", f"{name}_high"]
 
 
 def interval(value: float, influence: np.ndarray, risk: float) -> Estimate:
-    """Return limits that each fail with about this chance, given each row's part in the error.
+    """Return an interval whose limits each fail with about the chance `risk`.
 
-    It is Student's interval with a robust variance. The degrees of freedom fall when a few rows
-    carry the variance, and the limit on the side of a long tail moves out by Johnson's term.
+    `influence` is each row's part in the error. The interval is Student's, with a robust variance.
+    The degrees of freedom fall when a few rows carry the variance, and the limit on the side of a
+    long tail moves out by Johnson's term.
     """
     scale = np.abs(influence).max(initial=0)
     if not scale > 0:
         return Estimate(value, value - scale, value + scale)
     squares = (influence / scale) ** 2
     variance = squares.sum()
-    quantile = -stdtrit(2 * variance**2 / (squares @ squares), risk)
+    degrees_of_freedom = 2 * variance**2 / (squares @ squares)
+    quantile = -stdtrit(degrees_of_freedom, risk)
     skewness = squares @ influence / scale / variance**1.5
     tail = np.clip(skewness * (2 * quantile**2 + 1) / 6, -quantile, quantile)
     error = scale * np.sqrt(variance)
-    below, above = quantile - min(tail, 0), quantile + max(tail, 0)
+    below = quantile - min(tail, 0)
+    above = quantile + max(tail, 0)
     return Estimate(value, value - error * below, value + error * above)
 
 
@@ -148,19 +166,12 @@ def with_unseen_row(influence: np.ndarray, size: float) -> np.ndarray:
     return np.append(influence, np.array([size, -size]) / np.sqrt(2))
 
 
-class _Rows(NamedTuple):
-    """The rows of a panel that have a part in one group's mean."""
-
-    rows: np.ndarray | slice
-    shares: np.ndarray
-    residuals: np.ndarray
-
-
 class GroupMeans:
     """The means of some values of a panel's rows. Groups go by their position in the panel."""
 
     def __init__(self, panel: Panel, values: np.ndarray) -> None:
-        self._panel = panel = panel.for_means
+        panel = panel.for_means
+        self._panel = panel
         self._values = values
         if panel.terms.membership is None:
             self.means = np.bincount(panel.members, panel.shares * values)
@@ -170,19 +181,23 @@ class GroupMeans:
     @cached_property
     def own(self) -> np.ndarray:
         """The means of the groups' own rows, with no adjustment for controls."""
-        panel, plain = self._panel, self._panel.terms.unadjusted
+        panel = self._panel
+        plain = panel.terms.unadjusted
         if plain is None:
             return self.means
         members = plain.indicators() if plain.membership is None else plain.membership
         weights = members[panel.rows][:, panel.groups].T
-        weights = weights if panel.weights is None else weights * panel.weights
+        if panel.weights is not None:
+            weights = weights * panel.weights
         return weights @ self._values / weights.sum(axis=1)
 
     def gap(self, group: int, other: int, risk: float) -> Estimate:
+        """Return one group's mean less the other's, with limits that each fail at this risk."""
         value = self.means[group] - self.means[other]
         return interval(value, self.influence(group, other), risk)
 
     def relative_gap(self, group: int, base: int, risk: float) -> Estimate:
+        """Return that gap as a share of the own mean of the group `base`."""
         value = (self.means[group] - self.means[base]) / self.own[base]
         return interval(value, self.influence(group, base, 1 + value) / self.own[base], risk)
 
@@ -191,22 +206,20 @@ class GroupMeans:
 
         If some have several rows, each person has the same position in every panel.
         """
-        parts = self._rows_of(group), self._rows_of(other)
-        shares = self._difference(parts, [each.shares for each in parts], times)
-        influence = self._difference(parts, [k.shares * k.residuals for k in parts], times)
+        first_shares, first_errors = self._parts_of(group)
+        second_shares, second_errors = self._parts_of(other)
+        shares = self._difference(first_shares, second_shares, times)
+        influence = self._difference(first_errors, second_errors, times)
         # A small group may show none of the rare, large values. So allow for one more person who
         # has one, but for no more than such values add to the variance on average.
-        one_share = math.hypot(*(typical_size(self._by_person(k.shares, k.rows)) for k in parts))
+        one_share = math.hypot(typical_size(first_shares), typical_size(second_shares))
         typical, on_average = self._sizes_of_residuals
         unseen = min(one_share * typical, float(np.linalg.norm(shares)) * on_average)
         return with_unseen_row(influence, unseen)
 
-    def _difference(
-        self, parts: tuple[_Rows, _Rows], values: list[np.ndarray], times: float
-    ) -> np.ndarray:
-        """Return each person's part in one group's sum of values, less `times` the other's."""
-        first = self._by_person(values[0], parts[0].rows)
-        second = -times * self._by_person(values[1], parts[1].rows)
+    def _difference(self, first: np.ndarray, second: np.ndarray, times: float) -> np.ndarray:
+        """Return each person's part in one group's sum, less `times` their part in the other's."""
+        second = -times * second
         are_apart = self._panel.people is None and self._panel.terms.membership is None
         return np.concatenate([first, second]) if are_apart else first + second
 
@@ -216,21 +229,29 @@ class GroupMeans:
             return values
         return by_person(values, panel.people[rows], panel.terms.people.max() + 1)
 
-    def _rows_of(self, group: int) -> _Rows:
+    def _parts_of(self, group: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return each person's share of a group, and their part in the error of its mean."""
         panel = self._panel
         if panel.terms.membership is None:
             rows = panel.by_group[group]
-            return _Rows(rows, panel.shares[rows], self._residuals[rows])
+            shares = panel.shares[rows]
+            errors = shares * self._residuals[rows]
+            return self._by_person(shares, rows), self._by_person(errors, rows)
+        shares = panel.shares[group]
         if panel.terms.adjustment is None:
-            return _Rows(slice(None), panel.shares[group], self._values - self.means[group])
-        return _Rows(slice(None), panel.shares[group], self._residuals)
+            errors = shares * (self._values - self.means[group])
+        else:
+            errors = shares * self._residuals
+        return self._by_person(shares), self._by_person(errors)
 
     @cached_property
     def _residuals(self) -> np.ndarray:
         """Each row's distance from its fitted value, widened for its person's pull on it (HC2)."""
-        panel, adjustment = self._panel, self._panel.terms.adjustment
+        panel = self._panel
+        adjustment = panel.terms.adjustment
         if panel.terms.membership is None:
-            residuals, leverage = self._values - self.means[panel.members], panel.shares
+            residuals = self._values - self.means[panel.members]
+            leverage = panel.shares
         else:
             indicators = panel.terms.indicators()[panel.rows][:, panel.groups]
             residuals = self._values - indicators @ self.means
@@ -242,7 +263,7 @@ class GroupMeans:
             leverage = leverage + adjustment.residuals.leverage[panel.rows]
         if panel.people is not None:
             leverage = self._by_person(leverage)[panel.people]
-        return residuals / np.sqrt(1 - np.minimum(leverage, 0.9))
+        return residuals / np.sqrt(1 - np.minimum(leverage, MOST_LEVERAGE))
 
     @cached_property
     def _sizes_of_residuals(self) -> tuple[float, float]:
@@ -250,8 +271,9 @@ class GroupMeans:
 
         A level that holds one group alone, such as a board of men, says nothing of the gap's noise.
         """
-        counts = self._panel.terms.in_shared_level[self._panel.rows] * 1.0
-        n_rows, sums = self._by_person(counts), self._by_person(counts * self._residuals)
+        counts = self._panel.terms.in_shared_level[self._panel.rows].astype(float)
+        n_rows = self._by_person(counts)
+        sums = self._by_person(counts * self._residuals)
         residuals = sums[n_rows > 0] / n_rows[n_rows > 0]
         # A group of one row, or of equal values, shows none of its own noise.
         least = self._values[counts > 0].std() / max(len(residuals) - 1, 1)
@@ -260,6 +282,8 @@ class GroupMeans:
 
 
 class MeanGap(Statistic):
+    """The gap between two groups' means, as it is or relative to one of them."""
+
     def __init__(self, panel: Panel, relative: bool) -> None:
         self.means = GroupMeans(panel, panel.values)
         self._has_reference = panel.reference is not None
@@ -272,36 +296,47 @@ class MeanGap(Statistic):
 
     def base(self, first: np.ndarray | int, second: np.ndarray | int) -> np.ndarray:
         """Return the group of each pair by whose mean a relative gap is divided."""
-        is_second = self._has_reference | (self.means.means[second] >= self.means.means[first])
+        means = self.means.means
+        is_second = self._has_reference | (means[second] >= means[first])
         return np.where(is_second, second, first)
 
     def divisors(self, first: np.ndarray | int, second: np.ndarray | int) -> np.ndarray:
-        return self.means.own[self.base(first, second)] if self._relative else np.ones(())
+        """Return what each pair's gap is divided by, which is 1 unless the gap is relative."""
+        if not self._relative:
+            return np.ones(())
+        return self.means.own[self.base(first, second)]
 
     def exact(self, panel: Panel, pair: tuple[int, int], gap: Gap) -> float:
         return float(np.ptp(self.means.means[list(pair)]) / self.divisors(*pair))
 
     def on_grid(self, cdfs: np.ndarray, grid: Grid, pairs: Pairs) -> np.ndarray:
         means = grid.means(cdfs)
-        return np.abs(means[:, pairs[0]] - means[:, pairs[1]]) / self.divisors(*pairs)
+        first, second = pairs
+        return np.abs(means[:, first] - means[:, second]) / self.divisors(first, second)
 
-    def limits(self, first: int, second: int, risk: float) -> Estimate:
+    def interval(self, first: int, second: int, risk: float) -> Estimate:
         """Return the signed gap of a pair, with limits that each fail with this chance."""
         base = int(self.base(first, second))
-        estimate = self.means.relative_gap if self._relative else self.means.gap
-        return estimate(first + second - base, base, risk)
+        group = first if base == second else second
+        if self._relative:
+            return self.means.relative_gap(group, base, risk)
+        return self.means.gap(group, base, risk)
 
 
 class Ratio(Statistic):
+    """One minus the ratio of two groups' favourable rates, at the worst cut of a range."""
+
     def __init__(self, cuts: Cuts, panel: Panel) -> None:
         check_has_ratios(panel.terms)
-        self.range, self.to_reference = cuts, panel.reference is not None
+        self._range = cuts
+        self._to_reference = panel.reference is not None
         self.cuts = np.array([cuts.low, cuts.high])
 
     def exact(self, panel: Panel, pair: tuple[int, int], gap: Gap) -> float:
-        rate, other = panel.rates(self.range, self.range.among(gap.points), pair)
-        return float(shortfall(rate, other, self.to_reference).max())
+        rate, other = panel.rates(self._range, self._range.among(gap.points), pair)
+        return float(shortfall(rate, other, self._to_reference).max())
 
     def on_grid(self, cdfs: np.ndarray, grid: Grid, pairs: Pairs) -> np.ndarray:
-        rates = self.range.rates(grid.at(cdfs, self.range.among(grid.tops)))
-        return shortfall(rates[:, pairs[0]], rates[:, pairs[1]], self.to_reference).max(axis=-1)
+        rates = self._range.rates(grid.at(cdfs, self._range.among(grid.tops)))
+        first, second = pairs
+        return shortfall(rates[:, first], rates[:, second], self._to_reference).max(axis=-1)

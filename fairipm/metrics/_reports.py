@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from fairipm._core.docs import takes
 from fairipm._core.warnings import warn
 from fairipm._data.problem import Metadata
 from fairipm._data.strata import positive_class
-from fairipm._measure.cdfs import Panel
+from fairipm._measure.cdfs import Cuts, Panel
 from fairipm._measure.comparison import Comparison, compare
 from fairipm._measure.predictions import check_direction
 from fairipm._measure.rule import METRICS, Needs, Rule
@@ -37,8 +36,14 @@ _OF_ACCURACY = ["mean_target", "auc", "tpr", "fpr", "precision", "mae"]
 _OF_MEANS = ["reference", *with_ends("mean_gap"), "relative_gap", "standardized_gap"]
 _OF_CALIBRATION = with_ends("calibration_gap")
 # What the audit page needs to know of a row, beyond what `group_report` shows.
-FOR_PAGES = ["place", "is_reference", "is_most_favoured", "share_selected", "n_people"]
-FOR_PAGES += ["reference_rate"]
+FOR_PAGES = [
+    "place",
+    "is_reference",
+    "is_most_favoured",
+    "share_selected",
+    "n_people",
+    "reference_rate",
+]
 DISTANCES_FOR_PAGES = ["place", "fewest_people"]
 
 
@@ -80,7 +85,8 @@ def unfairness_report(
     """
     metadata, resampling, settings = sorted_keywords(sensitive_features, params)
     rule = Rule.of(**settings)
-    comparison = compare(y_true, y_pred, metadata, rule, Needs(True, direction=rule.has_cut_off))
+    needs = Needs(units=True, direction=rule.has_cut_off)
+    comparison = compare(y_true, y_pred, metadata, rule, needs)
     report = distance_table(comparison, resampling, rule.has_cut_off)
     report = report.drop(columns=DISTANCES_FOR_PAGES)
     is_plain = rule.grouping is None and metadata.control_features is None
@@ -94,27 +100,39 @@ def distance_table(
     distances = {name: Rule(metric=name) for name, metric in METRICS.items() if metric.is_distance}
     distances["kolmogorov"] = Rule(is_gap_at_cut_offs=at_cut_offs)
     summary = summarise(comparison, list(distances.values()), resampling)
-    if comparison.encoded.over_controls == "mean":  # which warns if that mean is mostly noise
-        unfairness(replace(comparison, rule=Rule()))
-    pairs = [_worst_pair(comparison, *each) for each in summary.worst]
+    if comparison.encoded.over_controls == "mean":
+        unfairness(replace(comparison, rule=Rule()))  # This warns if that mean is mostly noise.
+    pairs = [_describe_pair(comparison, *each) for each in summary.worst]
     index = pd.Index(list(distances), name="metric")
-    columns = "value", "ci_low", "ci_high", "noise_floor", "p_value"
-    numbers = pd.DataFrame(dict(zip(columns, summary[:5], strict=True)), index=index)
+    columns = {
+        "value": summary.value,
+        "ci_low": summary.low,
+        "ci_high": summary.high,
+        "noise_floor": summary.noise_floor,
+        "p_value": summary.p_value,
+    }
+    numbers = pd.DataFrame(columns, index=index)
     if causes := comparison.unbalanced():
         warn(*causes)
         numbers[:] = np.nan
     return numbers.join(pd.DataFrame(pairs, index=index))
 
 
-def _worst_pair(comparison: Comparison, panel: Panel, a: int, b: int) -> dict[str, Any]:
-    n_a, n_b = np.rint(panel.terms.n_compared[panel.stratum, panel.groups[[a, b]]]).astype(int)
-    return {"group_a": panel.label(a), "group_b": panel.label(b), "n_a": n_a, "n_b": n_b} | {
+def _describe_pair(comparison: Comparison, panel: Panel, a: int, b: int) -> dict[str, Any]:
+    """Return the columns that name a pair of groups, and count its rows and those left out."""
+    groups = panel.groups[[a, b]]
+    n_a, n_b = np.rint(panel.terms.n_compared[panel.stratum, groups]).astype(int)
+    return {
+        "group_a": panel.label(a),
+        "group_b": panel.label(b),
+        "n_a": n_a,
+        "n_b": n_b,
         "attribute": panel.terms.attribute.name,
         "stratum": panel.terms.stratum_names[panel.stratum],
         "n_ignored": sum(int((each.attribute.codes < 0).sum()) for each in comparison.terms),
         "n_set_aside": round(sum((each.size - each.n_compared).sum() for each in comparison.terms)),
         "place": comparison.place(panel.terms, panel.stratum, panel.column),
-        "fewest_people": min(n_a, n_b, *panel.terms.n_people[panel.stratum, panel.groups[[a, b]]]),
+        "fewest_people": min(n_a, n_b, *panel.terms.n_people[panel.stratum, groups]),
     }
 
 
@@ -185,14 +203,16 @@ def group_report(
 def compare_for_table(
     y_true: Any, y_pred: Any, metadata: Metadata, rule: Rule, known: np.ndarray | None = None
 ) -> Comparison:
-    pos_label, has_cut_off = rule.pos_label, rule.has_cut_off
-    needs = Needs(units=True, direction=pos_label is not None, labels=not has_cut_off)
+    """Return the comparison that `group_table` needs, in which the positive class is certain."""
+    needs = Needs(units=True, direction=rule.pos_label is not None, labels=not rule.has_cut_off)
     comparison = compare(y_true, y_pred, metadata, rule, needs, known)
-    predictions, classes = comparison.predictions, comparison.predictions.classes
+    predictions = comparison.predictions
+    classes = predictions.classes or []
     has_direction = predictions.hard or predictions.target is not None or np.ndim(y_pred) > 1
-    has_one_class = len(classes or []) == 2 or comparison.quantity == "Loss"
+    has_one_class = len(classes) == 2 or comparison.quantity == "Loss"
     if classes and has_one_class and has_direction:
-        positive_class(classes, pos_label)  # which decides the direction of every column
+        # The positive class decides the direction of every column, and this refuses to guess it.
+        positive_class(classes, rule.pos_label)
     check_direction(predictions, y_pred, rule, known)
     return comparison
 
@@ -200,11 +220,17 @@ def compare_for_table(
 def group_table(comparison: Comparison, resampling: Resampling) -> pd.DataFrame:
     """Return the table of `group_report`, and the columns `FOR_PAGES`."""
     warn(*comparison.unbalanced())
-    places = product(range(len(comparison.terms)), range(len(comparison.column_names)))
-    table = pd.DataFrame([row for at in places for row in _records(comparison, *at, resampling)])
-    columns = _FIRST + (OF_RATES if comparison.has_decision else [])
+    records: list[dict[str, Any]] = []
+    for index in range(len(comparison.terms)):
+        for column in range(len(comparison.column_names)):
+            records += _records(comparison, index, column, resampling)
+    table = pd.DataFrame(records)
+    columns = list(_FIRST)
+    if comparison.has_decision:
+        columns += OF_RATES
     columns += [name for name in _OF_ACCURACY if name in table]
-    columns += _OF_MEANS + with_ends("median_gap") + [k for k in _OF_CALIBRATION if k in table]
+    columns += _OF_MEANS + with_ends("median_gap")
+    columns += [name for name in _OF_CALIBRATION if name in table]
     return table.reindex(columns=columns + FOR_PAGES)
 
 
@@ -212,24 +238,18 @@ def _records(
     comparison: Comparison, index: int, column: int, resampling: Resampling
 ) -> Iterator[dict[str, Any]]:
     """Yield the rows for one attribute and one column of scores."""
-    terms, values = comparison.terms[index], comparison.values[:, column]
+    terms = comparison.terms[index]
+    values = comparison.values[:, column]
     weights = comparison.value_weights
-    place, rule = (index, column), comparison.rule
-    panels = {p.stratum: p for p in comparison.whole_panels() if (p.attribute, p.column) == place}
-    pairs = [p for p in comparison.panels if terms.by_pair and (p.attribute, p.column) == place]
+    panels = {panel.stratum: panel for panel in _own(comparison.whole_panels(), index, column)}
+    pairs = _own(comparison.panels, index, column) if terms.by_pair else []
     cuts = comparison.cuts(column) if comparison.has_decision else None
     spread = np.sqrt(np.cov(values, aweights=weights, ddof=0)) or np.nan
     describe = CellDescriber(comparison, column, resampling.confidence_level)
     for stratum, rows in terms.split_by_stratum(terms.stratum):
-        cut, compared, impossible = cuts, {}, []
-        if own_pairs := [each for each in pairs if each.stratum == stratum]:
-            worst, cut = worst_pair(own_pairs, cuts, rule.is_gap_at_cut_offs)
-            settings = cuts, rule.favorable, resampling
-            compared = contrasts_by_pair(panels[stratum], own_pairs, worst, cut, *settings)
-        elif (panel := panels.get(stratum)) is not None:
-            cut = cuts and panel.worst_cut(cuts, comparison.rule.is_gap_at_cut_offs)
-            compared = contrasts(panel, cut, cuts, comparison.rule.favorable, resampling)
-            impossible = panel.groups[panel.impossible].tolist()
+        cut, compared, impossible = _contrast_stratum(
+            stratum, panels, pairs, cuts, comparison.rule, resampling
+        )
         shared = {
             "attribute": terms.attribute.name,
             "stratum": terms.stratum_names[stratum] + comparison.column_names[column],
@@ -242,7 +262,7 @@ def _records(
             shared["share_selected"] = np.average(cut.selects(values), weights=weights)
         for cell in cells_of(terms.unadjusted or terms, stratum, rows):
             own = describe(cell, cut)
-            if len(comparison.strata.edges):  # these say nothing among rows of one outcome
+            if len(comparison.strata.edges):  # These say nothing among rows of one outcome.
                 own |= dict.fromkeys(own.keys() & {"precision", *_OF_CALIBRATION}, np.nan)
             if cell.group in impossible:
                 own = dict.fromkeys(own, np.nan)
@@ -254,3 +274,36 @@ def _records(
                 "set_aside": cell.group not in compared,
                 "standardized_gap": record.get("mean_gap", np.nan) / spread,
             }
+
+
+def _own(panels: list[Panel], attribute: int, column: int) -> list[Panel]:
+    """Return the panels of one attribute and one column of scores."""
+    return [panel for panel in panels if panel.attribute == attribute and panel.column == column]
+
+
+def _contrast_stratum(
+    stratum: int,
+    panels: dict[int, Panel],
+    pairs: list[Panel],
+    cuts: Cuts | None,
+    rule: Rule,
+    resampling: Resampling,
+) -> tuple[Cuts | None, dict[int, dict[str, Any]], list[int]]:
+    """Return a stratum's worst cut, its groups' contrasts, and the groups with impossible rates.
+
+    `panels` holds the panel of all groups for each stratum that compares any. `pairs` is empty
+    unless the groups are adjusted pair by pair.
+    """
+    pairs = [panel for panel in pairs if panel.stratum == stratum]
+    if pairs:
+        worst, cut = worst_pair(pairs, cuts, rule.is_gap_at_cut_offs)
+        compared = contrasts_by_pair(
+            panels[stratum], pairs, worst, cut, cuts, rule.favorable, resampling
+        )
+        return cut, compared, []
+    if stratum not in panels:
+        return cuts, {}, []
+    panel = panels[stratum]
+    cut = None if cuts is None else panel.worst_cut(cuts, rule.is_gap_at_cut_offs)
+    compared = contrasts(panel, cut, cuts, rule.favorable, resampling)
+    return cut, compared, panel.groups[panel.impossible].tolist()

@@ -26,7 +26,7 @@ from fairipm._measure.rule import (
     Rule,
     merged,
 )
-from fairipm._measure.statistics import of_panel, unfairness
+from fairipm._measure.statistics import statistic_maker, unfairness
 
 _ROUTED = [each.name for each in fields(Metadata)]
 
@@ -42,8 +42,11 @@ class FairnessScorer(Scorer):
         params: dict[str, Any],
         control_columns: ColumnKeys = None,
     ) -> None:
-        self.metric, self.response_method, self.params = metric, response_method, params
-        self.sensitive_columns, self.control_columns = sensitive_columns, control_columns
+        self.metric = metric
+        self.response_method = response_method
+        self.params = params
+        self.sensitive_columns = sensitive_columns
+        self.control_columns = control_columns
         self._requests = {name: True for name in _ROUTED if name not in self.rule.columns}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -57,8 +60,11 @@ class FairnessScorer(Scorer):
     def _reading(self) -> dict[str, Any]:
         """Return the settings that say how to get the scores and the groups."""
         method = None if self.response_method == "auto" else self.response_method
-        columns = {name: vars(self)[name] for name in ("sensitive_columns", "control_columns")}
-        return Rule.of(response_method=method, **columns).stated
+        return Rule.of(
+            response_method=method,
+            sensitive_columns=self.sensitive_columns,
+            control_columns=self.control_columns,
+        ).stated
 
     def __call__(
         self,
@@ -78,7 +84,8 @@ class FairnessScorer(Scorer):
         if callable(rule.metric):
             y_pred = models.respond(estimator, X, rule, metadata)
             return -models.call_own_metric(y_true, y_pred, metadata, rule)
-        return -float(unfairness(models.compare_model(estimator, X, y_true, metadata, rule)).max())
+        comparison = models.compare_model(estimator, X, y_true, metadata, rule)
+        return -float(unfairness(comparison).max())
 
     def metric_of_decisions(self, y_true: Any, y_pred: Any, **metadata: Any) -> float:
         """Serve `TunedThresholdClassifierCV`, which shows its scorer neither `X` nor the model."""
@@ -88,7 +95,8 @@ class FairnessScorer(Scorer):
                 "call sklearn.set_config(enable_metadata_routing=True), pass sensitive_features= "
                 "to fit, and leave sensitive_columns and control_columns unset."
             )
-        rule, rows = merged(self.rule, Rule.of(target_type="classification")), Metadata(**metadata)
+        rule = merged(self.rule, Rule.of(target_type="classification"))
+        rows = Metadata(**metadata)
         if rule.needs_positive_class and rule.pos_label is None:
             raise ValueError(
                 "TunedThresholdClassifierCV hides the estimator's pos_label from its scorer. Pass "
@@ -158,25 +166,31 @@ def make_fairness_scorer(
     >>> make_fairness_scorer("wasserstein", criterion="equalized_odds")
     make_fairness_scorer('wasserstein', criterion='equalized_odds')
     """
-    # Checked now, because a search would turn a later error into NaN.
+    # Everything is checked now, because a search would turn a later error into NaN.
     if isinstance(metric, FairnessScorer):
         raise TypeError(f"{metric!r} is a scorer already. Use it as it is, or pass a name.")
     metric = Rule.of_metric(metric).metric
     for name in metric_params:
-        if isinstance(metric, str):
-            allowed = [*SHARED, *METRICS[metric].keywords]
-            allowed += OF_DECISION if metric in ("ratio", "kolmogorov") else []
-            check_option(f"A parameter of the {metric} metric", name, allowed)
-        elif not accepts(metric, name):
-            raise ValueError(f"The metric must take the keyword {name}; got {metric!r}.")
+        _check_keyword(metric, name)
     scorer = FairnessScorer(
         metric, response_method, sensitive_columns, metric_params, control_columns
     )
     if scorer.rule.threshold == ABOVE_MEDIAN:
         raise ValueError("A scorer takes selection_rate=0.5 in place of threshold='above_median'.")
     if isinstance(metric, str) and metric != "ratio":
-        of_panel(scorer.rule)
+        statistic_maker(scorer.rule)  # This checks the values of the metric's own keywords.
     return scorer
+
+
+def _check_keyword(metric: MetricLike, name: str) -> None:
+    """Refuse a keyword that the metric does not take."""
+    if isinstance(metric, str):
+        allowed = [*SHARED, *METRICS[metric].keywords]
+        if metric in ("ratio", "kolmogorov"):
+            allowed += OF_DECISION
+        check_option(f"A parameter of the {metric} metric", name, allowed)
+    elif not accepts(metric, name):
+        raise ValueError(f"The metric must take the keyword {name}; got {metric!r}.")
 
 
 kolmogorov_scorer = make_fairness_scorer("kolmogorov")

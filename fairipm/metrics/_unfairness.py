@@ -18,6 +18,7 @@ _metric_of_rates = takes(ROW_KEYWORDS, (Rule, SHARED + OF_DECISION), like=compar
 
 
 def _worst(metric: str, y_true: Any, y_pred: Any, sensitive_features: Any, **params: Any) -> float:
+    """Return the named metric's value for the attribute that it finds the most unfair."""
     metadata, _, settings = sorted_keywords(sensitive_features, params)
     comparison = compare(y_true, y_pred, metadata, Rule.of_metric(metric, **settings))
     return float(unfairness(comparison).max())
