@@ -10,7 +10,7 @@ import numpy as np
 
 from fairipm._objective.losses import Back, Loss
 
-# Takes the share of a run that has just been done.
+# Takes the share of the training that has just been done.
 Tick = Callable[[float], None]
 
 
@@ -22,6 +22,8 @@ class SelfCheck(NamedTuple):
 
 
 class Fitted(NamedTuple):
+    """One trained model, and what its training has to tell."""
+
     attributes: dict[str, Any]  # by their names on the estimator, which are their saved keys
     misses: Sequence[str] = ()  # a sentence for each budget that was not met
     raw: np.ndarray | None = None  # the output on the training rows, if it is at hand
@@ -47,7 +49,8 @@ class Trainer(Protocol):
     # Whether a run of many values costs much less than a run for each.
     stacks: bool
 
-    def start(self, values: Sequence[Any], /) -> Run: ...
+    def start(self, values: Sequence[Any], /) -> Run:
+        """Begin to train a model for each value of λ, or each budget."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,10 @@ class Objective:
     def compared(
         self, scores: np.ndarray, losses: np.ndarray, first: np.ndarray
     ) -> tuple[np.ndarray, Back]:
-        """Return what the penalty compares, and what turns slopes in that into the raw output's."""
+        """Return what the penalty compares, and what turns slopes in that into the raw output's.
+
+        `first` has the first derivative of each row's loss.
+        """
         if self.penalise_loss:
             return losses[None], lambda slopes: slopes * first
         return scores, lambda slopes: self.loss.pull_back(scores, slopes)
@@ -71,7 +77,8 @@ class Objective:
 @contextmanager
 def progress_bar(label: str, shown: bool) -> Iterator[Tick]:
     """Yield a function that advances a one-line bar on standard error by a share of its length."""
-    done, drawn = 0.0, -1
+    done = 0.0
+    drawn = -1  # the percentage that the bar last showed
 
     def tick(share: float) -> None:
         nonlocal done, drawn

@@ -12,11 +12,19 @@ from fairipm._objective.losses import LossOfRows
 # Takes the raw output, and returns a value and its slopes in that.
 Addition = Callable[[np.ndarray], tuple[float, np.ndarray]]
 _MOST_WHITENED = 2**20  # columns that are whitened, times all columns
+# In standard deviations. A centre beyond this would swallow its column's spread in the product with
+# the weights, so it is taken out of the matrix beforehand.
+_FAR_CENTER = 1e4
+# A direction that curves by less than this share of the most counts as changing no score.
+_LEAST_EIGENVALUE = 1e-12
+# At least this share of a column's curvature counts as its own, however well others explain it.
+_LEAST_OWN = 1e-4
+_ROW_SIZE = 16  # makes `row_slices` give 4,096 rows at a time
 
 
-class Solution(NamedTuple):
+class Move(NamedTuple):
     steps: np.ndarray  # (outputs, columns): what is added to the weights
-    shifts: np.ndarray  # (outputs,): and to the intercepts
+    shifts: np.ndarray  # (outputs,): what is added to the intercepts
     raw: np.ndarray
 
 
@@ -37,48 +45,72 @@ class Basis:
 
     def __init__(self, X: Any, curvature: np.ndarray, weights: Weights) -> None:
         centers, std, _, varies = describe_columns("X", X, curvature)
-        self._X, self._centers, self._removed = X, centers, 0 * centers
-        if (np.abs(centers) > 1e4 * std * varies)[varies].any() and not sparse.issparse(X):
-            # Such a centre would swallow the column's spread in the product with the weights.
-            self._X, self._centers, self._removed = X - centers, 0 * centers, centers
-        self.mass, squares = curvature.sum(), curvature.sum() * varies * std**2
+        is_far = varies & (np.abs(centers) > _FAR_CENTER * std)
+        if is_far.any() and not sparse.issparse(X):
+            self._X = X - centers
+            self._centers = np.zeros_like(centers)
+            self._removed = centers
+        else:
+            self._X = X
+            self._centers = centers
+            self._removed = np.zeros_like(centers)
+        self._mass = curvature.sum()
+        squares = self._mass * varies * std**2
         ridge = np.broadcast_to(weights.ridge, len(centers))
         units = varies / np.sqrt(squares + ridge + 1e-300)
-        free = np.flatnonzero(varies & (weights.signs == 0))
-        commonest = np.argsort(-(squares * units**2)[free], kind="stable")
-        self._free = free = free[commonest[: _MOST_WHITENED // len(centers)]]
+        unbounded = np.flatnonzero(varies & (weights.signs == 0))
+        commonest = np.argsort(-(squares * units**2)[unbounded], kind="stable")
+        free = unbounded[commonest[: _MOST_WHITENED // len(centers)]]
+        self._free = free  # the columns that are whitened
 
-        products = np.zeros((len(centers), len(free)))
-        for rows in row_slices(X.shape[0] * bool(len(free)), 16):
+        products = self._hessian_columns(curvature, ridge)
+        products *= units[:, None] * units[free]
+        values, vectors = np.linalg.eigh(products[free])
+        # A direction that changes no score, as a full set of one-hot columns has, is left alone.
+        changes_scores = values > _LEAST_EIGENVALUE * values.max(initial=0)
+        vectors *= np.where(changes_scores, values, np.inf) ** -0.5
+        self._whitening = vectors.T * units[free]
+
+        shared = products @ vectors
+        widening = np.maximum(1 - (shared**2).sum(axis=1), _LEAST_OWN) ** -0.5
+        widening[free] = 0
+        self.units = units * widening
+        self._shared = shared * widening[:, None]
+
+    def _hessian_columns(self, curvature: np.ndarray, ridge: np.ndarray) -> np.ndarray:
+        """Return the columns of the Hessian that belong to the weights that are whitened."""
+        free = self._free
+        products = np.zeros((len(self._centers), len(free)))
+        if not len(free):
+            return products
+        for rows in row_slices(self._X.shape[0], _ROW_SIZE):
             piece = self._X[rows]
             centred = dense(piece[:, free]) - self._centers[free]
             products += piece.T @ (centred * curvature[rows, None])
         products[free, range(len(free))] += ridge[free]
-        products *= units[:, None] * units[free]
-        values, vectors = np.linalg.eigh(products[free])
-        # A direction that changes no score, as a full set of one-hot columns has, is left alone.
-        vectors *= np.where(values > 1e-12 * values.max(initial=0), values, np.inf) ** -0.5
-        shared, self._whitening = products @ vectors, vectors.T * units[free]
-        widening = np.maximum(1 - (shared**2).sum(axis=1), 1e-4) ** -0.5
-        widening[free] = 0
-        self.units, self._shared = units * widening, shared * widening[:, None]
+        return products
 
-    def at(self, point: np.ndarray) -> Solution:
-        """`point` ends with the intercepts' coordinates. The `raw` returned is what is added."""
-        own, level = point[:, :-1], point[:, -1] / np.sqrt(self.mass)
+    def at(self, point: np.ndarray) -> Move:
+        """Return what a point adds to the weights, the intercepts and the raw output.
+
+        `point` has a row for each output, which ends with the intercept's coordinate.
+        """
+        own = point[:, :-1]
+        level = point[:, -1] / np.sqrt(self._mass)
         steps = own * self.units
         steps[:, self._free] = (own[:, self._free] - own @ self._shared) @ self._whitening
         shifts = level - steps @ self._centers
         moved = (self._X @ steps.T.astype(self._X.dtype)).T + shifts[:, None]
-        return Solution(steps, shifts - steps @ self._removed, moved)
+        return Move(steps, shifts - steps @ self._removed, moved)
 
     def gradient(self, slopes: np.ndarray, of_steps: np.ndarray | float) -> np.ndarray:
+        """Turn slopes in the raw output, and further slopes in the weights, into a point's."""
         total = slopes.sum(axis=1, keepdims=True)
         of_steps = of_steps + slopes.astype(self._X.dtype) @ self._X - total * self._centers
         whitened = of_steps[:, self._free] @ self._whitening.T
         own = of_steps * self.units - whitened @ self._shared.T
         own[:, self._free] = whitened
-        return np.hstack([own, total / np.sqrt(self.mass)])
+        return np.hstack([own, total / np.sqrt(self._mass)])
 
 
 class Linear:
@@ -88,17 +120,22 @@ class Linear:
     """
 
     def __init__(self, fit: LossOfRows, start: np.ndarray, X: Any, weights: Weights) -> None:
-        self.start, self._fit, self._weights = start.astype(float), fit, weights
+        self.start = start.astype(float)
+        self._fit = fit
+        self._weights = weights
         self._basis = Basis(X, fit.curvature(self.start).mean(axis=0) + 1e-300, weights)
         units = np.append(self._basis.units, 0)
+        # A weight reaches 0 at this coordinate.
         at_zero = -np.pad(weights.start, [(0, 0), (0, 1)]) / np.where(units, units, np.inf)
         signs = np.append(weights.signs, 0)
-        low, high = np.where(signs > 0, at_zero, -np.inf), np.where(signs < 0, at_zero, np.inf)
+        low = np.where(signs > 0, at_zero, -np.inf)
+        high = np.where(signs < 0, at_zero, np.inf)
         self._bounds = optimize.Bounds(low.ravel(), high.ravel())
 
-    def at(self, point: np.ndarray) -> Solution:
+    def at(self, point: np.ndarray) -> Move:
+        """Return what a point adds to the weights and the intercepts, and its whole raw output."""
         steps, shifts, moved = self._basis.at(point.reshape(len(self.start), -1))
-        return Solution(steps, shifts, self.start + moved)
+        return Move(steps, shifts, self.start + moved)
 
     def minimise(self, addition: Addition, **options: float) -> Any:
         """Return SciPy's result, from L-BFGS-B with these options."""

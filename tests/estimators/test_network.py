@@ -186,7 +186,7 @@ def test_rows_gathered_on_the_host_give_the_same_model(form, monkeypatch):
     X, y, _, group = toy()
     model = FairRegressor(max_iter=20, random_state=0)
     expected = model.fit(X, y, sensitive_features=group).predict(X)
-    monkeypatch.setattr("fairipm._train.network.batches._RESIDENT_SIZE", 0)
+    monkeypatch.setattr("fairipm._train.network.rows._RESIDENT_SIZE", 0)
     actual = model.fit(form(X), y, sensitive_features=group).predict(X)
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 

@@ -1,4 +1,7 @@
-"""Estimate the served model's gaps on new rows, from copies of it that each left out a fold."""
+"""Estimate the served model's gaps on new rows, from copies of it that each left out a fold.
+
+These are the method's "copies" and "quirks", which `measure(w)` needs for trees and networks.
+"""
 
 from collections.abc import Sequence
 
@@ -18,9 +21,10 @@ def unseen_and_seen(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Take each row's output from the copy that left it out, and from a copy that did not.
 
-    `outputs` has that of each fold's copy. Rows run along the last axis.
+    `outputs` has the output of each fold's copy. Rows run along the last axis.
     """
-    unseen, seen = np.empty_like(outputs[0]), np.empty_like(outputs[0])
+    unseen = np.empty_like(outputs[0])
+    seen = np.empty_like(outputs[0])
     for fold, output in enumerate(outputs):
         np.copyto(unseen, output, where=folds == fold)
         np.copyto(seen, output, where=folds == (fold + 1) % len(outputs))

@@ -1,7 +1,7 @@
 """Where a rule compares the groups' rates.
 
-Rates are measured exactly at many *cut-offs*. Neighbouring cut-offs form a *segment*, and training
-pulls on a segment at one *anchor*.
+These are the segments of the method's section "Comparisons and margins". Rates are measured exactly
+at many *cut-offs*. Neighbouring cut-offs form a *segment*, on which training pulls at one *anchor*.
 """
 
 from functools import cached_property
@@ -11,9 +11,10 @@ import numpy as np
 from fairipm._measure.cdfs import cut_at
 from fairipm._train.budget.reading import Reader
 
-# Over all the rows. The smoothing is about as wide as a tenth of them, so more would pull alike.
+# All the rows make this many segments. The smoothing is about as wide as a tenth of the rows, so
+# more segments would pull alike.
 N_SEGMENTS = 10
-# In a segment. A gap that hides between two of these is far smaller than any margin.
+# A gap that hides between two of so many cut-offs is far smaller than any margin.
 CUT_OFFS_IN_SEGMENT = 24
 _LARGEST_TABLE = 2**20  # pairs times cut-offs, which bounds the memory
 
@@ -28,26 +29,27 @@ class CutOffs:
         self.pool = reader.shares  # the rows among which a cut-off selects its share
         rule = reader.rule
         if reader.compares_means or reader.has_threshold:
-            self._rates, self._anchors = np.full((1, 1), np.nan), np.full(1, np.nan)
+            self._rates = np.full((1, 1), np.nan)
+            self._anchors = np.full(1, np.nan)
             return
         if rule.has_cut_off and rule.needs.direction:
             low, high = rule.rate_range
             n_segments = 1 if low == high else max(round(N_SEGMENTS * (high - low)), 2)
             # A range is pulled at its very ends, or rows would gather just inside them.
             self._anchors = np.linspace(low, high, n_segments)
-            # On new rows a share falls at a slightly different score, perhaps beyond a tie.
-            per_row = margin * np.sqrt(self.pool @ self.pool)
-            low = max(low - per_row * np.sqrt(low * (1 - low)), low / 2)
-            high = min(high + per_row * np.sqrt(high * (1 - high)), 1)
+            low, high = _widened(low, high, margin, self.pool)
         else:
-            low, high, n_segments = 0.0, 1.0, N_SEGMENTS
+            low, high = 0.0, 1.0
+            n_segments = N_SEGMENTS
             self._anchors = (np.arange(n_segments) + 0.5) / n_segments
             self.pool = _compared_rows(reader)
 
-        n_each = CUT_OFFS_IN_SEGMENT
-        if not margin:  # nothing may then hide between two cut-offs, so there is one at every row
+        if margin:
+            n_each = CUT_OFFS_IN_SEGMENT
+        else:  # nothing may then hide between two cut-offs, so there is one at every row
             n_each = int((high - low) * len(self.pool) / n_segments) + 2
-        n_each = max(min(n_each, _LARGEST_TABLE // (n_pairs * n_segments)), 2)
+        most_each = _LARGEST_TABLE // (n_pairs * n_segments)
+        n_each = max(min(n_each, most_each), 2)
         self._rates = np.linspace(low, high, n_segments * n_each).reshape(n_segments, n_each)
 
     @property
@@ -71,8 +73,22 @@ class CutOffs:
         return cuts[: self._rates.size], cuts[self._rates.size :]
 
 
+def _widened(low: float, high: float, margin: float, shares: np.ndarray) -> tuple[float, float]:
+    """Widen a range of selection rates by `margin` standard errors of each end.
+
+    On new rows a rate falls at a slightly different score, perhaps beyond a tie.
+    """
+    per_deviation = margin * np.sqrt(shares @ shares)
+    low = max(low - per_deviation * np.sqrt(low * (1 - low)), low / 2)
+    high = min(high + per_deviation * np.sqrt(high * (1 - high)), 1)
+    return low, high
+
+
 def _compared_rows(reader: Reader) -> np.ndarray:
-    """Give each stratum its share of the rule. A gap can lie among its rows, however few."""
+    """Return shares of the rows under which each stratum weighs as much as it does in the rule.
+
+    A gap can lie among a stratum's rows, however few they are.
+    """
     pool = np.zeros(len(reader.shares))
     for terms in reader.problem.terms:
         masses = np.bincount(terms.stratum + 1, reader.shares, len(terms.share) + 1)

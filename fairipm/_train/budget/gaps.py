@@ -1,7 +1,8 @@
 """A budget as a table of comparisons.
 
+This is the method's section "Comparisons and margins", as far as it does not depend on the scores.
 A *comparison* is a pair of cells at one *place*, which is a segment of one column of scores. It is
-linear in the cells' rates or means, so a priced sum of comparisons is a table of *pulls*, of the
+linear in the cells' rates or means, so a priced sum of comparisons is an array of *pulls*, of the
 shape (cells, places).
 """
 
@@ -16,13 +17,15 @@ from fairipm._train.budget.cut_offs import CutOffs
 from fairipm._train.budget.pairs import Pairs
 from fairipm._train.budget.reading import Reader
 
-# This many people show a rate to within seven points. A smaller cell has less say in the model.
+# This many people show a rate to within seven points. A smaller cell gets lower prices.
 FULL_SIZE = 200
+_AUTO_MARGIN = 2.0  # standard errors
 
 
 def standard_errors(margin: float | Auto) -> float:
+    """Check an estimator's `margin`, and return it as a number of standard errors."""
     check_number("margin", margin, also="auto")
-    return 2.0 if margin == "auto" else float(margin)
+    return _AUTO_MARGIN if margin == "auto" else float(margin)
 
 
 class Gaps(NamedTuple):
@@ -35,68 +38,82 @@ class Gaps(NamedTuple):
     error: np.ndarray  # its standard error
     allowed: np.ndarray  # the budget less the margin
     unfairness: np.ndarray  # each attribute's largest gap
-    # Each pair's own gap and what that is divided by, and which pairs make up each line.
-    of_pairs: np.ndarray
-    base: np.ndarray
-    averaging: sparse.csr_array | None
+    of_pairs: np.ndarray  # each pair's own gap, in the shape (pairs, places)
+    base: np.ndarray  # what the metric has divided that by
+    averaging: sparse.csr_array | None  # takes the pairs to the lines, if those are attributes
 
     @property
     def excess(self) -> np.ndarray:
         return self.gap - self.allowed
 
+    @property
+    def are_met(self) -> bool:
+        return bool((self.excess <= 0).all())
+
 
 class GapTable:
-    """The budgets of all attributes. The ordinary model's output gives each column its spread."""
+    """The comparisons of all attributes. The ordinary model's output gives each column its spread.
+
+    `attributes` has the positions, in the problem, of those that take part. All the other arrays
+    number an attribute by its position among these.
+    """
 
     def __init__(
         self, reader: Reader, budgets: np.ndarray, margin: float, ordinary: np.ndarray
     ) -> None:
-        self.reader, self.margin = reader, margin
-        problem, rule = reader.problem, reader.rule
+        self.reader = reader
+        self.margin = margin
+        problem = reader.problem
+        metric = reader.rule.metric
         is_limited = np.isfinite(budgets)
         self.attributes = np.flatnonzero(is_limited if is_limited.any() else reader.watched)
         self.budgets = budgets[self.attributes]
-        self.pairs = pairs = Pairs(problem, self.attributes, rule.metric == "ratio")
-        terms = pairs.terms
+        pairs = Pairs(problem, self.attributes, is_one_sided=metric == "ratio")
+        self.pairs = pairs
         self.cut_offs = CutOffs(reader, len(pairs), margin)
-        self.shape = len(pairs.sizes), len(reader.columns) * self.cut_offs.n_segments
+        n_places = len(reader.columns) * self.cut_offs.n_segments
+        self.shape = len(pairs.sizes), n_places  # of the pulls
 
-        # Flags the pairs whose gap is divided by the cell behind, which is then the reference.
-        self.is_over_behind = (rule.metric == "mean") & (pairs.reference == pairs.behind)
-        budget = self.budgets[pairs.attribute] if is_limited.any() else np.zeros(len(pairs))
-        self.factors_at_budget = self._factors(np.arange(len(pairs)), budget)
+        # A gap in means is divided by the reference, which can be the cell behind.
+        self._is_over_behind = (metric == "mean") & (pairs.reference == pairs.behind)
+        of_pairs = self.budgets[pairs.attribute] if is_limited.any() else np.zeros(len(pairs))
+        self.factors_at_budget = self._factors(np.arange(len(pairs)), of_pairs)
 
         self.is_averaged = problem.encoded is not None and problem.encoded.over_controls == "mean"
-        self.level = np.zeros(len(pairs), int)  # of the controls, if the mean is taken over them
-        self.attribute = pairs.attribute  # of each line
-        self.sizes = np.minimum(pairs.sizes[pairs.ahead], pairs.sizes[pairs.behind])
         if self.is_averaged:
-            self.level = terms[0].level[pairs.stratum[pairs.ahead]]
-            self.attribute = np.arange(len(terms))
-            self.sizes = np.bincount(pairs.attribute_of_cell, pairs.sizes)
+            self.level_of_pair = pairs.terms[0].level[pairs.stratum[pairs.ahead]]
+            self.attribute_of_line = np.arange(len(pairs.terms))
+            self.line_sizes = np.bincount(pairs.attribute_of_cell, pairs.sizes)
+        else:
+            self.level_of_pair = np.zeros(len(pairs), int)
+            self.attribute_of_line = pairs.attribute
+            self.line_sizes = np.minimum(pairs.sizes[pairs.ahead], pairs.sizes[pairs.behind])
 
-        # How many standard errors the largest of an attribute's comparisons shows by chance.
-        family = pairs.attribute * (self.level.max() + 1) + self.level
-        n_comparisons = np.bincount(family)[family] * self.shape[1]
-        self.chance = special.ndtri(1 - 1 / np.maximum(n_comparisons, 2))[:, None]
+        # For each pair, how many standard errors a fair model shows by chance, in the largest of
+        # the comparisons that share the pair's attribute and control level.
+        keys = pairs.attribute * (self.level_of_pair.max() + 1) + self.level_of_pair
+        n_comparisons = np.bincount(keys)[keys] * n_places
+        self.errors_by_chance = special.ndtri(1 - 1 / np.maximum(n_comparisons, 2))[:, None]
 
         self.spreads = [_spread(each, reader.shares) for each in reader.read(ordinary).values]
 
     def pulls(self, gaps: Gaps, line: int, place: int) -> np.ndarray:
-        """Return one comparison as a table of pulls."""
+        """Return the pulls of one comparison, at a price of 1."""
         if gaps.averaging is None:
-            pairs, places, shares = np.array([line]), np.array([place]), np.ones(1)
+            pairs = np.array([line])
+            places = np.array([place])
+            shares = np.ones(1)
         else:
-            parts = gaps.averaging[[line]]
-            (pairs, places), shares = np.divmod(parts.indices, self.shape[1]), parts.data
-        if gaps.averaging is not None:  # a level with no gap counts as 0, however it moves
-            shares = shares * (gaps.of_pairs[pairs, places] > 0)
+            averaging = gaps.averaging[[line]]
+            pairs, places = np.divmod(averaging.indices, self.shape[1])
+            # A level with no gap counts as 0, however it moves.
+            shares = averaging.data * (gaps.of_pairs[pairs, places] > 0)
         factors = self._factors(pairs, gaps.of_pairs[pairs, places])
         of_ahead, of_behind = factors * shares / gaps.base[pairs, places]
-        table = np.zeros(self.shape)
-        np.add.at(table, (self.pairs.ahead[pairs], places), of_ahead)
-        np.add.at(table, (self.pairs.behind[pairs], places), -of_behind)
-        return table
+        pulls = np.zeros(self.shape)
+        np.add.at(pulls, (self.pairs.ahead[pairs], places), of_ahead)
+        np.add.at(pulls, (self.pairs.behind[pairs], places), -of_behind)
+        return pulls
 
     def _factors(self, pairs: np.ndarray, gaps: np.ndarray) -> np.ndarray:
         """Return how much the cell ahead, and the cell behind, count in gaps of this size.
@@ -106,8 +123,9 @@ class GapTable:
         ones = np.ones(len(pairs))
         if not self.reader.rule.is_relative:
             return np.array([ones, ones])
-        over_ahead, over_behind = [(1 - gaps).clip(0, 1), ones], [ones, (1 + gaps).clip(1)]
-        return np.where(self.is_over_behind[pairs], over_behind, over_ahead)
+        over_ahead = [(1 - gaps).clip(0, 1), ones]
+        over_behind = [ones, (1 + gaps).clip(1)]
+        return np.where(self._is_over_behind[pairs], over_behind, over_ahead)
 
 
 def _spread(values: np.ndarray, shares: np.ndarray) -> float:

@@ -1,7 +1,8 @@
 """Train copies of a model side by side, so that the rule is measured on rows that each left out.
 
-There is one copy for each fold, and a last one on all the rows, which is served. Each is a weighted
-sum of its own *parts*, and all share the weights and the prices.
+This is the branch "trees or a network" of the method's `fit`. There is one copy for each fold, and
+a last one on all the rows, which is served. Each copy is a weighted sum of its own *parts*, and all
+share the weights and the prices.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,13 +14,14 @@ import numpy as np
 from fairipm._train import Fitted, Tick
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.copies import served_quirks
-from fairipm._train.budget.outcome import Verdict
 from fairipm._train.budget.position import Position
-from fairipm._train.budget.solver import MOST_STEPS, Scores, Solution, Solver
+from fairipm._train.budget.solver import MOST_STEPS, OtherCopies, Scores, Solution, Solver
+from fairipm._train.budget.verdict import Verdict
 
 # Training is cut into this many runs, and the prices are set anew after each.
 N_RUNS = 12
-# Of the solver, between two runs. The next run moves the scores more than further steps would.
+# The solver takes this many steps between two runs. The next run moves the scores more than further
+# steps would.
 STEPS_BETWEEN_RUNS = 4
 # The share of the pulls that a solve replaces. A run answers a price more strongly than its parts
 # foretell, and would swing to and fro.
@@ -33,27 +35,33 @@ GROWTH = 0.5
 
 
 class Parts(NamedTuple):
+    """The copies' outputs, as functions of the weights of their parts."""
+
     unseen: Scores  # for each row, from the copy that left it out
     seen: Scores  # from a copy that left out another fold
     served: Scores  # from the last copy
-    signs: np.ndarray
+    signs: np.ndarray  # as in `Solver`
     start: np.ndarray  # the weights to solve from
 
 
 def ordinary_verdict(
     constraint: Constraint, unseen: np.ndarray, seen: np.ndarray, served: Callable[[], np.ndarray]
 ) -> Verdict | None:
-    """Return that of the ordinary model if it keeps the rule. `served` trains it on all rows."""
-    position = constraint.at(unseen)
-    if not constraint.margin:
-        position = constraint.at(served())
+    """Return the verdict on the ordinary model if it keeps the rule, and otherwise None.
+
+    `served` trains that model on all the rows, so it is called only if its output is needed.
+    """
+    position = constraint.at(unseen if constraint.margin else served())
     gaps = position.measure()
-    if constraint.margin and (gaps.excess <= 0).all():
+    if constraint.margin and gaps.are_met:
         gaps = position.measure(quirks=served_quirks(constraint, position, seen, served()))
-    return Verdict.of_ordinary(position, gaps) if (gaps.excess <= 0).all() else None
+    if not gaps.are_met:
+        return None
+    return Verdict.of_ordinary(position, gaps)
 
 
 def as_scores(base: np.ndarray, parts: Sequence[np.ndarray]) -> Scores:
+    """Return `base` plus a weighted sum of the parts. Each has the shape (outputs, rows)."""
     by_output = np.stack(parts, axis=1, dtype=float)
     return Scores(base, [each.T for each in by_output])
 
@@ -63,39 +71,40 @@ class Pricing:
 
     def __init__(self, constraint: Constraint) -> None:
         self._constraint = constraint
-        self._bound = FIRST_BOUND * constraint.highest_price / max(constraint.n_over, 1)
-        self.pulls, self._loss = np.zeros(constraint.shape), constraint.ordinary_loss
+        self._bound = FIRST_BOUND * constraint.highest_price / max(constraint.n_lines_over, 1)
+        self.pulls = np.zeros(constraint.shape)
+        self._loss = constraint.ordinary_loss
 
     def position(self, raw: np.ndarray) -> Position:
         """Return the comparisons at one copy's output, smoothed as the last solve left them."""
         return self._constraint.at(raw, self._constraint.width_at(self._loss))
 
     def renew(self, parts: Parts) -> Solution:
-        """Solve roughly, at prices within their present bounds."""
-        solution = self._solver(parts, self._bound).solve(
-            parts.start, self.pulls, STEPS_BETWEEN_RUNS
-        )
+        """Solve roughly, at prices within their present bounds, and renew the pulls and bounds."""
+        solver = self._solver(parts, self._bound)
+        solution = solver.solve(parts.start, self.pulls, STEPS_BETWEEN_RUNS)
         self.pulls = self.pulls + RENEWED * (solution.last.pulls - self.pulls)
         self._loss = solution.last.loss
         raised = np.minimum((1 + GROWTH) * self._bound, self._constraint.highest_price)
-        self._bound = np.where(solution.is_spent, raised, self._bound)
+        self._bound = np.where(solution.is_at_bound, raised, self._bound)
         return solution
 
     def settle(self, parts: Parts) -> Solution:
-        """Solve for the weights that are served. This changes nothing here."""
+        """Solve for the weights that are served. The pulls and the bounds stay as they are."""
         solver = self._solver(parts, self._constraint.highest_price)
         return solver.solve(parts.start, self.pulls, MOST_STEPS)
 
     def _solver(self, parts: Parts, highest_price: np.ndarray) -> Solver:
         # A part that changes next to nothing could take any weight, so each has a normal prior.
-        ridge = np.full(len(parts.signs), 1 / parts.unseen.base.shape[1])
-        others = parts.seen, parts.served
+        n_rows = parts.unseen.base.shape[1]
+        ridge = np.full(len(parts.signs), 1 / n_rows)
+        others = OtherCopies(parts.seen, parts.served)
         return Solver(self._constraint, parts.unseen, ridge, parts.signs, highest_price, others)
 
 
 @dataclass
 class Finished:
-    """The run of an ordinary model that already keeps the rule."""
+    """Stands in for training, where the ordinary model already keeps the rule."""
 
     result: Fitted
     n_rounds: int = 1

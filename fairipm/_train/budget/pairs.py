@@ -1,7 +1,7 @@
 """Who is compared with whom under a budget, and how noisy each comparison is.
 
-A *pair* says that one cell may be only so far ahead of another. The cells and pairs of all the
-attributes stand in one list.
+This has the variance in the method's section "Comparisons and margins". A *pair* says that one cell
+may be only so far ahead of another. The cells and pairs of all the attributes stand in one list.
 """
 
 from collections.abc import Hashable
@@ -19,29 +19,34 @@ from fairipm._objective.penalty import Cells
 
 
 class Pairs:
-    def __init__(self, problem: Problem, attributes: np.ndarray, is_one_sided: bool) -> None:
-        """`is_one_sided` lets a group be far ahead of its reference."""
-        self._problem, self._people = problem, problem.people
-        self.terms = terms = [problem.terms[index] for index in attributes]
-        by_attribute = [Cells(each) for each in terms]
-        starts = np.cumsum([0, *(cells.size for cells in by_attribute)])
+    """The pairs of some of a problem's attributes.
 
-        # For each cell. `shares` has a row for each, which sums to 1 over the training rows.
+    `is_one_sided` lets a group be far ahead of its reference.
+    """
+
+    def __init__(self, problem: Problem, attributes: np.ndarray, is_one_sided: bool) -> None:
+        self._problem = problem
+        self._people = problem.people
+        self.terms = [problem.terms[index] for index in attributes]
+        by_attribute = [Cells(each) for each in self.terms]
+        starts = np.cumsum([0, *(cells.size for cells in by_attribute)])
+        with_starts = list(zip(starts[:-1], by_attribute, strict=True))
+
+        # These have an entry for each cell. A row of `shares` sums to 1 over the training rows.
         self.shares = sparse.vstack([cells.shares() for cells in by_attribute], "csr")
-        self.attribute_of_cell = np.repeat(np.arange(len(terms)), np.diff(starts))
+        self.attribute_of_cell = np.repeat(np.arange(len(self.terms)), np.diff(starts))
         self.stratum = np.concatenate([cells.stratum for cells in by_attribute])
         self.group = np.concatenate([cells.group for cells in by_attribute])
-        places = list(zip(starts, by_attribute, strict=False))
-        self._family = np.concatenate([start + cells.family for start, cells in places])
+        self._family = np.concatenate([start + cells.family for start, cells in with_starts])
         self._squares = self.shares.power(2).sum(axis=1)
 
-        # For each pair.
-        ordered = [start + _ordered_pairs(cells, is_one_sided) for start, cells in places]
+        # These have an entry for each pair.
+        ordered = [start + _ordered_pairs(cells, is_one_sided) for start, cells in with_starts]
         self.ahead, self.behind = np.hstack(ordered)
         self.attribute = self.attribute_of_cell[self.ahead]
         references = [
             np.full(cells.size, -1) if cells.reference is None else start + cells.reference
-            for start, cells in places
+            for start, cells in with_starts
         ]
         self.reference = np.concatenate(references)[self.ahead]  # a cell, or -1
         self._products = (self.shares @ self.shares.T).tocsr()[self.ahead, self.behind]
@@ -59,41 +64,49 @@ class Pairs:
     @cached_property
     def whole_groups(self) -> sparse.csr_array:
         """Like `shares`, but each cell has all the rows of its group, whatever their outcome."""
-        problem, first = self._problem, self.terms[0]
-        if len(first.level) == len(first.level_mass) and (first.stratum >= 0).all():
+        first = self.terms[0]
+        has_one_stratum_a_level = len(first.level) == len(first.level_mass)
+        if has_one_stratum_a_level and (first.stratum >= 0).all():
             return self.shares
-        assert problem.encoded is not None
-        with held_warnings():
-            rows = problem.encoded, NO_STRATA, None, problem.weights
-            of_parity = make_terms(*rows, of_means=first.least_squares is None)
-        # Pairs of groups that are adjusted one by one need not be the same pairs here.
-        alike = {_key(part): part for each in of_parity for part in each.parts}
-        parts = []
-        for index, terms in enumerate(self.terms):
-            if _key(terms) not in alike:
-                return self.shares
-            cells, own = Cells(alike[_key(terms)]), self.attribute_of_cell == index
-            positions = cells.position(self.terms[index].level[self.stratum[own]], self.group[own])
+        of_parity = self._terms_of_parity()
+        # Pairs of groups that are adjusted one by one need not be the same pairs under parity.
+        if any(_key(terms) not in of_parity for terms in self.terms):
+            return self.shares
+        by_attribute = []
+        for attribute, terms in enumerate(self.terms):
+            cells = Cells(of_parity[_key(terms)])
+            own = self.attribute_of_cell == attribute
+            positions = cells.position(terms.level[self.stratum[own]], self.group[own])
             # Signed shares can leave a whole group unreadable. The cell then stands for itself.
             is_absent = positions == cells.size
             positions[is_absent] += np.flatnonzero(own)[is_absent]
-            parts.append(sparse.vstack([cells.shares(), self.shares], "csr")[positions])
-        return sparse.vstack(parts, "csr")
+            by_attribute.append(sparse.vstack([cells.shares(), self.shares], "csr")[positions])
+        return sparse.vstack(by_attribute, "csr")
+
+    def _terms_of_parity(self) -> dict[tuple[Hashable, ...], Terms]:
+        """Return the terms that ignore the outcome, each under its `_key`."""
+        problem = self._problem
+        assert problem.encoded is not None
+        of_means = self.terms[0].least_squares is None
+        with held_warnings():
+            terms = make_terms(problem.encoded, NO_STRATA, None, problem.weights, of_means=of_means)
+        return {_key(part): part for each in terms for part in each.parts}
 
     @cached_property
     def error_of_whole_groups(self) -> np.ndarray:
         """For each pair, the standard error of a gap between its whole groups, over its own."""
-        whole, own = self.whole_groups.power(2).sum(axis=1), self._squares
-        return np.sqrt(
-            (whole[self.ahead] + whole[self.behind]) / (own[self.ahead] + own[self.behind])
-        )
+        squares = self.whole_groups.power(2).sum(axis=1)
+        whole = squares[self.ahead] + squares[self.behind]
+        own = self._squares[self.ahead] + self._squares[self.behind]
+        return np.sqrt(whole / own)
 
     def errors(
         self, variances: np.ndarray, inflation: np.ndarray, factors: np.ndarray
     ) -> np.ndarray:
         """Return the standard error of each pair's gap, in which its two cells have these factors.
 
-        `variances` is that of one row in each cell, and `inflation` comes from the method below.
+        `variances` has the variance of one row of each cell, and `inflation` is as the method of
+        that name returns it.
         """
         # A small cell can show no variance by chance, so half of it comes from its stratum.
         sizes = 1 / self._squares
@@ -102,11 +115,11 @@ class Pairs:
         pooled = (averaging @ variances)[self._family]
         deviations = np.sqrt(inflation * (variances + pooled) / 2)
 
-        first, second = factors[..., None] * deviations[[self.ahead, self.behind]]
-        own = self._squares[self.ahead, None] * first**2
-        other = self._squares[self.behind, None] * second**2
-        shared = self._products[:, None] * first * second  # of estimated or adjusted groups
-        return np.sqrt(np.abs(own + other - 2 * shared))
+        ahead, behind = factors[..., None] * deviations[[self.ahead, self.behind]]
+        of_ahead = self._squares[self.ahead, None] * ahead**2
+        of_behind = self._squares[self.behind, None] * behind**2
+        shared = self._products[:, None] * ahead * behind  # of estimated or adjusted groups
+        return np.sqrt(np.abs(of_ahead + of_behind - 2 * shared))
 
     def inflation(self, values: np.ndarray) -> np.ndarray:
         """Return how much the variance of each cell's mean grows as a person's rows are alike."""
@@ -115,10 +128,11 @@ class Pairs:
         values = values.astype(float)
         means = self.shares @ values
         masses = self._by_person(np.ones(len(values)))
-        parts = self._by_person(values) - masses * means[:, None]
+        deviations = self._by_person(values) - masses * means[:, None]
+        by_person = deviations.power(2).sum(axis=1)
         squares = self.shares.power(2)
         by_row = squares @ values**2 - 2 * means * (squares @ values) + means**2 * self._squares
-        return np.maximum(parts.power(2).sum(axis=1) / np.where(by_row > 0, by_row, np.inf), 1)
+        return np.maximum(by_person / np.where(by_row > 0, by_row, np.inf), 1)
 
     def _by_person(self, values: np.ndarray) -> sparse.csr_array:
         """Sum each person's shares of each cell, times the values."""
@@ -126,19 +140,22 @@ class Pairs:
 
 
 def _key(terms: Terms) -> tuple[Hashable, ...]:
+    """Return what identifies some terms: the name of their attribute, and their groups."""
     return terms.attribute.name, *terms.attribute.labels
 
 
 def rates_of(shares: sparse.csr_array, values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
     """Return the share of each cell that lies above each of the falling cut-offs."""
-    n_missed, n_bins = np.searchsorted(-cuts, -values, side="right"), len(cuts) + 1
-    keys = np.repeat(n_bins * np.arange(shares.shape[0]), np.diff(shares.indptr))
-    histograms = np.bincount(keys + n_missed[shares.indices], shares.data, shares.shape[0] * n_bins)
+    n_cells = shares.shape[0]
+    n_bins = len(cuts) + 1
+    n_missed = np.searchsorted(-cuts, -values, side="right")  # the cut-offs that a row is not above
+    keys = np.repeat(n_bins * np.arange(n_cells), np.diff(shares.indptr))
+    histograms = np.bincount(keys + n_missed[shares.indices], shares.data, n_cells * n_bins)
     return histograms.reshape(-1, n_bins).cumsum(axis=1)[:, :-1]
 
 
 def _ordered_pairs(cells: Cells, is_one_sided: bool) -> np.ndarray:
-    """Return the cells that may not be far ahead, above those that they are compared with."""
+    """Return two rows: each pair's cell that may not be far ahead, and then its other cell."""
     if cells.reference is None:
         families = np.split(np.arange(cells.size), np.flatnonzero(np.diff(cells.family)) + 1)
         pairs = np.hstack([np.reshape(np.meshgrid(each, each), (2, -1)) for each in families])

@@ -1,4 +1,8 @@
-"""The quadratic program of one step, in which a comparison can give way at a price."""
+"""The quadratic program of one step, in which a comparison can give way at a price.
+
+This is the line of the method's `solve` that finds `d` and the prices. The cost of the slacks
+follows its section "Prices".
+"""
 
 from typing import NamedTuple
 
@@ -11,9 +15,12 @@ from fairipm._train.budget.gaps import Gaps
 # A high price on a noisy gap mostly teaches the model that noise. So a line starts to give way once
 # a standard error of it would cost this share of the gain.
 PRICE_OF_NOISE = 0.1
-# Beyond its bound a price still rises, by this share of it over a whole gap. That keeps the
+# Beyond its bound a price still rises, by this share of it over the largest gap. That keeps the
 # program strictly convex.
-_GIVE = 0.01
+_RISE_BEYOND_BOUND = 0.01
+# A standard error counts as at least this share of the largest gap, since prices divide by it.
+_LEAST_ERROR = 1e-6
+_STEPS_PER_INEQUALITY = 50  # the limit for non-negative least squares
 
 
 class Slacks(NamedTuple):
@@ -31,20 +38,22 @@ class Slacks(NamedTuple):
 
 
 def slack_prices(constraint: Constraint, gaps: Gaps, highest: np.ndarray) -> Slacks:
-    stiff = _GIVE * highest / constraint.whole_gap
+    """Return what it costs each line to give way. `highest` has the bounds on the prices."""
+    beyond_bound = _RISE_BEYOND_BOUND * highest / constraint.largest_gap
     if not constraint.margin:  # the rows given are all that counts, so no gap is noise
-        return Slacks(np.array([highest, highest]), np.array([stiff, stiff]))
-    errors = np.maximum(gaps.error.max(axis=1), 1e-6 * constraint.whole_gap)
-    first = np.minimum(PRICE_OF_NOISE * constraint.gain / errors, highest)
+        return Slacks(np.array([highest, highest]), np.array([beyond_bound, beyond_bound]))
+    errors = np.maximum(gaps.error.max(axis=1), _LEAST_ERROR * constraint.largest_gap)
+    of_noise = np.minimum(PRICE_OF_NOISE * constraint.line_gain / errors, highest)
     # An excess of two standard errors is hardly noise, and doubles the price.
-    return Slacks(np.array([first, highest]), np.array([first / (2 * errors), stiff]))
+    beyond_noise = of_noise / (2 * errors)
+    return Slacks(np.array([of_noise, highest]), np.array([beyond_noise, beyond_bound]))
 
 
 class Answer(NamedTuple):
     x: np.ndarray
     prices: np.ndarray  # of the inequalities
     gives_way: np.ndarray  # flags the lines that use a slack
-    is_spent: np.ndarray  # and those whose price is at its bound
+    is_at_bound: np.ndarray  # flags the lines whose price is at its bound
 
 
 def solve_program(
@@ -66,11 +75,14 @@ def solve_program(
         ]
     )
     whole_gradient = np.append(gradient, slacks.first_price[:, used].ravel() * units)
-    x, prices = nearest_within(-whole_gradient, whole_matrix, np.pad(values, (0, len(units))))
+    whole_values = np.pad(values, (0, len(units)))
+    x, whole_prices = nearest_within(-whole_gradient, whole_matrix, whole_values)
+    prices, of_slacks = np.split(whole_prices, [len(values)])
+    # A slack is positive where the inequality that keeps it from being negative has no price.
     is_positive = np.zeros(slacks.rise.shape, dtype=bool)
-    is_positive[:, used] = prices[len(values) :].reshape(2, -1) == 0
-    is_noise, is_spent = is_positive
-    return Answer(x[: len(gradient)], prices[: len(values)], is_noise | is_spent, is_spent)
+    is_positive[:, used] = of_slacks.reshape(2, -1) == 0
+    is_noise, is_at_bound = is_positive
+    return Answer(x[: len(gradient)], prices, is_noise | is_at_bound, is_at_bound)
 
 
 def nearest_within(
@@ -88,6 +100,6 @@ def nearest_within(
     scale = excess.max()
     system = np.vstack([matrix.T / norms, excess / scale])
     goal = np.append(np.zeros(len(target)), 1)
-    found, residual = optimize.nnls(system, goal, maxiter=50 * len(values))
+    found, residual = optimize.nnls(system, goal, maxiter=_STEPS_PER_INEQUALITY * len(values))
     multipliers = scale * found / residual**2 / norms
     return target - multipliers @ matrix, multipliers

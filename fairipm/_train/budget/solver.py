@@ -1,4 +1,7 @@
-"""Minimise the loss under a budget, over weights in which the scores are linear."""
+"""Minimise the loss under a budget, over weights in which the scores are linear.
+
+`Solver.solve` is the method's `solve`.
+"""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -24,6 +27,10 @@ INSIDE = 0.1
 WORKING_SET = 8
 # The Hessian is computed again once the rows' curvatures have changed by this share.
 STALE = 0.25
+# The share of a step grows by the first factor while the steps keep their direction. With no
+# margin, it grows by the second when the steps are stuck at a jump of an exact rate.
+_SHARE_GROWTH = 1.5
+_SHARE_GROWTH_AT_JUMP = 4
 
 
 class Status(Enum):
@@ -52,6 +59,13 @@ class Scores(NamedTuple):
         return np.array([np.append(own @ X, own.sum()) for X, own in outputs])
 
 
+class OtherCopies(NamedTuple):
+    """What gives the quirks, if the scores come from the copies that left each row out."""
+
+    seen: Scores  # for each row, from a copy that saw it
+    served: Scores
+
+
 class Point(NamedTuple):
     """Some weights, and all that is measured of them."""
 
@@ -70,26 +84,26 @@ class Step(NamedTuple):
     direction: np.ndarray  # in the weights
     pulls: np.ndarray
     is_held: np.ndarray  # flags the weights that the step takes to their bound
-    priced: np.ndarray  # flags the comparisons that have a price
+    is_priced: np.ndarray  # flags the comparisons that have a price
     gives_way: np.ndarray  # flags the lines that are left over what is allowed
-    is_spent: np.ndarray  # flags the lines whose price is at its bound
+    is_at_bound: np.ndarray  # flags the lines whose price is at its bound
 
 
 class Solution(NamedTuple):
     best: Point  # the one whose loss and excess together cost the least, short of a collapse
     last: Point
     status: Status
-    priced: np.ndarray  # flags the comparisons that held the model back
-    is_spent: np.ndarray  # as in the last step
+    is_priced: np.ndarray  # flags the comparisons that held the model back
+    is_at_bound: np.ndarray  # as in the last step
     losses: list[float]  # after each step
 
 
 class Solver:
-    """`signs` has 1 for a column whose weight may not be negative, and -1 if not positive.
+    """Minimises the loss of `scores`, plus a ridge, under a constraint.
 
-    The loss is that of `scores`. If those come from copies that left each row out, `others` has
-    the scores from copies that saw it, and then those of the model that is served. `curvatures`
-    saves measuring them, if another solver has started from the same weights.
+    `signs` has 1 for a column whose weight may not be negative, and -1 if not positive. `others`
+    is needed if the scores come from copies that left each row out. `curvatures` saves measuring
+    them, if another solver has started from the same weights.
     """
 
     def __init__(
@@ -99,40 +113,45 @@ class Solver:
         ridge: np.ndarray,
         signs: np.ndarray,
         highest_price: np.ndarray,
-        others: tuple[Scores, Scores] | None = None,
+        others: OtherCopies | None = None,
         curvatures: Sequence[Curvature] = (),
     ) -> None:
-        self._constraint, self._fit = constraint, constraint.reader.fit
-        self._scores, self._others = scores, others
-        self._judged = scores if others is None or constraint.margin else others[1]
-        self._ridge, self._signs = np.append(ridge, 0), np.append(signs, 0)
+        self._constraint = constraint
+        self._fit = constraint.reader.fit
+        self._scores = scores
+        self._others = others
+        # The rule is measured on these scores. With no margin, they are the served model's.
+        self._judged = scores
+        if others is not None and not constraint.margin:
+            self._judged = others.served
+        # The intercept has neither a ridge nor a sign.
+        self._ridge = np.append(ridge, 0)
+        self._signs = np.append(signs, 0)
         self._highest_price = highest_price
         self.curvatures = list(curvatures)  # one for each output
-        self._of_free = self.curvatures  # the same, among the weights that are not at a bound
-        self._of_rows = np.array([each.of_rows for each in curvatures])
+        self._free_curvatures = self.curvatures  # among the weights that are not at a bound
+        self._row_curvatures = np.array([each.of_rows for each in curvatures])
 
     def solve(self, weights: np.ndarray, pulls: np.ndarray, most_steps: int) -> Solution:
-        point = best = self.point(weights, pulls)
-        # Fixed at the start, so that a step cannot seem cheap by making the gaps noisier.
+        point = self.point_at(weights, pulls)
+        best = point
+        # These are fixed at the start, so that a step cannot seem cheap by making gaps noisier.
         allowed = point.gaps.allowed
         slacks = slack_prices(self._constraint, point.gaps, self._highest_price)
-        priced = ever_priced = np.zeros(allowed.shape, dtype=bool)
-        share, inside, last_move = 1.0, INSIDE, np.zeros(point.raw.shape)
+        is_priced = np.zeros(allowed.shape, dtype=bool)
+        was_ever_priced = np.zeros(allowed.shape, dtype=bool)
+        share = 1.0
+        inside = INSIDE
+        last_move = np.zeros(point.raw.shape)
         losses: list[float] = []
 
-        def cost(each: Point) -> tuple[bool, float]:
-            excess = each.gaps.gap - allowed
-            if not self._constraint.margin:  # with nothing to spare, a hair over is a real miss
-                excess = np.where(excess > 0, excess + each.gaps.error, 0)
-            total = each.loss + slacks.cost(excess.max(axis=1).clip(0))
-            return self._constraint.has_collapsed(each.loss), total
-
         for _ in range(most_steps):
-            step = self._step(point, priced, inside, slacks)
-            priced, ever_priced = step.priced, ever_priced | step.priced
+            step = self._step(point, is_priced, inside, slacks)
+            is_priced = step.is_priced
+            was_ever_priced |= is_priced
             move = self._scores.at(point.weights + step.direction) - point.raw
             has_turned = self._inner(move, last_move) < 0
-            share = share / 2 if has_turned else min(1.5 * share, 1)
+            share = share / 2 if has_turned else min(_SHARE_GROWTH * share, 1)
             length = np.sqrt(self._inner(move, move) / self._constraint.variance) + 1e-300
             share = self._line_search(point, step, move, min(share, LONGEST_STEP / length))
             last_move = move
@@ -144,73 +163,117 @@ class Solver:
             if share * length < TOLERANCE:  # stuck at a jump of an exact rate, so aim beyond it
                 inside = min(inside + INSIDE, 1)
                 if inside < 1 and not self._constraint.margin:  # where a near miss will not do
-                    share = min(4 * share, 1)
+                    share = min(_SHARE_GROWTH_AT_JUMP * share, 1)
             point = self._moved(point, step, share)
-            best = min(best, point, key=cost)
+            if self._rank(point, allowed, slacks) < self._rank(best, allowed, slacks):
+                best = point
             losses.append(point.loss)
-        return Solution(best, point, status, ever_priced, step.is_spent, losses)
+        return Solution(best, point, status, was_ever_priced, step.is_at_bound, losses)
 
-    def point(self, weights: np.ndarray, pulls: np.ndarray) -> Point:
-        constraint, raw = self._constraint, self._scores.at(weights)
+    def _rank(self, point: Point, allowed: np.ndarray, slacks: Slacks) -> tuple[bool, float]:
+        """Return whether a point has collapsed, and its loss plus the cost of its excess.
+
+        The lower of two such pairs belongs to the better point.
+        """
+        excess = point.gaps.gap - allowed
+        if not self._constraint.margin:  # with nothing to spare, a hair over is a real miss
+            excess = np.where(excess > 0, excess + point.gaps.error, 0)
+        cost = point.loss + slacks.cost(excess.max(axis=1).clip(0))
+        return self._constraint.has_collapsed(point.loss), cost
+
+    def point_at(self, weights: np.ndarray, pulls: np.ndarray) -> Point:
+        """Measure some weights, after renewing the curvatures if those have gone stale."""
+        constraint = self._constraint
+        raw = self._scores.at(weights)
         loss, slopes = self._fit(raw)
-        loss += (self._ridge * weights**2).sum() / 2
+        loss += self._ridge_cost(weights)
         gradient = self._scores.gradient(slopes) + self._ridge * weights
-        self._renew_curvatures(raw)
+        of_rows = self._fit.curvature(raw)
+        if not self._are_curvatures_fresh(of_rows):
+            self._renew_curvatures(of_rows)
 
         judged = raw if self._judged is self._scores else self._judged.at(weights)
         position = constraint.at(judged, constraint.width_at(loss))
-        if not constraint.margin:
-            return Point(weights, pulls, raw, loss, gradient, position, position.measure())
+        if constraint.margin:
+            drift = self._drift(weights, slopes + position.slopes(pulls))
+            gaps = position.measure(drift, self._quirks(weights, position))
+        else:
+            gaps = position.measure()
+        return Point(weights, pulls, raw, loss, gradient, position, gaps)
 
-        # These weights are fitted to the rows, so ask where each row would be without its own part.
+    def _ridge_cost(self, weights: np.ndarray) -> float:
+        return (self._ridge * weights**2).sum() / 2
+
+    def _drift(self, weights: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        """Return how far each row's output would move, had its person been left out of the solve.
+
+        `slopes` are those of the loss plus the priced comparisons, in the raw output.
+        """
         is_free = (self._signs == 0) | (weights != 0)
-        self._of_free = list(map(Curvature.among, self._of_free, is_free[:, :-1]))
-        drift = np.array(list(map(Curvature.drift, self._of_free, slopes + position.slopes(pulls))))
-        quirks = None
-        if self._others is not None:
-            seen, served = (each.at(weights) for each in self._others)
-            quirks = served_quirks(constraint, position, seen, served)
-        return Point(weights, pulls, raw, loss, gradient, position, position.measure(drift, quirks))
+        # These are kept, since the same weights are usually at their bounds in the next step.
+        outputs = zip(self._free_curvatures, is_free[:, :-1], strict=True)
+        self._free_curvatures = [curvature.among(own) for curvature, own in outputs]
+        outputs = zip(self._free_curvatures, slopes, strict=True)
+        return np.array([curvature.drift(own) for curvature, own in outputs])
+
+    def _quirks(self, weights: np.ndarray, position: Position) -> np.ndarray | None:
+        """Return what the served copy adds to the gaps, or None if there are no copies."""
+        if self._others is None:
+            return None
+        seen = self._others.seen.at(weights)
+        served = self._others.served.at(weights)
+        return served_quirks(self._constraint, position, seen, served)
 
     def _moved(self, point: Point, step: Step, share: float) -> Point:
+        """Return the point that a share of the step leads to."""
         weights = point.weights + share * step.direction
         # A share of a step would leave a weight a hair from its bound, and so part tied rows.
         deviations = np.array([each.deviations() for each in self.curvatures])
         is_near = np.abs(weights) * deviations < TOLERANCE * np.sqrt(self._constraint.variance)
         weights[(step.is_held & is_near) | (self._signs * weights < 0)] = 0
-        return self.point(weights, point.pulls + share * (step.pulls - point.pulls))
+        return self.point_at(weights, point.pulls + share * (step.pulls - point.pulls))
 
-    def _renew_curvatures(self, raw: np.ndarray) -> None:
-        of_rows = self._fit.curvature(raw)
-        if self.curvatures and np.abs(of_rows - self._of_rows).sum() <= STALE * self._of_rows.sum():
-            return
+    def _are_curvatures_fresh(self, of_rows: np.ndarray) -> bool:
+        """Tell whether there are Hessians, and they rest on rows' curvatures close to these."""
+        if not self.curvatures:
+            return False
+        change = np.abs(of_rows - self._row_curvatures).sum()
+        return bool(change <= STALE * self._row_curvatures.sum())
+
+    def _renew_curvatures(self, of_rows: np.ndarray) -> None:
         people = self._constraint.reader.problem.people
         outputs = zip(self._scores.matrices, of_rows, strict=True)
         self.curvatures = [Curvature(X, own, self._ridge[:-1], people) for X, own in outputs]
-        self._of_free = self.curvatures
-        self._of_rows = of_rows
+        self._free_curvatures = self.curvatures
+        self._row_curvatures = of_rows
 
     def _inner(self, first: np.ndarray, second: np.ndarray) -> float:
         """Multiply two changes of the raw output, as the loss weighs them."""
-        return float((self._of_rows * first * second).sum())
+        return float((self._row_curvatures * first * second).sum())
+
+    def _gradient_of(self, point: Point, pulls: np.ndarray) -> np.ndarray:
+        """Return the slopes, in the weights, of the smoothed rates times the pulls."""
+        return self._judged.gradient(point.position.slopes(pulls))
 
     def _line_search(self, point: Point, step: Step, move: np.ndarray, share: float) -> float:
         """Halve the share of the step until it lowers the loss plus the priced comparisons."""
-        pull = (self._judged.gradient(point.position.slopes(step.pulls)) * step.direction).sum()
+        priced_change = (self._gradient_of(point, step.pulls) * step.direction).sum()
         while share > TOLERANCE**3:
-            weights = point.weights + share * step.direction
-            loss = self._fit(point.raw + share * move)[0] + (self._ridge * weights**2).sum() / 2
-            if loss + share * pull <= point.loss:
+            loss, _ = self._fit(point.raw + share * move)
+            loss += self._ridge_cost(point.weights + share * step.direction)
+            if loss + share * priced_change <= point.loss:
                 break
             share /= 2
         return share
 
-    def _step(self, point: Point, priced: np.ndarray, inside: float, slacks: Slacks) -> Step:
+    def _step(self, point: Point, was_priced: np.ndarray, inside: float, slacks: Slacks) -> Step:
         """Minimise `g·d + d·H d / 2`, with `excess + J d ≤ slack` and the weights' signs."""
-        constraint, gaps = self._constraint, point.gaps
-        lines, places = np.nonzero(priced | worst_comparisons(constraint, gaps))
-        tables = [constraint.pulls(gaps, *each) for each in np.column_stack([lines, places])]
-        slopes = [self._judged.gradient(point.position.slopes(table)) for table in tables]
+        constraint = self._constraint
+        gaps = point.gaps
+        lines, places = np.nonzero(was_priced | worst_comparisons(constraint, gaps))
+        comparisons = zip(lines.tolist(), places.tolist(), strict=True)
+        unit_pulls = [constraint.pulls(gaps, line, place) for line, place in comparisons]
+        slopes = [self._gradient_of(point, pulls) for pulls in unit_pulls]
         excess = (gaps.excess + inside * gaps.error)[lines, places]
 
         # A sign is one more inequality, which has no slack.
@@ -222,37 +285,45 @@ class Solver:
         matrix = self._whiten(np.concatenate([slopes, bounds]))
         gradient = self._whiten(point.gradient[None])[0]
         answer = solve_program(gradient, matrix, np.append(excess, beyond), lines, slacks)
-        whitened = np.split(answer.x, len(self.curvatures))
+
         prices, of_bounds = np.split(answer.prices, [len(lines)])
-        priced, is_held = np.zeros_like(priced), np.zeros(point.weights.shape, dtype=bool)
-        priced[lines, places], is_held[outputs, columns] = prices > 0, of_bounds > 0
+        is_priced = np.zeros_like(was_priced)
+        is_priced[lines, places] = prices > 0
+        is_held = np.zeros(point.weights.shape, dtype=bool)
+        is_held[outputs, columns] = of_bounds > 0
         return Step(
-            direction=np.array(list(map(Curvature.step, self.curvatures, whitened))),
-            pulls=np.tensordot(prices, tables, 1),
+            direction=self._direction(answer.x),
+            pulls=np.tensordot(prices, unit_pulls, 1),
             is_held=is_held,
-            priced=priced,
+            is_priced=is_priced,
             gives_way=answer.gives_way,
-            is_spent=answer.is_spent,
+            is_at_bound=answer.is_at_bound,
         )
 
     def _whiten(self, gradients: np.ndarray) -> np.ndarray:
         """Take gradients of the shape (count, outputs, weights) to rows of one matrix."""
-        return np.hstack(list(map(Curvature.whiten, self.curvatures, gradients.swapaxes(0, 1))))
+        outputs = zip(self.curvatures, gradients.swapaxes(0, 1), strict=True)
+        return np.hstack([curvature.whiten(own) for curvature, own in outputs])
+
+    def _direction(self, whitened: np.ndarray) -> np.ndarray:
+        """Take an answer of the quadratic program to a change in the weights."""
+        outputs = zip(self.curvatures, np.split(whitened, len(self.curvatures)), strict=True)
+        return np.array([curvature.step(own) for curvature, own in outputs])
 
 
 def _status(point: Point, step: Step, size: float) -> Status:
-    """The test of convergence. `size` is how far the next step would move the scores."""
+    """Test for convergence. `size` is how far the next step would move the scores."""
     is_over = (point.gaps.excess > 0).any(axis=1)
-    if (is_over & ~step.gives_way).any():  # the step still hopes to meet it
+    if (is_over & ~step.gives_way).any():  # the step still hopes to meet such a line
         return Status.OUT_OF_REACH if size < TOLERANCE**2 else Status.UNSETTLED
     if size >= TOLERANCE:
         return Status.UNSETTLED
-    return Status.OUT_OF_REACH if (is_over & step.is_spent).any() else Status.CONVERGED
+    return Status.OUT_OF_REACH if (is_over & step.is_at_bound).any() else Status.CONVERGED
 
 
 def worst_comparisons(constraint: Constraint, gaps: Gaps) -> np.ndarray:
-    """Flag the comparisons that are furthest over, or nearest to it, in whole gaps."""
-    excess = gaps.excess / constraint.whole_gap[:, None]
+    """Flag the comparisons that are furthest over, or nearly so, relative to the largest gap."""
+    excess = gaps.excess / constraint.largest_gap[:, None]
     flags = np.zeros(excess.size, dtype=bool)
     flags[np.argsort(-excess, axis=None, kind="stable")[:WORKING_SET]] = True
     return flags.reshape(excess.shape)

@@ -15,11 +15,13 @@ from fairipm._objective.losses import Loss, LossOfRows, Signal
 from fairipm._train.network.smoothing import Column, Curve, Derivatives, smoothed
 from fairipm._train.signals import group_signals
 
-# Fine bands in a column. They place a step in the data to within half a percent of the rows.
+# A column is first cut into so many fine bands, which place a step in the data to within half a
+# percent of the rows.
 FEWEST_FINE, MOST_FINE = 128, 512
 # The price of an edge's digit, in squared standard errors. It is small, since the effects are
 # already shrunk. It also grows by a share of the error that so few bands leave anyway.
-PRICE_OF_DIGIT, SHARE_FOR_DIGIT = 0.3, 0.03
+PRICE_OF_DIGIT = 0.3
+SHARE_FOR_DIGIT = 0.03
 
 
 class Bands(NamedTuple):
@@ -38,9 +40,10 @@ def choose_bands(
     *,
     is_final: bool,
 ) -> Bands:
-    """`is_final` says that a band can serve only through its own effect on these rows.
+    """Return the edges of the columns that have bands, and the priors of their effects.
 
-    Otherwise, as for hidden layers or a stream, bands that look alike are kept up to `max_bins`.
+    `is_final` says that a band can serve only through its own effect on these rows. Otherwise, as
+    for hidden layers or a stream, bands that look alike are kept up to `max_bins`.
     The groups' effects count too, if the problem has terms.
     """
     edges = edges_of_categories(schema)
@@ -51,17 +54,12 @@ def choose_bands(
         raise ValueError("max_bins would make this wide, sparse X dense. Bin its numbers before.")
 
     n_fine = int(np.clip(2 * (max_bins or 0), FEWEST_FINE, MOST_FINE))
-    columns, fine = [], []
-    for k in range(len(signs)):
-        values = dense(problem.X[:, [k]]).ravel()
-        extra = _extra_codes(values, dict(map(tuple, schema.special)).get(k, []))
-        fine.append(edges[k] if k in edges else even_edges(values[extra == 0], n_fine))
-        codes = np.where(extra, len(fine[k]) + extra, np.searchsorted(fine[k], values))
-        columns.append(Column(codes, len(fine[k]) + 1, k not in schema.unordered, signs[k]))
+    columns, fine_edges = _fine_columns(problem, schema, signs, edges, n_fine)
     by_signal, noise = _curves(problem, loss, columns)
 
     variances = {}
-    for k, (column, curves) in enumerate(zip(columns, zip(*by_signal, strict=True), strict=True)):
+    for k, column in enumerate(columns):
+        curves = [of_signal[k] for of_signal in by_signal]
         effects = np.array([each.effects[: column.size] for each in curves])
         masses = curves[0].masses[: column.size] + 1e-12
         if not column.is_ordered:
@@ -70,11 +68,28 @@ def choose_bands(
         elif k in edges:
             variances[k] = _variances(effects)
         elif max_bins is not None:
-            starts = _merged(effects, masses, fine[k], max_bins, is_final)
-            edges[k] = fine[k][starts[1:] - 1]
+            starts = _merged(effects, masses, fine_edges[k], max_bins, is_final)
+            edges[k] = fine_edges[k][starts[1:] - 1]
             totals = np.add.reduceat(effects * masses, starts, axis=1)
             variances[k] = _variances(totals / np.add.reduceat(masses, starts))
     return Bands(dict(sorted(edges.items())), variances, noise)
+
+
+def _fine_columns(
+    problem: Problem, schema: Schema, signs: np.ndarray, given: dict[int, np.ndarray], n_fine: int
+) -> tuple[list[Column], list[np.ndarray]]:
+    """Return each column as codes, and its edges. Those that are not `given` are cut evenly."""
+    special = dict(map(tuple, schema.special))
+    columns = []
+    fine_edges = []
+    for k, sign in enumerate(signs):
+        values = dense(problem.X[:, [k]]).ravel()
+        extra = _extra_codes(values, special.get(k, []))
+        edges = given[k] if k in given else even_edges(values[extra == 0], n_fine)
+        codes = np.where(extra, len(edges) + extra, np.searchsorted(edges, values))
+        columns.append(Column(codes, len(edges) + 1, k not in schema.unordered, sign))
+        fine_edges.append(edges)
+    return columns, fine_edges
 
 
 def _extra_codes(values: np.ndarray, special: list[float]) -> np.ndarray:
@@ -86,22 +101,28 @@ def _extra_codes(values: np.ndarray, special: list[float]) -> np.ndarray:
 
 
 def _curves(problem: Problem, loss: Loss, columns: list[Column]) -> tuple[list[list[Curve]], float]:
-    """Return the columns' curves for each output, and then for what a rule may add to it."""
-    n_rows, people = len(problem.target), problem.people
+    """Return the columns' curves for each output and then for each group, and the noise.
+
+    A group's curves are scaled to what a rule may add to the output.
+    """
+    n_rows = len(problem.target)
+    people = problem.people
     fits = [smoothed(columns, each, n_rows, people) for each in _of_outputs(problem, loss)]
-    by_signal = [curves for curves, _, _ in fits]
-    free = [Column(each.codes, each.size, each.is_ordered, 0) for each in columns]
-    for signal in (each for terms in problem.terms for each in group_signals(terms)):
-        curves, chance, _ = smoothed(free, _of_signal(signal), n_rows, people)
-        factor = max(_correction(signal, chance, raw) for _, raw, _ in fits)
-        for curve in curves:
-            curve.effects, curve.variance = factor * curve.effects, factor**2 * curve.variance
-        by_signal.append(curves)
-    return by_signal, float(np.mean([noise for _, _, noise in fits]))
+    by_signal = [fit.curves for fit in fits]
+    unsigned = [Column(each.codes, each.size, each.is_ordered, sign=0) for each in columns]
+    for terms in problem.terms:
+        for signal in group_signals(terms):
+            curves, chance, _ = smoothed(unsigned, _of_signal(signal), n_rows, people)
+            factor = max(_correction(signal, chance, fit.raw) for fit in fits)
+            for curve in curves:
+                curve.effects = factor * curve.effects
+                curve.variance = factor**2 * curve.variance
+            by_signal.append(curves)
+    return by_signal, float(np.mean([fit.noise for fit in fits]))
 
 
 def _of_outputs(problem: Problem, loss: Loss) -> Iterator[Derivatives]:
-    """Of several classes, each is fitted with the others held at their constants."""
+    """Yield the loss's derivatives in each output, with any others held at their constants."""
     center, scale = loss.units(problem.target, problem.weights)
     _, target, shares = LossOfRows.of(loss, problem, center, scale)
     offset = None if problem.offset is None else problem.offset / scale
@@ -119,6 +140,7 @@ def _of_outputs(problem: Problem, loss: Loss) -> Iterator[Derivatives]:
 
 
 def _of_signal(signal: Signal) -> Derivatives:
+    """Return the derivatives of the squared error in predicting a signal."""
     return lambda raw: (signal.masses * raw - signal.residuals, signal.masses)
 
 
@@ -127,9 +149,10 @@ def _correction(signal: Signal, chance: np.ndarray, raw: np.ndarray) -> float:
 
     No rule is worth a change that is larger than the output's own spread.
     """
-    spreads = [np.sqrt(np.cov(each, aweights=signal.masses, ddof=0)) for each in (raw, chance)]
+    spread_of_raw = np.sqrt(np.cov(raw, aweights=signal.masses, ddof=0))
+    spread_of_chance = np.sqrt(np.cov(chance, aweights=signal.masses, ddof=0))
     closing = abs(signal.residuals @ raw) / max(signal.residuals @ chance, 1e-300)
-    return float(min(closing, spreads[0] / max(spreads[1], 1e-12)))
+    return float(min(closing, spread_of_raw / max(spread_of_chance, 1e-12)))
 
 
 def _merged(
@@ -141,35 +164,53 @@ def _merged(
     the edges' digits.
     """
     effects = effects - np.average(effects, axis=1, weights=masses, keepdims=True)
-    left_anyway = np.sum(masses * effects**2) / most**2  # of a straight line
-    digits = np.array([0, *map(n_digits, edges)])
-    prices = (PRICE_OF_DIGIT + SHARE_FOR_DIGIT * left_anyway) * digits
-    if not is_final:  # a faint slope spaces the edges evenly where the effects are flat
+    if is_final:
+        left_anyway = np.sum(masses * effects**2) / most**2  # of a straight line
+        digits = np.array([0, *map(n_digits, edges)])
+        prices = (PRICE_OF_DIGIT + SHARE_FOR_DIGIT * left_anyway) * digits
+    else:  # a faint slope spaces the edges evenly where the effects are flat
         ranks = np.cumsum(masses) / masses.sum()
         effects = np.vstack([effects, ranks / np.sqrt(masses.sum())])
-        prices = np.zeros(len(digits))
+        prices = np.zeros(len(edges) + 1)
 
-    def from_first_to_last(values: np.ndarray) -> np.ndarray:
-        sums = np.cumsum(values, axis=-1)
-        return sums[..., None, :] - (sums - values)[..., :, None]
-
-    totals, sizes = from_first_to_last(effects * masses), from_first_to_last(masses)
+    totals = _sums_of_ranges(effects * masses)
+    sizes = _sums_of_ranges(masses)
     costs = prices[:, None] - (totals**2).sum(axis=0) / np.maximum(sizes, 1e-12)
-    costs[np.tril_indices(len(masses), -1)] = np.inf
+    costs[np.tril_indices(len(masses), -1)] = np.inf  # no band ends before it starts
+    return _cheapest_starts(costs, most)
 
-    best, choices, ends = costs[0], [], [costs[0, -1]]  # of the bands up to each, in so many parts
-    for _ in range(min(most, len(masses)) - 1):
+
+def _sums_of_ranges(values: np.ndarray) -> np.ndarray:
+    """Return at `[..., first, last]` the sum of the values from the first through the last."""
+    sums = np.cumsum(values, axis=-1)
+    return sums[..., None, :] - (sums - values)[..., :, None]
+
+
+def _cheapest_starts(costs: np.ndarray, most: int) -> np.ndarray:
+    """Return where each merged band starts, in the cheapest way to make at most `most` of them.
+
+    `costs[first, last]` is the cost of merging the fine bands from the first to the last.
+    """
+    n_fine = len(costs)
+    best = costs[0]  # the least cost of the fine bands up to each, with the edges so far
+    totals = [best[-1]]  # the least cost of them all, for each number of edges
+    choices = []  # for each added edge, where the last band starts, given where it ends
+    for _ in range(min(most, n_fine) - 1):
         options = np.append(np.inf, best[:-1])[:, None] + costs
         best = options.min(axis=0)
         choices.append(options.argmin(axis=0))
-        ends.append(best[-1])
-    starts = [len(masses)]
-    for choice in reversed(choices[: np.argmin(ends)]):
-        starts.append(choice[starts[-1] - 1])
-    return np.array([0, *starts[:0:-1]])
+        totals.append(best[-1])
+
+    n_edges = np.argmin(totals)
+    starts = []
+    start = n_fine
+    for choice in reversed(choices[:n_edges]):
+        start = choice[start - 1]
+        starts.append(start)
+    return np.array([0, *reversed(starts)])
 
 
 def _variances(effects: np.ndarray) -> np.ndarray:
-    """A step's prior follows its own smoothed size, and that of its column's other steps."""
+    """Return each step's prior variance, from its own smoothed size and those of the others."""
     squares = (np.diff(effects, axis=1) ** 2).sum(axis=0)
     return (squares + squares.sum() / max(len(squares), 1)) / 2

@@ -1,147 +1,26 @@
 """The host's part of training: draw batches, and gather their rows into chunks of a fixed shape."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
-from fairipm._data.features import column_counts, dense, is_wide_sparse, row_slices
 from fairipm._data.problem import Problem
 from fairipm._data.terms import Terms
 from fairipm._input.checks import as_shares
 from fairipm._objective.losses import Offset
-from fairipm._train.network import engine
-from fairipm._train.network.engine import Batch, Blocks, IndexedRows, Layout, Rates, SparseRows
+from fairipm._train.network.engine import Batch, Blocks, Layout, Rates
+from fairipm._train.network.rows import RowSource
 
-# A table that fits the cache is gathered faster on the device. A larger one is gathered faster on
-# the host, where its cache misses overlap with training.
-_RESIDENT_SIZE = 2**22
-_MOST_EXPANDED = 2**24  # values of a sparse X that are made dense once, and not batch by batch
-# In dense columns: the time that one value takes as a coordinate, and that splitting a row takes.
-# Rows are split only for a twofold saving, since a small network gains less than a large one.
-_COORDINATE_COST, _SPLIT_COST = 24, 192
-
-# Longer runs cost more time and remove little more noise. The plug-in baseline's bias falls with
-# the run, so it gets the longest that is affordable.
-_LONGEST_RUN = {True: 32, False: 256}
-
-
-class DenseRows:
-    """Serves `(X - center) / scale` in float32, with zero columns added up to `width`."""
-
-    def __init__(self, X: Any, center: np.ndarray, scale: np.ndarray, width: int) -> None:
-        self.row_size = self.sent_size = width
-        self._units, self._rows = (center, scale), X
-        if not sparse.issparse(X) or X.shape[0] * width <= _MOST_EXPANDED:
-            self._rows = _standardise(X, center, scale, _aligned((X.shape[0], width)))
-
-    def take(self, index: np.ndarray) -> np.ndarray:
-        out = _aligned((*index.shape, self.row_size))
-        if sparse.issparse(self._rows):
-            _standardise(self._rows[index.ravel()], *self._units, out.reshape(index.size, -1))
-        else:
-            np.take(self._rows, index, axis=0, out=out, mode="clip")  # "raise" would buffer
-        return out
-
-
-class ResidentRows:
-    """Serves the same values as `DenseRows`, from a small table on the device."""
-
-    def __init__(self, X: Any, center: np.ndarray, scale: np.ndarray, width: int) -> None:
-        self.row_size, self.sent_size = width, 16
-        # One shape for any number of rows. The rest is never read, so its memory stays untouched.
-        table = _aligned((_RESIDENT_SIZE // width, width))
-        _standardise(X, center, scale, table[: X.shape[0]])
-        self._table = engine.on_device(table[None])
-
-    def take(self, index: np.ndarray) -> IndexedRows:
-        return IndexedRows(self._table, index.astype(np.uint32))
-
-
-class SplitRows:
-    """Serves the same values as `DenseRows`, expanding only the `common` columns of a sparse `X`.
-
-    The others are sent as coordinates, and their centring is left to the network.
-    """
-
-    def __init__(
-        self, X: Any, center: np.ndarray, scale: np.ndarray, width: int, common: np.ndarray
-    ) -> None:
-        # A column whose centre dwarfs its spread must be centred here, in float64.
-        common = common | (np.abs(center) > 4 * scale)
-        self._rows, self._center, self._scale = X, np.where(common, center, 0), scale
-        self._slot = np.where(common, np.cumsum(common) - 1, -1).astype(np.int32)
-        padding = -common.sum() % 16  # so that folds share a compilation
-        self._columns = np.pad(np.flatnonzero(common), (0, padding)).astype(np.int32)
-        self._blank = np.pad((-center / scale)[common], (0, padding)).astype(np.float32)
-        self._offset = np.zeros(width, np.float32)
-        self._offset[: len(center)] = (center - self._center) / scale
-        self._mean_size = column_counts(X)[~common].sum() / X.shape[0]
-        self.row_size = self.sent_size = len(self._columns) + int(4 * self._mean_size) + 1
-
-    def take(self, index: np.ndarray) -> SparseRows:
-        n_steps, n_rows = index.shape
-        taken = self._rows[index.ravel()]
-        row, column = np.repeat(np.arange(index.size), np.diff(taken.indptr)), taken.indices
-        value = (taken.data - self._center.take(column)) / self._scale.take(column)
-        slot = self._slot.take(column)
-        common, rare = np.flatnonzero(slot >= 0), np.flatnonzero(slot < 0)
-
-        block = _aligned((*index.shape, len(self._columns)))
-        block[:] = self._blank
-        block.reshape(-1)[row[common] * len(self._columns) + slot[common]] = value[common]
-
-        step, row = np.divmod(row[rare], n_rows)
-        counts = np.bincount(step, minlength=n_steps)
-        # Each capacity costs a compilation, so only powers of two occur, with room to spare.
-        capacity = 2 ** int(max(counts.max(), 1.1 * self._mean_size * n_rows)).bit_length()
-        used = np.arange(capacity) < counts[:, None]
-
-        def padded(values: np.ndarray, dtype: type) -> np.ndarray:
-            out: np.ndarray = np.zeros(used.shape, dtype)
-            out[used] = values
-            return out
-
-        row, column = padded(row, np.int32), padded(column[rare], np.int32)
-        value = padded(value[rare], np.float32)
-        return SparseRows(block, self._columns[None], row, column, value, self._offset[None])
-
-
-# `row_size` counts a row's values in training, and `sent_size` what the row adds to a chunk.
-RowSource = DenseRows | ResidentRows | SplitRows
-
-
-def make_rows(
-    X: Any, center: np.ndarray, scale: np.ndarray, width: int, *, revisited: bool
-) -> RowSource:
-    if sparse.issparse(X) and revisited:
-        cost = _COORDINATE_COST * column_counts(X) / X.shape[0]
-        if is_wide_sparse(X) or _SPLIT_COST + 2 * np.minimum(cost, 1).sum() < width:
-            return SplitRows(X, center, scale, width, common=cost > 1)
-    elif is_wide_sparse(X):
-        # Each call of a stream has densities of its own. To follow them would recompile, and
-        # would make the rounding depend on how the stream is cut.
-        return SplitRows(X, center, scale, width, common=np.zeros(X.shape[1], bool))
-    if revisited and X.shape[0] * width <= _RESIDENT_SIZE:
-        return ResidentRows(X, center, scale, width)
-    return DenseRows(X, center, scale, width)
-
-
-def _standardise(X: Any, center: np.ndarray, scale: np.ndarray, out: np.ndarray) -> np.ndarray:
-    out[:, X.shape[1] :] = 0
-    for rows in row_slices(*X.shape):
-        # Centred in float64: in float32 a large offset would swallow a small spread.
-        out[rows, : X.shape[1]] = (dense(X[rows]) - center) * (1 / scale)
-    return out
-
-
-def _aligned(shape: tuple[int, ...]) -> np.ndarray:
-    """Allocate float32 on a 64-byte boundary, where JAX's CPU backend reads it without a copy."""
-    size = int(np.prod(shape))
-    buffer = np.empty(size + 16, np.float32)
-    start = -buffer.ctypes.data % 64 // 4
-    return buffer[start : start + size].reshape(shape)
+# A block takes at most this many rows from each of its samples. More would cost time and remove
+# little more noise.
+_MOST_PER_SAMPLE = 32
+# The plug-in baseline's bias falls with that number, so it gets the most that is affordable.
+_MOST_PER_SAMPLE_IF_BIASED = 256
+_SMALLEST_BLOCK = 4  # two rows of each sample
+# A batch keeps this many places outside the blocks, if some rows of the data are in no term.
+_RESERVED_ROWS = 2
+_LEAST_MASS = 1e-9  # below which a signed term counts as having no rows
 
 
 class Draw(NamedTuple):
@@ -159,9 +38,10 @@ def make_chunk(
     def padded(array: np.ndarray) -> np.ndarray:
         return array if len(array) == capacity else array.take(range(capacity), axis=0, mode="clip")
 
-    index, blocks = padded(draw.rows), draw.blocks
+    index = padded(draw.rows)
+    blocks = draw.blocks
     if blocks is not None and draw.layout_varies:
-        layout = Layout(*(a if a is None else padded(a) for a in blocks.layout))
+        layout = Layout._make(None if each is None else padded(each) for each in blocks.layout)
         blocks = Blocks(blocks.weight, layout)
     table = np.stack(np.broadcast_arrays(*rates), dtype=np.float32)
     rates = Rates(*map(padded, table))
@@ -170,7 +50,9 @@ def make_chunk(
     return Batch(rows.take(index), target[index], weights, blocks, rates, offset), index
 
 
-class Pool(NamedTuple):
+class Sample(NamedTuple):
+    """One side of a term."""
+
     rows: np.ndarray
     weights: np.ndarray | None
 
@@ -178,21 +60,23 @@ class Pool(NamedTuple):
 class Family(NamedTuple):
     """Samples whose pairs are terms of equal weight: all pairs, or all with the first sample."""
 
-    samples: list[Pool]
-    anchored: bool
+    samples: list[Sample]
+    has_reference: bool  # if so, it is the first sample
     weight: float  # of all its terms together
 
     def chances(self) -> np.ndarray:
         """Return each sample's chance to be in a term drawn from this family."""
         n = len(self.samples)
-        return np.append(1, np.full(n - 1, 1 / (n - 1))) if self.anchored else np.full(n, 2 / n)
+        if self.has_reference:
+            return np.append(1, np.full(n - 1, 1 / (n - 1)))
+        return np.full(n, 2 / n)
 
 
 class Sampler:
     """Draws batches whose gradient is unbiased for the weighted training set's objective.
 
     There can be far more cells than a batch has rows. So each block draws one term, with a chance
-    in proportion to the term's weight, and then `run` rows from each of its two samples. The other
+    in proportion to the term's weight, and then some rows from each of its two samples. The other
     rows are drawn from all the data. Every row also enters the loss, divided by how often a batch
     is expected to hold it.
 
@@ -201,17 +85,19 @@ class Sampler:
     """
 
     def __init__(self, problem: Problem, batch_size: int, unbiased: bool) -> None:
-        terms, weights, n_rows = problem.terms, problem.loss_weights, len(problem.target)
-        families = [family for attribute in terms for family in _families(attribute)]
+        n_rows = len(problem.target)
+        families = [family for terms in problem.terms for family in _families(terms)]
         total = sum(family.weight for family in families)
-        self._total = total / max(len(terms), 1)
+        self._mean_weight = total / max(len(problem.terms), 1)  # of an attribute's terms
         self._family_ends = np.cumsum([family.weight / total for family in families])
         self._family_size = np.array([len(family.samples) for family in families], dtype=int)
         self._family_start = 1 + np.cumsum(self._family_size) - self._family_size
-        self._anchored = np.array([family.anchored for family in families], dtype=bool)
+        self._has_reference = np.array([family.has_reference for family in families], dtype=bool)
 
         # Sample 0 is all the rows. Sample k spans [k, k + 1) of the cumulative chances.
-        samples = [Pool(np.arange(n_rows), weights), *(s for f in families for s in f.samples)]
+        samples = [Sample(np.arange(n_rows), problem.loss_weights)]
+        for family in families:
+            samples += family.samples
         self._rows = np.concatenate([sample.rows for sample in samples])
         self._sizes = np.array([len(sample.rows) for sample in samples])
         self._starts = np.cumsum(self._sizes) - self._sizes
@@ -219,78 +105,129 @@ class Sampler:
         is_uniform = all(sample.weights is None for sample in samples)
         self._cumulative = None if is_uniform else np.cumsum(within)
 
-        # Each row's chance to fill one place in a block.
-        chances = [[0], *(f.weight / total * f.chances() / 2 for f in families)]
+        # `in_blocks` is each row's chance to fill one place in a block, and `shares` outside one.
+        chances = [[0], *(family.weight / total * family.chances() / 2 for family in families)]
         in_blocks = np.bincount(self._rows, np.concatenate(chances).repeat(self._sizes) * within)
-        shares, reserved = within[:n_rows], 0 if in_blocks.all() else 2
-        self.batch_size = max(batch_size, 4 + reserved)
-        room, longest = self.batch_size - reserved, _LONGEST_RUN[unbiased]
-        if unbiased and len(families) > 1:  # more blocks then reach more of them
-            longest //= 2
-        self._run = min(max(room // (4 if unbiased else 2), 2), longest)
-        # Blocks fill half the batch, and more as far as they draw rows in the right shares anyway.
-        balance = (shares / np.maximum(in_blocks, 1e-300)).min()
-        n_blocks = max(1, round(room // (2 * self._run) * (1 + balance) / 2))
-        self._n_blocks = n_blocks if families else 0
-        paired = 2 * self._n_blocks * self._run
-        self.expected = paired * in_blocks + (self.batch_size - paired) * shares
+        shares = within[:n_rows]
+        n_reserved = 0 if in_blocks.all() else _RESERVED_ROWS
+        self.batch_size = max(batch_size, _SMALLEST_BLOCK + n_reserved)
+        room = self.batch_size - n_reserved
+        self._per_sample = _rows_per_sample(room, unbiased, len(families))
+        self._n_blocks = 0
+        if families:
+            self._n_blocks = _count_blocks(room // (2 * self._per_sample), shares, in_blocks)
+        n_in_blocks = 2 * self._n_blocks * self._per_sample
+        # How often a batch is expected to hold each row.
+        self.expected = n_in_blocks * in_blocks + (self.batch_size - n_in_blocks) * shares
         self._loss_weight = (shares / self.expected).astype(np.float32)
 
     def draw(self, rng: np.random.Generator, n_steps: int) -> Draw:
         """Draw `n_steps` batches. Two calls give the same batches as one call for them all."""
         n_blocks = self._n_blocks
         random = rng.random((n_steps, 1 + 2 * n_blocks + self.batch_size))
-        offset, first, second, uniform = np.split(random, [1, 1 + n_blocks, 1 + 2 * n_blocks], 1)
-        sample = np.zeros(uniform.shape, dtype=int)
+        for_terms, for_rows = np.split(random, [1 + 2 * n_blocks], axis=1)
+        sample = np.zeros(for_rows.shape, dtype=int)  # which sample fills each place of a batch
         if n_blocks:
-            # Evenly spaced from a random start, so that each batch holds every heavy family.
-            points = (offset + np.arange(n_blocks)) / n_blocks
-            family = np.searchsorted(self._family_ends[:-1], points, side="right")
-            size = self._family_size[family]
-            a = np.where(self._anchored[family], 0, (first * size).astype(int))
-            b = (a + 1 + (second * (size - 1)).astype(int)) % size
-            pairs = self._family_start[family, None] + np.stack([a, b], axis=-1)
-            runs = np.repeat(pairs.reshape(n_steps, -1), self._run, axis=1)
-            sample[:, : runs.shape[1]] = runs
+            pairs = self._pick_terms(for_terms)
+            of_blocks = np.repeat(pairs.reshape(n_steps, -1), self._per_sample, axis=1)
+            sample[:, : of_blocks.shape[1]] = of_blocks
+        rows = self._pick_rows(sample, for_rows)
+        return Draw(rows, self._loss_weight[rows], self._blocks(), layout_varies=False)
 
-        start, size = self._starts[sample], self._sizes[sample]
+    def _pick_terms(self, uniform: np.ndarray) -> np.ndarray:
+        """Turn uniform numbers into each block's two samples, as (steps, blocks, 2)."""
+        n_blocks = self._n_blocks
+        start, for_first, for_second = np.split(uniform, [1, 1 + n_blocks], axis=1)
+        # The points are evenly spaced, so that each batch holds every heavy family.
+        points = (start + np.arange(n_blocks)) / n_blocks
+        family = np.searchsorted(self._family_ends[:-1], points, side="right")
+        size = self._family_size[family]
+        first = np.where(self._has_reference[family], 0, (for_first * size).astype(int))
+        second = (first + 1 + (for_second * (size - 1)).astype(int)) % size
+        return self._family_start[family, None] + np.stack([first, second], axis=-1)
+
+    def _pick_rows(self, sample: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+        """Turn uniform numbers into a row of each of these samples, in proportion to its weight."""
+        start = self._starts[sample]
+        size = self._sizes[sample]
         if self._cumulative is None:
             position = start + (uniform * size).astype(np.intp)
         else:
             position = np.searchsorted(self._cumulative, sample + uniform, side="right")
             position = position.clip(start, start + size - 1)
-        rows = self._rows[position]
-        return Draw(rows, self._loss_weight[rows], self._blocks(), False)
+        return self._rows[position]
 
     def _blocks(self) -> Blocks | None:
         if not self._n_blocks:
             return None
-        # Padded, so that the folds of a search share one compilation.
-        weight = np.zeros((1, self.batch_size // (2 * self._run)), np.float32)
-        weight[:, : self._n_blocks] = self._total / self._n_blocks
-        return Blocks(weight, Layout.of_two_runs(self._run))
+        # The weights are padded, so that the folds of a search share one compilation.
+        weight = np.zeros((1, self.batch_size // (2 * self._per_sample)), np.float32)
+        weight[:, : self._n_blocks] = self._mean_weight / self._n_blocks
+        return Blocks(weight, Layout.of_two_samples(self._per_sample))
+
+
+def _rows_per_sample(room: int, unbiased: bool, n_families: int) -> int:
+    """Return how many rows a block takes from each sample, if blocks may fill `room` rows."""
+    if not unbiased:
+        return min(max(room // 2, 2), _MOST_PER_SAMPLE_IF_BIASED)
+    most = _MOST_PER_SAMPLE
+    if n_families > 1:  # more blocks then reach more of the families
+        most //= 2
+    return min(max(room // 4, 2), most)
+
+
+def _count_blocks(most: int, shares: np.ndarray, in_blocks: np.ndarray) -> int:
+    """Return the number of blocks in a batch that has room for `most`.
+
+    Blocks fill half the batch, and more as far as they draw rows in the right shares anyway.
+    """
+    balance = (shares / np.maximum(in_blocks, 1e-300)).min()
+    return max(1, round(most * (1 + balance) / 2))
 
 
 def _families(terms: Terms) -> Iterator[Family]:
+    """Yield the families of one attribute, stratum by stratum."""
     reference = terms.attribute.reference
     for stratum, rows in terms.rows_by_stratum():
         groups = np.flatnonzero(terms.compared[stratum])
         if reference is not None:
             groups = np.append(reference, groups[groups != reference])
-        weights = None if terms.weights is None else terms.weights[rows]
         if terms.membership is None:
-            codes = terms.attribute.codes[rows]
-            members = (codes == group for group in groups)
-            samples = [Pool(rows[m], None if weights is None else weights[m]) for m in members]
-            yield Family(samples, reference is not None, terms.share[stratum])
-            continue
-        columns = terms.membership[rows][:, groups].T / terms.mass[stratum, groups, None]
-        columns = columns if weights is None else columns * weights
+            yield _family_of_known_groups(terms, stratum, rows, groups)
+        else:
+            yield from _families_of_signed_terms(terms, stratum, rows, groups)
+
+
+def _family_of_known_groups(
+    terms: Terms, stratum: int, rows: np.ndarray, groups: np.ndarray
+) -> Family:
+    """Return one stratum's family, in which each group's rows are a sample."""
+    codes = terms.attribute.codes[rows]
+    samples = []
+    for group in groups:
+        members = rows[codes == group]
+        samples.append(Sample(members, None if terms.weights is None else terms.weights[members]))
+    return Family(samples, terms.attribute.reference is not None, terms.share[stratum])
+
+
+def _families_of_signed_terms(
+    terms: Terms, stratum: int, rows: np.ndarray, groups: np.ndarray
+) -> Iterator[Family]:
+    """Yield a family for each term of one stratum, whose groups are estimated or adjusted."""
+    assert terms.membership is not None
+    shares = terms.membership[rows][:, groups].T / terms.mass[stratum, groups, None]
+    if terms.weights is not None:
+        shares = shares * terms.weights[rows]
+    if terms.attribute.reference is None:
         # The mean D² over all pairs of m groups is 2 / (m - 1) times their sum of D² to the mean.
-        signed = columns - columns.mean(axis=0) if reference is None else columns[1:] - columns[0]
-        weight = terms.share[stratum] * (2 if reference is None else 1) / (len(groups) - 1)
-        for c in signed:
-            # Its positive and negative parts are two samples of equal mass, which scales D.
-            if (mass := c[c > 0].sum()) > 1e-9:
-                samples = [Pool(rows[side > 0], side[side > 0]) for side in (c, -c)]
-                yield Family(samples, False, weight * mass**2)
+        signed = shares - shares.mean(axis=0)
+        weight = terms.share[stratum] * 2 / (len(groups) - 1)
+    else:
+        signed = shares[1:] - shares[0]
+        weight = terms.share[stratum] / (len(groups) - 1)
+    for term in signed:
+        # A term's positive and negative parts are two samples of equal mass, which scales D.
+        mass = term[term > 0].sum()
+        if mass > _LEAST_MASS:
+            samples = [Sample(rows[side > 0], side[side > 0]) for side in (term, -term)]
+            yield Family(samples, has_reference=False, weight=weight * mass**2)

@@ -12,7 +12,7 @@ from fairipm._data.design import Design
 from fairipm._data.problem import Problem
 from fairipm._data.small_levels import columns_of_small_levels, level_codes, prior_mass
 from fairipm._input.checks import effective_size
-from fairipm._objective.losses import LossOfRows
+from fairipm._objective.losses import Back, LossOfRows, Signal
 from fairipm._objective.penalty import Penalty
 from fairipm._train import Objective
 from fairipm._train.linear import Addition, Linear, Weights
@@ -23,8 +23,10 @@ from fairipm._train.network.progress import Progress
 from fairipm._train.network.settings import NetworkSettings, measure_units
 from fairipm._train.network.smoothing import VARIANCE_OF_EXTRAS
 
-_MOST_ALPHA = 0.2
-_FINISH = {"maxiter": 1000, "maxcor": 30, "gtol": 1e-7}
+_MOST_ALPHA = 0.2  # the cap on "auto" `alpha`, once it has been raised for a noisy target
+_LBFGS_OPTIONS = {"maxiter": 1000, "maxcor": 30, "gtol": 1e-7}
+_OUT_OF_ITERATIONS = 1  # a status of L-BFGS
+_SEPARATED_LOSS = 1e-5  # below which a classifier with no ridge has separated its classes
 
 
 class NetworkContext:
@@ -41,26 +43,39 @@ class NetworkContext:
     ) -> None:
         problem = replace(table, X=design.inputs(table.X))
         self.signs = np.append(monotonic, 0)[design.input_sources]
-        self.problem, self.objective, self.settings = problem, objective, settings
+        self.problem = problem
+        self.objective = objective
+        self.settings = settings
         loss = objective.loss
-        self.units = units = measure_units(problem, loss, settings.standardize)
-        self.fit = LossOfRows.of(loss, problem, units.scaling.y_center, units.scaling.y_scale)
-        self.offset = units.scaling.rescaled_offset(problem.offset)
-        n_effective = effective_size(problem.loss_weights, len(problem.target))
-        if settings.hidden_layer_sizes and problem.people is not None:  # whom it could memorise
-            of_people = np.bincount(problem.people, problem.loss_weights)
-            n_effective = effective_size(of_people, len(of_people))
-        self.alpha = auto.l2_weight(settings, n_effective, units.variance, loss)
-        if isinstance(settings.alpha, str):
-            self._suit_alpha(table.X, design)
+        self.units = measure_units(problem, loss, settings.standardize)
+        scaling = self.units.scaling
+        self.fit = LossOfRows.of(loss, problem, scaling.y_center, scaling.y_scale)
+        self.offset = scaling.rescaled_offset(problem.offset)
+
+        is_auto = isinstance(settings.alpha, str)
+        self.alpha = auto.l2_weight(settings, self._effective_size(), self.units.variance, loss)
+        if is_auto:
+            signals = self.fit.signals(self.offset)
+            if settings.hidden_layer_sizes:
+                self.alpha = self._alpha_for_noise(signals)
+            self._rescale_small_levels(table.X, design, signals)
         # The L2 penalty on each of a linear model's weights, beside the loss of `fit`.
-        self.ridge = self.alpha / loss.multiple * units.scaling.scale**2
-        if isinstance(settings.alpha, str) and not settings.hidden_layer_sizes and bands.variances:
+        self.ridge = self.alpha / loss.multiple * scaling.scale**2
+        if is_auto and not settings.hidden_layer_sizes and bands.variances:
             self._smooth(design, bands)
+
+    def _effective_size(self) -> float:
+        """Return the effective number of rows, or of people if hidden layers can memorise them."""
+        problem = self.problem
+        if self.settings.hidden_layer_sizes and problem.people is not None:
+            of_people = np.bincount(problem.people, problem.loss_weights)
+            return effective_size(of_people, len(of_people))
+        return effective_size(problem.loss_weights, len(problem.target))
 
     def _smooth(self, design: Design, bands: Bands) -> None:
         """Give the bands and categories their own priors, in place of the common one."""
-        ridge, sources = self.ridge.copy(), design.input_sources
+        ridge = self.ridge.copy()
+        sources = design.input_sources
         ridge[sources < 0] = bands.noise / VARIANCE_OF_EXTRAS
         for column, variances in bands.variances.items():
             ridge[sources == column] = bands.noise / np.maximum(variances, 1e-12)
@@ -68,13 +83,15 @@ class NetworkContext:
         self.units.scaling.scale[:] *= np.sqrt(np.maximum(ridge / self.ridge, 1))
         self.ridge = ridge
 
-    def _suit_alpha(self, X: Any, design: Design) -> None:
-        """Allow for the target's noise, and rescale a column such as a postcode for its effects."""
-        (loss, target, shares), signals = self.fit, self.fit.signals(self.offset)
-        if self.settings.hidden_layer_sizes:
-            residuals = np.transpose([each.residuals / shares for each in signals])
-            factor = auto.tightening(self.problem.X, self.units, residuals, loss)
-            self.alpha = min(self.alpha * factor * loss.dispersion(target, shares), _MOST_ALPHA)
+    def _alpha_for_noise(self, signals: list[Signal]) -> float:
+        """Return `alpha`, raised as far as hidden layers would memorise the target's noise."""
+        loss, target, shares = self.fit
+        residuals = np.transpose([each.residuals / shares for each in signals])
+        factor = auto.tightening(self.problem.X, self.units, residuals, loss)
+        return min(self.alpha * factor * loss.dispersion(target, shares), _MOST_ALPHA)
+
+    def _rescale_small_levels(self, X: Any, design: Design, signals: list[Signal]) -> None:
+        """Shrink the inputs of a column such as a postcode, so that `alpha` suits its effects."""
         for column in columns_of_small_levels(X, design.schema):
             codes = level_codes(X, column, design.schema)
             prior = min(1, *(prior_mass(codes, *each) for each in signals))
@@ -82,7 +99,9 @@ class NetworkContext:
             self.units.scaling.scale[design.input_sources == column] *= factor
 
     def output(self, network: Network) -> np.ndarray:
-        raw, offset = raw_output(*network, self.problem.X), self.problem.offset
+        """Return the output on the training rows in the user's units, with any offset."""
+        raw = raw_output(network.coefs, network.intercepts, self.problem.X)
+        offset = self.problem.offset
         return raw if offset is None else raw + offset
 
     def raw(self, network: Network) -> np.ndarray:
@@ -91,13 +110,15 @@ class NetworkContext:
 
     def moved(self, network: Network, steps: Any = 0.0, shifts: Any = 0.0) -> Network:
         """Add a solution to the last layer, keep its signs exactly, and balance any total."""
-        (*coefs, coef), (*intercepts, intercept), scaling = *network, self.units.scaling
-        coef = coef + scaling.y_scale * np.transpose(steps)
-        intercept = intercept + scaling.y_scale * shifts
+        y_scale = self.units.scaling.y_scale
+        coef = network.coefs[-1] + y_scale * np.transpose(steps)
+        intercept = network.intercepts[-1] + y_scale * shifts
         if self.signs.any():  # rounding can leave a weight just beyond its bound
             coef[self.signs[:, None] * coef < 0] = 0
-        network = Network([*coefs, coef], [*intercepts, intercept])
-        intercept += self.fit.loss.final_shift(partial(self.output, network), self.problem)
+        network = Network([*network.coefs[:-1], coef], [*network.intercepts[:-1], intercept])
+        network.intercepts[-1] += self.fit.loss.final_shift(
+            partial(self.output, network), self.problem
+        )
         return network
 
     def optimum(self, network: Network, fairness_weight: float) -> Network:
@@ -108,36 +129,58 @@ class NetworkContext:
         if fairness_weight and self.problem.terms:
             penalty = self._penalty(model.start, fairness_weight / self.fit.loss.multiple)
             # The penalty's slope jumps a little at each row, so its gradient never quite vanishes.
-            result = model.minimise(penalty, ftol=1e-10, **_FINISH)
+            result = model.minimise(penalty, ftol=1e-10, **_LBFGS_OPTIONS)
         else:
-            result = model.minimise(lambda raw: (0, 0 * raw), ftol=1e-14, **_FINISH)
-        is_separated = self.fit.loss.bounded and not self.alpha and result.fun < 1e-5
-        if is_separated or result.status == 1 or not np.isfinite(result.fun):
+            result = model.minimise(lambda raw: (0, 0 * raw), ftol=1e-14, **_LBFGS_OPTIONS)
+        self._warn_unless_converged(result)
+        steps, shifts, _ = model.at(result.x)
+        return self.moved(network, steps, shifts)
+
+    def _warn_unless_converged(self, result: Any) -> None:
+        """Warn if SciPy's result is not an optimum that can be relied on."""
+        if self.fit.loss.bounded and not self.alpha and result.fun < _SEPARATED_LOSS:
+            cause = "the classes can be separated, so the coefficients grow without limit"
+        elif result.status == _OUT_OF_ITERATIONS or not np.isfinite(result.fun):
             cause = f"L-BFGS stopped after {result.nit} iterations"
-            if is_separated:
-                cause = "the classes can be separated, so the coefficients grow without limit"
-            warn(
-                f"The linear model did not converge: {cause}. Its coefficients are not "
-                "reliable. Raise alpha, or drop columns that nearly repeat others.",
-                category=ConvergenceWarning,
-            )
-        return self.moved(network, *model.at(result.x)[:2])
+        else:
+            return
+        warn(
+            f"The linear model did not converge: {cause}. Its coefficients are not "
+            "reliable. Raise alpha, or drop columns that nearly repeat others.",
+            category=ConvergenceWarning,
+        )
 
     def _penalty(self, start: np.ndarray, strength: float) -> Addition:
-        objective, (loss, target, _) = self.objective, self.fit
+        """Return the penalty times `strength`, on grids that the output `start` fixes."""
+        objective = self.objective
         penalty = Penalty(self.problem.terms, objective.kernel, objective.bandwidth)
-        grids = list(map(penalty.grid, objective.compared(*loss.expand(start, target)[:3])[0]))
+
+        def compared(raw: np.ndarray) -> tuple[np.ndarray, Back]:
+            scores, losses, first, _ = self.fit.loss.expand(raw, self.fit.target)
+            return objective.compared(scores, losses, first)
+
+        at_start, _ = compared(start)
+        grids = [penalty.grid(column) for column in at_start]
 
         def addition(raw: np.ndarray) -> tuple[float, np.ndarray]:
-            values, back = objective.compared(*loss.expand(raw, target)[:3])
+            values, back = compared(raw)
             value, slopes = penalty(values, strength, grids)
             return strength * value, back(slopes)
 
         return addition
 
     def attributes(self, network: Network, curves: np.ndarray, n_steps: int) -> dict[str, Any]:
-        """`curves` has each epoch's loss and penalty."""
-        seen = {"steps": n_steps, "rows": len(self.problem.target)}
+        """Return a model's fitted attributes. `curves` has each epoch's loss and penalty."""
         losses, penalties = curves.T.tolist()
-        units = self.units.scaling.state(), self.units.variance
-        return Progress(*network, losses, penalties, len(curves), *units, seen, None).state()
+        progress = Progress(
+            coefs_=network.coefs,
+            intercepts_=network.intercepts,
+            loss_curve_=losses,
+            penalty_curve_=penalties,
+            n_iter_=len(curves),
+            scaling=self.units.scaling.state(),
+            variance=self.units.variance,
+            seen={"steps": n_steps, "rows": len(self.problem.target)},
+            stream=None,
+        )
+        return progress.state()

@@ -10,9 +10,10 @@ from fairipm._train import Fitted, Tick
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.curvature import Curvature
 from fairipm._train.budget.gaps import Gaps
-from fairipm._train.budget.outcome import Verdict, outcome
+from fairipm._train.budget.outcome import outcome
 from fairipm._train.budget.reading import Reader
 from fairipm._train.budget.solver import MOST_STEPS, Scores, Solver
+from fairipm._train.budget.verdict import Verdict
 from fairipm._train.network.context import NetworkContext
 from fairipm._train.network.layers import Network
 
@@ -33,31 +34,35 @@ class LinearBudgetTrainer:
     @cached_property
     def ordinary(self) -> np.ndarray:
         """The weights of the model that has no rule, in the units of training."""
-        context, scaling = self.context, self.context.units.scaling
+        context = self.context
+        scaling = context.units.scaling
         loss, target, shares = context.fit
         level = loss.best_intercept(target, shares, context.offset)
         coef = np.zeros((context.problem.X.shape[1], loss.n_outputs))
         constant = Network([coef], [scaling.y_center + scaling.y_scale * level])
-        (coef,), (intercept,) = context.optimum(constant, 0.0)
+        optimum = context.optimum(constant, 0.0)
+        (coef,) = optimum.coefs
+        (intercept,) = optimum.intercepts
         return np.column_stack([coef.T, intercept - scaling.y_center]) / scaling.y_scale
 
 
 class LinearRun:
-    """The whole solve is one round."""
+    """A linear model in training, whose whole solve is one round."""
 
     n_rounds = 1
 
     def __init__(self, trainer: LinearBudgetTrainer, budgets: np.ndarray) -> None:
-        self._context = context = trainer.context
-        problem, self._weights = context.problem, trainer.ordinary
+        context = trainer.context
+        problem = context.problem
+        self._context = context
+        self._weights = trainer.ordinary
         base = np.zeros((len(self._weights), len(problem.target)))
         if problem.offset is not None:
             base += problem.offset / context.units.scaling.y_scale
         self._scores = Scores(base, [problem.X.astype(float, copy=False)] * len(base))
         ordinary = self._scores.at(self._weights)
-        self._constraint = constraint = Constraint(
-            trainer.reader, budgets, trainer.margin, ordinary
-        )
+        constraint = Constraint(trainer.reader, budgets, trainer.margin, ordinary)
+        self._constraint = constraint
         self._solver = Solver(
             constraint,
             self._scores,
@@ -66,28 +71,31 @@ class LinearRun:
             constraint.highest_price,
             curvatures=trainer.curvatures,
         )
-        point = self._solver.point(self._weights, np.zeros(constraint.shape))
+        point = self._solver.point_at(self._weights, np.zeros(constraint.shape))
         trainer.curvatures = self._solver.curvatures
         self._verdict = Verdict.of_ordinary(point.position, point.gaps)
         self._losses = [point.loss]
 
     def advance(self, n_rounds: int, tick: Tick) -> None:
-        ordinary, constraint = self._verdict.gaps, self._constraint
+        ordinary = self._verdict.gaps
+        constraint = self._constraint
         if (ordinary.excess > 0).any():
             solution = self._solver.solve(self._weights, np.zeros(constraint.shape), MOST_STEPS)
             if _is_futile(constraint, ordinary, solution.best.gaps):
                 self._verdict = self._verdict._replace(status=solution.status)
             else:
-                self._weights, self._verdict = solution.best.weights, Verdict.of(solution)
+                self._weights = solution.best.weights
+                self._verdict = Verdict.of(solution)
                 self._losses += solution.losses
         tick(1)
 
     def fitted(self, model: int) -> Fitted:
-        context, scaling = self._context, self._context.units.scaling
-        shifts = context.fit.levelled(self._scores.at(self._weights))[0]
+        context = self._context
+        scaling = context.units.scaling
+        shifts, _ = context.fit.levelled(self._scores.at(self._weights))
         intercept = scaling.y_center + scaling.y_scale * (self._weights[:, -1] + shifts)
         network = Network([scaling.y_scale * self._weights[:, :-1].T.copy()], [intercept])
-        curves = np.outer(self._losses, [context.fit.loss.multiple, 0])
+        curves = np.outer(self._losses, [context.fit.loss.multiple, 0])  # with no penalty
         attributes = context.attributes(network, curves, n_steps=0)
         return outcome(self._constraint, self._verdict, attributes, context.output(network))
 
@@ -97,10 +105,9 @@ def _is_futile(constraint: Constraint, ordinary: Gaps, solved: Gaps) -> bool:
 
     The best of its many steps is then only the luckiest, and can be worse on new rows than none.
     """
-    budgets, margins = (
-        constraint.budgets[constraint.attribute],
-        constraint.margin * solved.error.max(axis=1),
-    )
-    before, after = ordinary.gap.max(axis=1), solved.gap.max(axis=1)
+    budgets = constraint.budgets[constraint.attribute_of_line]
+    margins = constraint.margin * solved.error.max(axis=1)
+    before = ordinary.gap.max(axis=1)
+    after = solved.gap.max(axis=1)
     is_missed = (after > budgets) & (margins < budgets)
     return bool(is_missed.any() and (before - after < margins).all())

@@ -30,9 +30,14 @@ from fairipm._train.network.layers import Layer
 
 _IN_BOUNDS = "promise_in_bounds"
 SOLVERS = {"adam": optax.scale_by_adam(), "sgd": optax.identity()}
-# Each holds a few megabytes. A search needs only those of the candidate that it is fitting.
+# A compiled program holds a few megabytes. A search needs only those of its present candidate.
 _MOST_PROGRAMS = 32
-_SMALL_STEP = 2**20  # rows times weights
+_SMALL_STEP = 2**20  # rows times weights, up to which a step stays on one thread
+# A chunk has at most so many batches, so many values, and so many multiplications to train on.
+_MOST_CHUNK_STEPS = 512
+_MOST_CHUNK_VALUES = 2**20
+_MOST_CHUNK_WORK = 2**31
+_WORK_OF_UPDATE = 50  # what the update of one weight counts for, in multiplications
 
 Tree = TypeVar("Tree")
 
@@ -77,9 +82,10 @@ def forward(layers: Sequence[Layer], x: Array | IndexedRows | SparseRows, n_rows
 
 
 def _sparse_forward(layers: Sequence[Layer], x: SparseRows) -> Array:
-    """Do the same with the units last, since a stored value touches one input of every unit.
+    """Return the raw outputs of sparse rows, in the same shape as `forward` does.
 
-    Moving the rows last after the first layer would cost more than its product does.
+    The units come last until the end, since a stored value touches one input of every unit. Moving
+    the rows last after the first layer would cost more than its product does.
     """
     first = layers[0]
     weight = jnp.moveaxis(first.weight, -1, 0).reshape(-1, first.bias.size)
@@ -120,11 +126,11 @@ class Layout(NamedTuple):
     reference: Any = None
 
     @classmethod
-    def of_two_runs(cls, run: int) -> "Layout":
-        """Lay every block of a chunk out as `run` rows of one sample, then `run` of another."""
-        group = np.repeat(np.arange(2, dtype=np.int32), run)[None]
-        size = np.full(group.shape, run, np.float32)
-        return cls(group, 0 * group, size, np.array([2], np.float32))
+    def of_two_samples(cls, n_each: int) -> "Layout":
+        """Lay every block of a chunk out as `n_each` rows of one sample, and then of another."""
+        group = np.repeat(np.arange(2, dtype=np.int32), n_each)[None]
+        size = np.full(group.shape, n_each, np.float32)
+        return cls(group, np.zeros_like(group), size, np.array([2], np.float32))
 
     def pair_weights(self, unbiased: bool) -> Array:
         return pair_weights(*self, unbiased, jnp)
@@ -164,10 +170,11 @@ class Batch(NamedTuple):
     blocks: Blocks | None  # None trains without a penalty
     rates: Rates
     offset: Any = None
-    # Under a budget: the weight that each model gives each row, as (models, rows), and a parabola
-    # in each row's raw output that stands for the priced comparisons, as (models, outputs, rows).
+    # The next three serve a budget. `seen` is each model's weight on each row, as (models, rows).
     seen: Any = None
-    pulls: Any = None
+    # A parabola in each row's raw output stands for the priced comparisons. These are its slope at
+    # 0 and its second derivative, as (models, outputs, rows).
+    slope_at_zero: Any = None
     stiffness: Any = None
     signs: Any = None  # (1, 1, inputs): those that a linear model's weights must keep
 
@@ -197,8 +204,8 @@ def objective(
         penalty = _penalty(quantity, batch.blocks.weight, pairs, spec.kernel, bandwidth)
     squares = sum((layer.weight**2).sum() for layer in layers)
     total = (loss + fairness_weights * penalty).sum() + batch.rates.alpha / 2 * squares
-    if batch.pulls is not None:
-        total += (out * (batch.pulls + batch.stiffness * out / 2)).sum()
+    if batch.slope_at_zero is not None:
+        total += (out * (batch.slope_at_zero + batch.stiffness * out / 2)).sum()
     return total, jnp.stack([loss, penalty])
 
 
@@ -214,7 +221,8 @@ def _penalty(
         return by_row.reshape(n_models, -1) @ row_weight
 
     fixed = jax.lax.stop_gradient(values)
-    own, other = fixed[:, None, :], fixed[:, :, None]
+    own = fixed[:, None, :]
+    other = fixed[:, :, None]
     gaps = own - other
     steep = pairs[None] * KERNELS[kernel].slope(jnp.abs(gaps), bandwidth, jnp)
     # Not `gaps > 0`: XLA fuses the subtraction with the multiplication that made the values, after
@@ -235,7 +243,7 @@ _device_owner: int | None = None  # the process in which training started JAX's 
 
 
 def claim_device() -> None:
-    """Call this before using JAX's device, on which a fork would wait for ever."""
+    """Record that this process uses JAX's device, or raise in a fork, which would hang on it."""
     global _device_owner
     if _device_owner not in (None, os.getpid()):
         raise RuntimeError(
@@ -259,11 +267,14 @@ def initial_state(layers: list[Layer], solver: str) -> State:
 
 
 def steps_per_chunk(layers: Sequence[Layer], n_rows: int, row_size: int, sent_size: int) -> int:
-    """Fit a chunk into a few megabytes, and its training into a fraction of a second."""
+    """Return how many batches fit a few megabytes, and train in a fraction of a second."""
     n_weights = [layer.weight.size for layer in layers]
-    per_row = n_weights[0] // layers[0].weight.shape[-1] * row_size + sum(n_weights[1:])
-    work = n_rows * per_row + 50 * sum(n_weights)
-    return max(1, min(512, 2**20 // (n_rows * sent_size), 2**31 // work))
+    n_first_units = n_weights[0] // layers[0].weight.shape[-1]
+    work_per_row = n_first_units * row_size + sum(n_weights[1:])
+    work_per_step = n_rows * work_per_row + _WORK_OF_UPDATE * sum(n_weights)
+    by_memory = _MOST_CHUNK_VALUES // (n_rows * sent_size)
+    by_time = _MOST_CHUNK_WORK // work_per_step
+    return max(1, min(_MOST_CHUNK_STEPS, by_memory, by_time))
 
 
 def train(
@@ -288,7 +299,8 @@ def train(
             raise diverged()
         advance(n_steps)
 
-    running, turns = None, 0
+    running = None  # the values and the steps of the chunk that the device is working on
+    turns = 0
     # A GPU would otherwise multiply in reduced precision, and optax mixes integers with floats.
     with jax.default_matmul_precision("float32"), jax.numpy_dtype_promotion("standard"):
         for chunk, n_steps in chunks:
@@ -302,7 +314,8 @@ def train(
             running = values, n_steps
     if running is not None:
         collect(*running)
-    state = jax.tree.map(partial(np.array, order="C"), _turned(jax.device_get(state), -turns))
+    state = _turned(jax.device_get(state), -turns)
+    state = jax.tree.map(partial(np.array, order="C"), state)
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
         raise diverged()
     return state, np.concatenate(history)
@@ -316,21 +329,24 @@ def diverged() -> ValueError:
 
 
 def _run_chunk(state: State, chunk: Batch, spec: Spec, *numbers: Any) -> tuple[State, Array]:
+    """Start the compiled program that suits a chunk's shapes. `numbers` go on to `_steps`."""
     leaves, structure = jax.tree.flatten((state, chunk))
     n_weights = sum(layer.weight.size for layer in state.layers)
-    small = chunk.target.shape[1] * n_weights <= _SMALL_STEP
-    return _program(spec, small, (structure, *map(np.shape, leaves)))(state, chunk, *numbers)
+    is_small = chunk.target.shape[1] * n_weights <= _SMALL_STEP
+    shapes = (structure, *map(np.shape, leaves))
+    program = _program(spec, is_small, shapes)
+    return program(state, chunk, *numbers)
 
 
 @lru_cache(_MOST_PROGRAMS)
-def _program(spec: Spec, small: bool, shapes: Hashable) -> Callable[..., tuple[State, Array]]:
-    """Make a function of its own for each of `shapes`.
+def _program(spec: Spec, is_small: bool, shapes: Hashable) -> Callable[..., tuple[State, Array]]:
+    """Return a jitted function, which is a separate one for each value of `shapes`.
 
     JAX keeps what it has traced and compiled for as long as the function lives, so dropping the
     function is the way to free one program and leave the user's alone.
     """
     options = None
-    if small and jax.default_backend() == "cpu":
+    if is_small and jax.default_backend() == "cpu":
         # XLA would share out the gathering of a batch, which takes less than waking a thread.
         options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
     return jax.jit(partial(_steps, spec=spec), compiler_options=options)
@@ -344,6 +360,7 @@ def _steps(
     bandwidth: Array,
     spec: Spec,
 ) -> tuple[State, Array]:
+    """Train on a chunk's first `n_steps` batches, and return the state and each step's values."""
     solver = SOLVERS[spec.solver]
     structure = jax.tree.structure(jax.eval_shape(solver.init, state.layers))
 
@@ -353,13 +370,14 @@ def _steps(
         return _select(chunk.blocks.layout, index).pair_weights(spec.unbiased)
 
     # XLA would recompute a constant layout's weights for every block of every step.
-    constant = chunk.blocks is None or len(chunk.blocks.layout.size) == 1
-    first_pairs, turns = pairs_at(0), _turns(chunk)
+    is_constant = chunk.blocks is None or len(chunk.blocks.layout.size) == 1
+    first_pairs = pairs_at(0)
+    turns = _turns(chunk)
 
     def step(index: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
         (layers, moments), history = carry
         batch = _select(chunk, index)
-        pairs = first_pairs if constant else pairs_at(index)
+        pairs = first_pairs if is_constant else pairs_at(index)
         eased = batch.rates.eased(fairness_weights)
         gradient, values = jax.grad(objective, has_aux=True)(
             _turned(layers, -turns), batch, pairs, eased, bandwidth, spec
@@ -383,11 +401,12 @@ def _steps(
 
 
 def _turns(chunk: Batch) -> int:
-    """Sparse rows pick weights by input, so the loop holds them as (inputs, models, outputs).
+    """Return how far the loop rolls the axes of the weights.
 
-    XLA keeps the layout that a loop's state arrives in, and would transpose it at every step.
+    Sparse rows pick weights by input, so the loop holds them as (inputs, models, outputs). XLA
+    keeps the layout that a loop's state arrives in, and would transpose it at every step.
     """
-    return int(isinstance(chunk.x, SparseRows))
+    return 1 if isinstance(chunk.x, SparseRows) else 0
 
 
 def _turned(tree: Tree, turns: int) -> Tree:
@@ -397,6 +416,8 @@ def _turned(tree: Tree, turns: int) -> Tree:
 
 
 def _select(arrays: Any, index: Array | int) -> Any:
+    """Take one batch out of a chunk's arrays. An array of length 1 serves every batch."""
+
     def one(array: Array) -> Array:
         return jax.lax.dynamic_index_in_dim(array, index if len(array) > 1 else 0, keepdims=False)
 

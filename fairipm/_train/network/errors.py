@@ -17,12 +17,15 @@ MOST_INPUTS = 10_000  # beyond which the errors would take longer than the fit
 
 
 def standard_errors(context: NetworkContext, design: Design, model: Network) -> np.ndarray:
-    """Return that of each slope, and of each other level's effect against its column's average.
+    """Return the standard error of each slope, and of each other level's effect.
 
-    They come from the curvature of the loss and the ridge, so they allow for the smoothing's bias.
+    Such a level is measured against its column's average. The errors come from the curvature of
+    the loss and the ridge, so they allow for the smoothing's bias.
     """
-    (loss, target, shares), raw = context.fit, context.raw(model)
-    first, second = (each[0] * shares / loss.multiple for each in loss.derivatives(raw, target))
+    loss, target, shares = context.fit
+    first, second = loss.derivatives(context.raw(model), target)
+    first = first[0] * shares / loss.multiple
+    second = second[0] * shares / loss.multiple
     is_free = (context.signs == 0) | (model.coefs[0][:, 0] != 0)
     curvature = Curvature(context.problem.X, second, context.ridge).among(is_free)
     averages = design.by_column(design.totals).T @ design.coding
@@ -38,7 +41,8 @@ def standard_errors(context: NetworkContext, design: Design, model: Network) -> 
 
 def observed(design: Design, problem: Problem) -> dict[str, Any]:
     """Return each level's number of rows, and its share of the weighted sum of the target."""
-    counts, n_rows = design.counts(problem.X), len(problem.target)
+    counts = design.counts(problem.X)
+    n_rows = len(problem.target)
     return {
         "rows": np.ones(n_rows) @ counts,
         "outcomes": (as_shares(problem.weights, n_rows) * problem.target) @ counts,

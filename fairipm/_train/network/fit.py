@@ -9,11 +9,19 @@ from fairipm._input.checks import make_rng
 from fairipm._train import Fitted, Tick
 from fairipm._train.network import engine
 from fairipm._train.network import settings as auto
-from fairipm._train.network.batches import Sampler, make_chunk, make_rows
+from fairipm._train.network.batches import Sampler, make_chunk
 from fairipm._train.network.context import NetworkContext
 from fairipm._train.network.engine import Batch, Rates, Spec
 from fairipm._train.network.layers import Layer, Network, initial_layers
+from fairipm._train.network.rows import PADDED_WIDTH, make_rows
 from fairipm._train.network.settings import MOST_TO_FINISH, optimiser_of
+
+# Padding lets folds share a compilation when one lacks a rare one-hot column. From this many values
+# of `X` on, the memory matters more.
+_TOO_LARGE_TO_PAD = 2**26
+# A model has diverged if its loss is above a constant's times the first, plus the second.
+_DIVERGED_FACTOR = 100
+_DIVERGED_EXTRA = 10
 
 
 class NetworkTrainer:
@@ -23,7 +31,8 @@ class NetworkTrainer:
 
     def __init__(self, context: NetworkContext) -> None:
         self.context = context
-        problem, settings = context.problem, context.settings
+        problem = context.problem
+        settings = context.settings
         n_rows = len(problem.target)
         self.target = context.fit.target.astype(np.float32)
         self.sampler = Sampler(problem, auto.batch_size(settings, problem), bool(settings.unbiased))
@@ -31,8 +40,8 @@ class NetworkTrainer:
         self.n_epochs = auto.n_epochs(settings, n_rows, self.steps_per_epoch)
         self.n_steps = self.n_epochs * self.steps_per_epoch
         self._rate = auto.peak_rate(settings, context.units.variance, context.fit.loss)
-        damped = isinstance(settings.learning_rate, str) and problem.terms
-        self._damping = auto.DAMPING if damped else 0.0
+        is_damped = isinstance(settings.learning_rate, str) and len(problem.terms) > 0
+        self._damping = auto.DAMPING if is_damped else 0.0
 
     def rates(self, steps: np.ndarray) -> Rates:
         rate = self._rate * auto.fit_schedule(steps, self.n_steps)
@@ -43,49 +52,75 @@ class NetworkTrainer:
 
 
 class NetworkRun:
-    """The models share their initial weights and their batches."""
+    """A stack of models in training, which share their initial weights and their batches."""
 
     def __init__(self, trainer: NetworkTrainer, fairness_weights: Sequence[float]) -> None:
-        self._trainer, self._fairness_weights = trainer, fairness_weights
-        self._context = context = trainer.context
+        context = trainer.context
+        self._trainer = trainer
+        self._context = context
+        self._fairness_weights = fairness_weights
         self.n_rounds = trainer.n_epochs
-        problem, settings, loss = context.problem, context.settings, context.objective.loss
-        (n_rows, n_features), scaling = problem.X.shape, context.units.scaling
-        # Padding lets folds share a compilation when one lacks a rare one-hot column. On large
-        # data the memory matters more.
-        padding = -n_features % 16 if n_rows * n_features < 2**26 else 0
+
+        X = context.problem.X
+        n_rows, n_features = X.shape
+        padding = -n_features % PADDED_WIDTH if n_rows * n_features < _TOO_LARGE_TO_PAD else 0
         width = n_features + padding
-        self._rows = make_rows(problem.X, scaling.center, scaling.scale, width, revisited=True)
-        self._rng = make_rng(settings.random_state)
-        sizes = [n_features, *settings.hidden_layer_sizes, loss.n_outputs]
-        bias = loss.best_intercept(trainer.target, problem.loss_weights, context.offset)
-        layers = initial_layers(self._rng, sizes, context.units.varies, bias)
-        layers[0] = Layer(np.pad(layers[0].weight, [(0, 0), (0, 0), (0, padding)]), layers[0].bias)
+        scaling = context.units.scaling
+        self._rows = make_rows(X, scaling.center, scaling.scale, width, revisited=True)
         signs = np.pad(context.signs, (0, padding)).astype(np.float32)
         self._signs = signs[None, None, None] if signs.any() else None
-        n_models = len(fairness_weights)
-        stack = [Layer(*(np.repeat(part, n_models, axis=0) for part in layer)) for layer in layers]
-        self._state = engine.initial_state(stack, optimiser_of(settings))
-        self._curves = np.zeros((0, 2, n_models))
+
+        self._rng = make_rng(context.settings.random_state)
+        stack = self._initial_stack(padding)
+        self._state = engine.initial_state(stack, optimiser_of(context.settings))
+        self._curves = np.zeros((0, 2, len(fairness_weights)))  # (epochs, loss or penalty, models)
+
+    def _initial_stack(self, padding: int) -> list[Layer]:
+        """Draw one model's weights, pad its inputs, and repeat it for each λ."""
+        context = self._context
+        problem = context.problem
+        loss = context.objective.loss
+        sizes = [problem.X.shape[1], *context.settings.hidden_layer_sizes, loss.n_outputs]
+        bias = loss.best_intercept(self._trainer.target, problem.loss_weights, context.offset)
+        layers = initial_layers(self._rng, sizes, context.units.varies, bias)
+        layers[0] = Layer(np.pad(layers[0].weight, [(0, 0), (0, 0), (0, padding)]), layers[0].bias)
+        n_models = len(self._fairness_weights)
+        return [
+            Layer(layer.weight.repeat(n_models, axis=0), layer.bias.repeat(n_models, axis=0))
+            for layer in layers
+        ]
 
     def advance(self, n_rounds: int, tick: Tick) -> None:
-        trainer, context = self._trainer, self._context
-        epoch = trainer.steps_per_epoch
-        first = len(self._curves) * epoch
-        steps = range(first, first + n_rounds * epoch)
+        trainer = self._trainer
+        per_epoch = trainer.steps_per_epoch
+        first = len(self._curves) * per_epoch
+        steps = range(first, first + n_rounds * per_epoch)
         history = self._train(steps, lambda done: tick(done / trainer.n_steps))
-        by_epoch = history.reshape(n_rounds, epoch, 2, -1).mean(axis=1, dtype=float)
+        by_epoch = history.reshape(n_rounds, per_epoch, 2, -1).mean(axis=1, dtype=float)
         self._curves = np.concatenate([self._curves, by_epoch])
-        if len(self._curves) == self.n_rounds:
-            # Adam's bounded steps can ruin a model without ever overflowing.
-            last_loss = np.minimum(history[-1, 0], by_epoch[-1, 0])  # a batch may hold an outlier
-            weights = context.problem.loss_weights
-            constant = context.fit.loss.constant_loss(trainer.target, weights, context.offset)
-            if last_loss.max() > 100 * constant + 10:
-                raise engine.diverged()
+        if self._is_complete:
+            # The last batch may hold an outlier, so the last epoch's mean counts if it is lower.
+            self._check_not_diverged(np.minimum(history[-1, 0], by_epoch[-1, 0]))
+
+    @property
+    def _is_complete(self) -> bool:
+        return len(self._curves) == self.n_rounds
+
+    def _check_not_diverged(self, losses: np.ndarray) -> None:
+        """Raise if a model ends far worse than a constant.
+
+        Adam's bounded steps can ruin a model without ever overflowing.
+        """
+        context = self._context
+        weights = context.problem.loss_weights
+        constant = context.fit.loss.constant_loss(self._trainer.target, weights, context.offset)
+        if losses.max() > _DIVERGED_FACTOR * constant + _DIVERGED_EXTRA:
+            raise engine.diverged()
 
     def _train(self, steps: range, tick: Tick) -> np.ndarray:
-        objective, settings = self._context.objective, self._context.settings
+        """Take these steps, and return each one's loss and penalty, as (steps, 2, models)."""
+        objective = self._context.objective
+        settings = self._context.settings
         spec = Spec.of(objective, settings.unbiased, optimiser_of(settings))
         chunks = self._chunks(steps)
         self._state, history = engine.train(
@@ -94,17 +129,22 @@ class NetworkRun:
         return history
 
     def _chunks(self, steps: range) -> Iterator[tuple[Batch, int]]:
-        trainer, offset, capacity = self._trainer, self._context.offset, self._capacity()
+        """Yield the chunks for these steps, each with the number of its batches that count."""
+        trainer = self._trainer
+        offset = self._context.offset
+        capacity = self._capacity()
         for first in range(steps.start, steps.stop, capacity):
             own = np.arange(first, min(first + capacity, steps.stop))
-            draw, rates = trainer.sampler.draw(self._rng, len(own)), trainer.rates(own)
+            draw = trainer.sampler.draw(self._rng, len(own))
+            rates = trainer.rates(own)
             chunk, rows = make_chunk(draw, self._rows, trainer.target, offset, rates, capacity)
             yield self._completed(chunk, rows), len(own)
 
     def _capacity(self) -> int:
         """Return the number of batches in a chunk."""
-        sizes = self._rows.row_size, self._rows.sent_size
-        return engine.steps_per_chunk(self._state.layers, self._trainer.sampler.batch_size, *sizes)
+        batch_size = self._trainer.sampler.batch_size
+        rows = self._rows
+        return engine.steps_per_chunk(self._state.layers, batch_size, rows.row_size, rows.sent_size)
 
     def _completed(self, chunk: Batch, rows: np.ndarray) -> Batch:
         """Add what this kind of run gives the engine, for a chunk of these rows."""
@@ -120,13 +160,14 @@ class NetworkRun:
     def fitted(self, model: int) -> Fitted:
         context = self._context
         network = context.moved(self.network(model))
-        if len(self._curves) == self.n_rounds and self._wants_optimum():
-            # From where Adam left off: constant scores are a kink of the penalty, and from zero a
-            # large λ is stuck.
+        if self._is_complete and self._wants_optimum():
+            # L-BFGS starts where Adam left off. Constant scores are a kink of the penalty, so from
+            # zero a large λ would be stuck.
             network = context.optimum(network, self._fairness_weights[model])
         return Fitted(context.attributes(network, *self.curves(model)))
 
     def _wants_optimum(self) -> bool:
+        """Tell whether the model is a linear one that L-BFGS should finish."""
         settings = self._context.settings
         size = len(self._trainer.target) * self._context.fit.loss.n_outputs
         is_wanted = settings.solver == "auto" and settings.unbiased and size <= MOST_TO_FINISH

@@ -9,8 +9,14 @@ from scipy import sparse
 
 from fairipm._data.features import row_slices
 
+# The forward pass takes fewer rows at a time as they get wider, but only up to this width.
+_WIDEST_ROW = 256
+_MORE_IF_SPARSE = 16  # it takes this many times as many rows of a sparse `X`
+
 
 class Layer(NamedTuple):
+    """One layer of a stack of models, in the units of training."""
+
     weight: Any  # (models, outputs, inputs)
     bias: Any  # (models, outputs)
 
@@ -35,7 +41,12 @@ class Scaling(NamedTuple):
 
     def state(self) -> dict[str, Any]:
         """Return the saved form, in plain containers, which skops trusts."""
-        return dict(zip(("center", "scale", "y_center", "y_scale"), self, strict=True))
+        return {
+            "center": self.center,
+            "scale": self.scale,
+            "y_center": self.y_center,
+            "y_scale": self.y_scale,
+        }
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Scaling":
@@ -45,6 +56,7 @@ class Scaling(NamedTuple):
         return None if offset is None else (offset / self.y_scale).astype(np.float32)
 
     def to_user(self, layers: list[Layer], model: int) -> Network:
+        """Return one model of a stack in the user's units, without any padding of its inputs."""
         coefs = [layer.weight[model].T.astype(float, order="C") for layer in layers]
         intercepts = [layer.bias[model].astype(float) for layer in layers]
         coefs[0] = coefs[0][: len(self.scale)] / self.scale[:, None]
@@ -87,10 +99,17 @@ def last_inputs(coefs: list[np.ndarray], intercepts: list[np.ndarray], X: Any) -
 def raw_output(coefs: list[np.ndarray], intercepts: list[np.ndarray], X: Any) -> np.ndarray:
     """Run one network in float64, a few rows at a time. The shape is (outputs, rows)."""
     result = np.empty((X.shape[0], len(intercepts[-1])))
-    widest = max(1 if sparse.issparse(X) else X.shape[1], *map(len, intercepts))
-    for rows in row_slices(X.shape[0], min(widest, 256) // (1 + 15 * sparse.issparse(X)) or 1):
+    for rows in row_slices(X.shape[0], _row_size(intercepts, X)):
         out = X[rows] @ coefs[0] + intercepts[0]
         for coef, intercept in zip(coefs[1:], intercepts[1:], strict=True):
             out = np.maximum(out, 0) @ coef + intercept
         result[rows] = out
     return result.T
+
+
+def _row_size(intercepts: list[np.ndarray], X: Any) -> int:
+    """Return the width by which the forward pass cuts the rows into pieces."""
+    widest_layer = max(map(len, intercepts))
+    if sparse.issparse(X):
+        return max(min(widest_layer, _WIDEST_ROW) // _MORE_IF_SPARSE, 1)
+    return min(max(widest_layer, X.shape[1]), _WIDEST_ROW)

@@ -6,8 +6,15 @@ import numpy as np
 
 # The saved keys of the fields of `Progress`.
 _PROGRESS_KEYS = (
-    *("coefs_", "intercepts_", "loss_curve_", "penalty_curve_", "n_iter_"),
-    *("_scaling", "_variance", "_seen", "_stream"),
+    "coefs_",
+    "intercepts_",
+    "loss_curve_",
+    "penalty_curve_",
+    "n_iter_",
+    "_scaling",
+    "_variance",
+    "_seen",
+    "_stream",
 )
 
 

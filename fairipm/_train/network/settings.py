@@ -22,6 +22,33 @@ from fairipm._train.network.layers import Scaling
 # λ, and at the full rate it walks the weights to where the loss is too weak to pull them back.
 DAMPING = 0.2
 MOST_TO_FINISH = 2_000_000  # rows, times classes if there are over two, that L-BFGS takes on
+_MOST_LAYERS = 100
+_MOST_ASSUMED_VARIANCE = 100  # of all the columns together, where they are not standardized
+
+# An "auto" batch has the first size, or the second from `_MANY_ROWS` rows of data on.
+_SMALL_BATCH, _LARGE_BATCH = 256, 1024
+_MANY_ROWS = 500_000
+# It has at least so many rows for each cell, of at most so many cells.
+_ROWS_PER_CELL = 32
+_MOST_COUNTED_CELLS = 16
+# It also has a row for every so many columns, as long as that leaves so many batches in an epoch.
+_COLUMNS_PER_ROW = 32
+_FEWEST_BATCHES = 16
+_LARGEST_BATCH = 4096
+
+# "auto" takes this many steps times the root of the number of rows, within these limits.
+_STEPS_PER_ROOT = 25
+_FEWEST_STEPS, _MOST_STEPS = 1000, 20_000
+_MORE_STEPS_FOR_SGD = 4  # times as many as Adam takes
+
+_MOST_L2_WEIGHT = 0.07
+# The ridge regression that measures a target's noise takes at most so many rows, and needs so many.
+_MOST_RIDGE_ROWS = 1000
+_FEWEST_RIDGE_ROWS = 10
+
+_WARM_UP = 0.02  # the share of the steps over which the learning rate rises
+_EASING = 0.7  # the share of the steps over which a large λ rises
+_STREAM_DECAY = 200  # the steps after which a stream's rate has fallen by a factor of √2
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -76,8 +103,8 @@ def network_settings(parameters: dict[str, Any]) -> NetworkSettings:
     settings.hidden_layer_sizes = list(sizes) if np.iterable(sizes) else [sizes]
     for size in settings.hidden_layer_sizes:
         check_count("hidden_layer_sizes", size)
-    if len(settings.hidden_layer_sizes) > 100:
-        raise ValueError("hidden_layer_sizes must have at most 100 layers.")
+    if len(settings.hidden_layer_sizes) > _MOST_LAYERS:
+        raise ValueError(f"hidden_layer_sizes must have at most {_MOST_LAYERS} layers.")
     if settings.max_bins is not None:
         check_count("max_bins", settings.max_bins, low=2)
     check_option("standardize", settings.standardize, (True, False))
@@ -102,14 +129,16 @@ class Units(NamedTuple):
 
 
 def measure_units(problem: Problem, loss: Loss, standardize: bool) -> Units:
-    target, weights, n_features = problem.target, problem.weights, problem.X.shape[1]
+    """Return the scaling that these rows fix for all later training."""
+    n_features = problem.X.shape[1]
     if not standardize:
         # The total variance goes unmeasured, so the number of features stands in for it.
         scaling = Scaling(np.zeros(n_features), np.ones(n_features))
-        return Units(scaling, np.ones(n_features, bool), min(n_features, 100))
-    center, std, scale, varies = describe_columns("X", problem.X, weights)
+        return Units(scaling, np.ones(n_features, bool), min(n_features, _MOST_ASSUMED_VARIANCE))
+    center, std, scale, varies = describe_columns("X", problem.X, problem.weights)
     variance = max(float(((std / scale)[varies] ** 2).sum()), 1)
-    return Units(Scaling(center, scale, *loss.units(target, weights)), varies, variance)
+    y_center, y_scale = loss.units(problem.target, problem.weights)
+    return Units(Scaling(center, scale, y_center, y_scale), varies, variance)
 
 
 def batch_size(settings: NetworkSettings, problem: Problem) -> int:
@@ -118,21 +147,25 @@ def batch_size(settings: NetworkSettings, problem: Problem) -> int:
         return settings.batch_size
     n_rows, n_features = problem.X.shape
     n_cells = sum(int(terms.compared.sum()) for terms in problem.terms)
-    by_rows = 256 if n_rows < 500_000 else 1024
+    by_rows = _SMALL_BATCH if n_rows < _MANY_ROWS else _LARGE_BATCH
+    by_cells = _ROWS_PER_CELL * min(n_cells, _MOST_COUNTED_CELLS)
     # Every step updates all the weights, which only a large batch repays when X is very wide.
-    wanted = max(by_rows, 32 * min(n_cells, 16), min(n_features // 32, n_rows // 16, 4096))
+    by_width = min(n_features // _COLUMNS_PER_ROW, n_rows // _FEWEST_BATCHES, _LARGEST_BATCH)
+    wanted = max(by_rows, by_cells, by_width)
     return 1 << (wanted - 1).bit_length()
 
 
 def n_epochs(settings: NetworkSettings, n_rows: int, steps_per_epoch: int) -> int:
     if not isinstance(settings.max_iter, str):
         return int(settings.max_iter)
-    steps = min(max(25 * math.sqrt(n_rows), 1000), 20_000) * (4 if settings.solver == "sgd" else 1)
+    steps = min(max(_STEPS_PER_ROOT * math.sqrt(n_rows), _FEWEST_STEPS), _MOST_STEPS)
+    if settings.solver == "sgd":
+        steps *= _MORE_STEPS_FOR_SGD
     return max(2, math.ceil(steps / steps_per_epoch))
 
 
 def l2_weight(settings: NetworkSettings, n_rows: Any, variance: float, loss: Loss) -> Any:
-    """A normal prior on the weights, tighter as the rescaled features' total `variance` grows.
+    """Return `alpha`. "auto" is a normal prior that tightens as the features' `variance` grows.
 
     Keeping the scores' prior variance fixed takes the power 1 for a linear model and 1/2 for one
     hidden layer; validation rows favoured a power in between. The cap stops the prior from
@@ -140,7 +173,8 @@ def l2_weight(settings: NetworkSettings, n_rows: Any, variance: float, loss: Los
     """
     if not isinstance(settings.alpha, str):
         return settings.alpha
-    return np.minimum((0.6 if loss.bounded else 1.5) * variance**0.75 / n_rows, 0.07)
+    strength = 0.6 if loss.bounded else 1.5
+    return np.minimum(strength * variance**0.75 / n_rows, _MOST_L2_WEIGHT)
 
 
 def tightening(X: Any, units: Units, residuals: np.ndarray, loss: Loss) -> float:
@@ -148,43 +182,47 @@ def tightening(X: Any, units: Units, residuals: np.ndarray, loss: Loss) -> float
 
     It follows the share of the residuals that a ridge regression leaves, on rows that it left out.
     """
-    step = len(residuals) // 1000 + 1
+    step = len(residuals) // _MOST_RIDGE_ROWS + 1
     X = X[::step] @ sparse.diags_array(units.varies / units.scaling.scale)
     residuals = residuals[::step]
-    if len(residuals) < 10 or not residuals.var(axis=0).any():
+    if len(residuals) < _FEWEST_RIDGE_ROWS or not residuals.var(axis=0).any():
         return 1.0
     ridge = RidgeCV(len(residuals) * np.geomspace(1e-3, 10, 5)).fit(X, residuals)
-    left = -ridge.best_score_ / residuals.var(axis=0).mean()
-    return max((2.5 if loss.bounded else 4.5) * min(left, 1), 1)
+    share_left = -ridge.best_score_ / residuals.var(axis=0).mean()
+    for_pure_noise = 2.5 if loss.bounded else 4.5
+    return max(for_pure_noise * min(share_left, 1), 1)
 
 
 def peak_rate(settings: NetworkSettings, variance: float, loss: Loss) -> float:
+    """Return the learning rate that a schedule multiplies."""
     if not isinstance(settings.learning_rate, str):
         return settings.learning_rate
-    bounded, linear = loss.bounded, not settings.hidden_layer_sizes
     if optimiser_of(settings) == "adam":
         # Adam moves each weight by about the rate, and logistic regression's must go farthest.
-        return (0.05 if linear and bounded else 0.01) * min(1, 4 / math.sqrt(variance))
+        is_logistic = loss.bounded and not settings.hidden_layer_sizes
+        rate = 0.05 if is_logistic else 0.01
+        return rate * min(1, 4 / math.sqrt(variance))
     # Plain SGD is stable below 2 / curvature, and the curvature is at most about the variance.
-    # That of the cross-entropy is at most an eighth of the squared error's.
-    return min(0.05, 0.5 / variance) * (4 if bounded else 1)
+    rate = min(0.05, 0.5 / variance)
+    # The cross-entropy's curvature is at most an eighth of the squared error's.
+    return 4 * rate if loss.bounded else rate
 
 
 def fit_schedule(step: np.ndarray, n_steps: int) -> np.ndarray:
-    """Warm up over the first 2% of the steps, then follow a cosine down to zero."""
-    warm_up = np.minimum((step + 1) / (0.02 * n_steps), 1)
+    """Return the factor on the learning rate, which warms up and then follows a cosine to 0."""
+    warm_up = np.minimum((step + 1) / (_WARM_UP * n_steps), 1)
     return warm_up * (1 + np.cos(np.pi * step / n_steps)) / 2
 
 
 def easing(step: np.ndarray, n_steps: int) -> np.ndarray:
-    """The power that takes a large λ from 1 to its full value over the first 70% of the steps.
+    """Return the power that takes a large λ from 1 to its full value.
 
     At full weight from the start, the penalty's noise drowns the loss before the network has
     found its features.
     """
-    return np.minimum((step + 1) / (0.7 * n_steps), 1)
+    return np.minimum((step + 1) / (_EASING * n_steps), 1)
 
 
 def stream_schedule(step: np.ndarray) -> np.ndarray:
-    """Decrease as 1 / sqrt(step), since a stream has no known end."""
-    return 1 / np.sqrt(1 + step / 200)
+    """Return a factor that falls as 1 / sqrt(step), since a stream has no known end."""
+    return 1 / np.sqrt(1 + step / _STREAM_DECAY)

@@ -47,6 +47,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def _lightgbm() -> Any:
+    """Import LightGBM, or say how to install it."""
     try:
         import lightgbm
     except (ImportError, OSError) as error:  # an OSError means that OpenMP is missing
@@ -70,7 +71,9 @@ def count_threads(n_jobs: int | None, X: Any) -> int:
         return 1
     if n_jobs is not None:
         cores = joblib.cpu_count()
-        return min(int(n_jobs), cores) if n_jobs > 0 else max(cores + 1 + int(n_jobs), 1)
+        if n_jobs > 0:
+            return min(int(n_jobs), cores)
+        return max(cores + 1 + int(n_jobs), 1)  # as in joblib, -1 means all the cores
     if X.size < _WORTH_THREADS:
         return 1
     limits = [library["num_threads"] for library in _openmp().info()]
@@ -105,19 +108,22 @@ def train(dataset: "Dataset", params: Params, n_rounds: int) -> "Booster":
 
 
 class Grower:
-    """Grows trees from given gradients. All arrays have the shape (outputs, rows)."""
+    """Grows trees from given gradients. All arrays have the shape (outputs, rows).
+
+    `predicted` holds further rows, which the trees predict and do not learn from.
+    """
 
     def __init__(
         self, dataset: "Dataset", params: Params, predicted: "Dataset | None" = None
     ) -> None:
-        """`predicted` holds further rows, which the trees predict and do not learn from."""
         self._booster = _lightgbm().Booster(_ALWAYS | params, dataset)
         if predicted is not None:
             self._booster.add_valid(predicted, "predicted")
 
     def grow(self, gradient: np.ndarray, hessian: np.ndarray) -> None:
-        fields = [part.T if len(part) > 1 else part[0] for part in (gradient, hessian)]
-        self._booster.update(fobj=lambda raw, dataset: fields)
+        """Add one round of trees."""
+        derivatives = _rows_first(gradient), _rows_first(hessian)
+        self._booster.update(fobj=lambda raw, dataset: derivatives)
 
     def output(self, start: np.ndarray) -> np.ndarray:
         """Return `start` plus the sum of the trees on the training rows, in the type of `start`."""
@@ -126,6 +132,7 @@ class Grower:
         return output
 
     def predicted_output(self) -> np.ndarray:
+        """Return the sum of the trees on the rows of `predicted`."""
         return _read(self._booster.eval_valid, np.float32)
 
     def text(self) -> str:
@@ -136,8 +143,16 @@ class Grower:
         return self._booster.model_to_string(num_iteration=1)
 
 
+def _rows_first(values: np.ndarray) -> np.ndarray:
+    """Take (outputs, rows) to LightGBM's shape, which is a vector if there is one output."""
+    return values.T if len(values) > 1 else values[0]
+
+
 def _read(evaluate: Any, dtype: Any) -> np.ndarray:
-    """A metric is the only public way to read a data set's outputs without predicting afresh."""
+    """Return the outputs that a booster's method of evaluation hands to a metric.
+
+    A metric is the only public way to read a data set's outputs without predicting afresh.
+    """
     outputs = []
 
     def keep(raw: np.ndarray, dataset: "Dataset") -> list[Any]:
@@ -161,6 +176,7 @@ def shap_values(booster: "Booster", X: Any, n_threads: int) -> np.ndarray:
 
 
 def count_leaves(booster: "Booster") -> int:
+    # A tree has one more leaf than it has splits.
     return int(booster.feature_importance("split").sum()) + booster.num_trees()
 
 
@@ -180,4 +196,5 @@ def to_text(booster: "Booster") -> str:
 
 
 def as_matrix(X: Any) -> Any:
+    """Give a sparse `X` the class that LightGBM expects."""
     return sparse.csr_matrix(X) if sparse.issparse(X) else X

@@ -13,19 +13,30 @@ from fairipm._train.budget import lockstep
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.copies import N_FOLDS, unseen_and_seen
 from fairipm._train.budget.lockstep import Parts, Pricing, as_scores, ordinary_verdict
-from fairipm._train.budget.outcome import Verdict, outcome
+from fairipm._train.budget.outcome import outcome
 from fairipm._train.budget.reading import Reader
+from fairipm._train.budget.verdict import Verdict
 from fairipm._train.folds import make_folds
 from fairipm._train.trees.context import TreeContext
 from fairipm._train.trees.copies import Copy, Rows, rows_of_copies
-from fairipm._train.trees.export import Stage
+from fairipm._train.trees.export import Encoding, Stage
+
+
+class ServedTrees(NamedTuple):
+    """The trees of the copy that saw all the rows, with what it takes to export them."""
+
+    stage: Stage
+    header: str
+    encodings: dict[int, Encoding]
 
 
 class BudgetTrainer:
     stacks = False
 
     def __init__(self, context: TreeContext, reader: Reader, margin: float) -> None:
-        self.context, self.reader, self.margin = context, reader, margin
+        self.context = context
+        self.reader = reader
+        self.margin = margin
         self.folds = make_folds(context.problem, N_FOLDS)
         self._rows: dict[bool, list[Rows]] = {}
 
@@ -33,13 +44,15 @@ class BudgetTrainer:
         (budget,) = values
         unseen, seen = self._of_folds
         constraint = Constraint(self.reader, self.reader.budgets(budget), self.margin, unseen)
-        verdict = ordinary_verdict(constraint, unseen, seen, lambda: self._ordinary[0].raw)
+        verdict = ordinary_verdict(constraint, unseen, seen, lambda: self._ordinary.stage.raw)
         if verdict is None:
             return BudgetRun(self, constraint)
-        return lockstep.Finished(self.finished(constraint, verdict, *self._ordinary))
+        return lockstep.Finished(self.finished(constraint, verdict, self._ordinary))
 
     def copies(self, sees_groups: bool) -> list[Copy]:
-        sees_groups = sees_groups and bool(self.context.smoother.small_levels)
+        """Return a new copy for each fold, and a last one for all the rows."""
+        if not self.context.smoother.small_levels:  # only their encodings show the groups
+            sees_groups = False
         if sees_groups not in self._rows:
             self._rows[sees_groups] = rows_of_copies(self.context, self.folds, sees_groups)
         return [Copy(self.context, rows) for rows in self._rows[sees_groups]]
@@ -57,33 +70,29 @@ class BudgetTrainer:
         return unseen_and_seen(self.folds, outputs)
 
     @cached_property
-    def _ordinary(self) -> tuple[Stage, str, dict[int, Any]]:
-        """The trees that have no rule, with their header and their encodings."""
-        copy, losses = self.copies(sees_groups=False)[-1], []
+    def _ordinary(self) -> ServedTrees:
+        """The trees that have no rule."""
+        copy = self.copies(sees_groups=False)[-1]
         copy.begin_run(self.context.start, np.zeros(self.context.start.shape))
+        losses = []
         for _ in range(self.context.n_rounds):
             copy.grow()
             losses.append(copy.loss())
         raw = self.context.start + copy.run_output(as_served=True).astype(float)
-        stage = Stage(copy.run_trees(), raw, losses, [0.0] * len(losses))
-        return stage, copy.header(), copy.rows.table.encodings
+        stage = Stage(copy.run_trees(), raw, losses, penalties=[0.0] * len(losses))
+        return ServedTrees(stage, copy.header(), copy.rows.table.encodings)
 
-    def finished(
-        self,
-        constraint: Constraint,
-        verdict: Verdict,
-        stage: Stage,
-        header: str,
-        encodings: dict[int, Any],
-    ) -> Fitted:
-        shifts = self.reader.fit.levelled(stage.raw)[0]
+    def finished(self, constraint: Constraint, verdict: Verdict, trees: ServedTrees) -> Fitted:
+        """Shift the trees' mean prediction to the mean outcome, export them, and judge them."""
+        stage = trees.stage
+        shifts, _ = self.reader.fit.levelled(stage.raw)
         stage = stage._replace(raw=stage.raw + shifts[:, None], shifts=stage.shifts + shifts)
-        attributes = self.context.attributes(header, stage, encodings)
+        attributes = self.context.attributes(trees.header, stage, trees.encodings)
         raw = self.context.output_of(attributes["booster_"])
         return outcome(constraint, verdict, attributes, raw)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_rows": {}}
+        return vars(self) | {"_rows": {}}  # LightGBM's data sets cannot be pickled
 
 
 class TreeRun(NamedTuple):
@@ -96,8 +105,11 @@ class TreeRun(NamedTuple):
 
 
 class BudgetRun:
+    """Grows all the copies in lockstep. Each run of rounds is one part."""
+
     def __init__(self, trainer: BudgetTrainer, constraint: Constraint) -> None:
-        self._trainer, self._constraint = trainer, constraint
+        self._trainer = trainer
+        self._constraint = constraint
         self._start = trainer.context.start
         self.n_rounds = trainer.context.n_rounds
         self._run_length = math.ceil(self.n_rounds / lockstep.N_RUNS)
@@ -110,7 +122,8 @@ class BudgetRun:
 
     def advance(self, n_rounds: int, tick: Tick) -> None:
         for _ in range(n_rounds):
-            if self._losses and len(self._losses) % self._run_length == 0:
+            n_done = len(self._losses)
+            if n_done > 0 and n_done % self._run_length == 0:
                 self._end_run()
                 self._begin_run()
             for copy in self._copies:
@@ -119,7 +132,7 @@ class BudgetRun:
             tick(1 / self.n_rounds)
 
     def _begin_run(self) -> None:
-        """Each copy follows the mean of its own slopes and those of the copy that is served.
+        """Set each copy to follow the mean of its own slopes and those of the served copy.
 
         A rule can often be met in several ways, as by spreading tied scores along any column. On
         their own slopes alone the copies would each take another way.
@@ -130,15 +143,16 @@ class BudgetRun:
             copy.begin_run(raw, (own + slopes[-1]) / 2)
 
     def _end_run(self) -> None:
+        """Make the present run a part, and solve roughly for the weights of all the parts."""
         for copy in self._copies:
             copy.parts.append(copy.run_output())
         self._finished.append(self._present_run())
         self._weights = self._pricing.renew(self._parts(self._finished)).last.weights
 
     def _present_run(self) -> TreeRun:
-        *others, whole = self._copies
-        outputs = unseen_and_seen(self._trainer.folds, [copy.run_output() for copy in others])
-        return TreeRun(whole.run_trees(), *outputs, whole.run_output(as_served=True))
+        *others, served = self._copies
+        unseen, seen = unseen_and_seen(self._trainer.folds, [copy.run_output() for copy in others])
+        return TreeRun(served.run_trees(), unseen, seen, served.run_output(as_served=True))
 
     def _parts(self, runs: list[TreeRun]) -> Parts:
         return Parts(
@@ -146,14 +160,14 @@ class BudgetRun:
             seen=as_scores(self._start, [run.seen for run in runs]),
             served=as_scores(self._start, [run.served for run in runs]),
             signs=np.ones(len(runs)),  # so that every tree keeps its monotone directions
-            start=np.insert(self._weights, -1, 0.0, axis=1),
+            start=np.insert(self._weights, -1, 0.0, axis=1),  # the newest run starts from 0
         )
 
     def fitted(self, model: int) -> Fitted:
         runs = [*self._finished, self._present_run()]
         parts = self._parts(runs)
         solution = self._pricing.settle(parts)
-        weights, whole = solution.best.weights, self._copies[-1]
+        weights = solution.best.weights
         rounds_in_run = [len(run.trees) // len(weights) for run in runs]
         factors = np.repeat(weights[:, :-1].T, rounds_in_run, axis=0).ravel()
         stage = Stage(
@@ -164,5 +178,6 @@ class BudgetRun:
             factors=factors if factors.size else 1.0,
             shifts=weights[:, -1],
         )
-        exported = whole.header(), whole.rows.table.encodings
-        return self._trainer.finished(self._constraint, Verdict.of(solution), stage, *exported)
+        served = self._copies[-1]
+        trees = ServedTrees(stage, served.header(), served.rows.table.encodings)
+        return self._trainer.finished(self._constraint, Verdict.of(solution), trees)

@@ -1,4 +1,4 @@
-"""What all the models trained on one problem share. Each part is made when first needed."""
+"""What all the models trained on one problem share. Costly things are made when first needed."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +9,9 @@ from fairipm._input.checks import make_rng
 from fairipm._objective.losses import LossOfRows
 from fairipm._train import Objective
 from fairipm._train.trees import backend, export
+from fairipm._train.trees.levels import Table
 from fairipm._train.trees.settings import TreeColumns, TreeSettings, lightgbm_settings
-from fairipm._train.trees.smoothing import MOST_SMOOTHED_GROUPS, Smoother, Table
+from fairipm._train.trees.smoothing import MOST_SMOOTHED_GROUPS, Smoother
 
 if TYPE_CHECKING:
     from lightgbm import Booster, Dataset
@@ -25,29 +26,39 @@ class TreeContext:
     def __init__(
         self, problem: Problem, objective: Objective, settings: TreeSettings, columns: TreeColumns
     ) -> None:
-        self.problem, self.objective, self._columns = problem, objective, columns
-        loss, weights = objective.loss, problem.loss_weights
+        self.problem = problem
+        self.objective = objective
+        self._columns = columns
+        loss = objective.loss
+        weights = problem.loss_weights
         self.center, self.scale = loss.units(problem.target, weights)
-        _, target, _ = fit = LossOfRows.of(loss, problem, self.center, self.scale)
-        self.target = target.astype(np.float32)
+        fit = LossOfRows.of(loss, problem, self.center, self.scale)
+        self.target = fit.target.astype(np.float32)
         self.weights = None if weights is None else (weights / weights.mean()).astype(np.float32)
         offset = None if problem.offset is None else problem.offset / self.scale
-        self._constant = loss.best_intercept(target, weights, offset)
+        self._constant = loss.best_intercept(fit.target, weights, offset)
         start = self._constant[:, None] + (0 if offset is None else offset)
-        self.start = np.broadcast_to(start.astype(np.float32), (loss.n_outputs, len(target)))
+        self.start = np.broadcast_to(start.astype(np.float32), (loss.n_outputs, len(fit.target)))
 
-        self.n_rounds, self._params = lightgbm_settings(settings, loss, target, weights)
-        self._params["seed"] = int(make_rng(settings.random_state).integers(2**31 - 1))
+        self.n_rounds, self._params = lightgbm_settings(settings, loss, fit.target, weights)
+        seed = int(make_rng(settings.random_state).integers(2**31 - 1))
+        self._params["seed"] = seed
         self._params["data_random_seed"] = 0  # or the bins of large data would follow the seed
         self._params["num_class"] = loss.n_outputs
         self._params["max_delta_step"] = 0.0 if loss.link == "identity" else _LONGEST_STEP
-        seed, most = self._params["seed"], MOST_SMOOTHED_GROUPS * settings.smooth_groups
-        schema, signals = columns.schema, fit.signals(offset)
-        self.smoother = Smoother(problem, schema, objective, signals, seed, settings.n_jobs, most)
+
+        most_groups = MOST_SMOOTHED_GROUPS if settings.smooth_groups else 0
+        signals = fit.signals(offset)
+        self.smoother = Smoother(
+            problem, columns.schema, objective, signals, seed, settings.n_jobs, most_groups
+        )
         self._datasets: dict[bool, Dataset] = {}
 
     def params_for(self, table: Table, run: int = 0) -> backend.Params:
-        """Each run of trees draws other columns under `max_features`."""
+        """Return LightGBM's parameters for these columns.
+
+        Each run has a seed of its own, so that it draws other columns under `max_features`.
+        """
         own = {"num_threads": self.smoother.n_threads, "seed": self._params["seed"] ^ run}
         return self._params | self._columns.constraints(table.sources) | own
 
@@ -55,8 +66,9 @@ class TreeContext:
         return backend.make_dataset(table.X, table.categorical, self.params_for(table))
 
     def shared_dataset(self, sees_groups: bool) -> "Dataset":
-        """Return that of all the rows."""
-        sees_groups = sees_groups and bool(self.smoother.small_levels)
+        """Return the data set of all the rows, which is binned only once."""
+        if not self.smoother.small_levels:  # only their encodings show the groups
+            sees_groups = False
         if sees_groups not in self._datasets:
             self._datasets[sees_groups] = self.dataset(self.smoother.table(sees_groups))
         return self._datasets[sees_groups]
@@ -92,4 +104,4 @@ class TreeContext:
         return own if self.problem.offset is None else own + self.problem.offset
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_datasets": {}}
+        return vars(self) | {"_datasets": {}}  # LightGBM's data sets cannot be pickled

@@ -7,7 +7,7 @@ import numpy as np
 from fairipm._train.trees import backend, export
 from fairipm._train.trees.context import TreeContext
 from fairipm._train.trees.forest import check_not_diverged
-from fairipm._train.trees.smoothing import Table
+from fairipm._train.trees.levels import Table
 
 if TYPE_CHECKING:
     from lightgbm import Dataset
@@ -24,13 +24,14 @@ class Rows(NamedTuple):
 
 
 def rows_of_copies(context: TreeContext, folds: np.ndarray, sees_groups: bool) -> list[Rows]:
-    """Return those of each fold's copy, and then those of the copy that sees all the rows."""
+    """Return the rows of each fold's copy, and then those of the copy that sees them all."""
     splits = [(np.flatnonzero(folds != k), np.flatnonzero(folds == k)) for k in np.unique(folds)]
     everyone = slice(None)
     if context.smoother.small_levels:
-        copies = [_encoded_apart(context, *split, sees_groups) for split in splits]
+        copies = [_encoded_apart(context, seen, unseen, sees_groups) for seen, unseen in splits]
         return [*copies, _encoded_apart(context, everyone, everyone, sees_groups)]
-    table, whole = context.smoother.table(sees_groups), context.shared_dataset(sees_groups)
+    table = context.smoother.table(sees_groups)
+    whole = context.shared_dataset(sees_groups)
     copies = [
         Rows(seen, unseen, table, backend.subset(whole, seen), backend.subset(whole, unseen))
         for seen, unseen in splits
@@ -49,11 +50,13 @@ def _encoded_apart(
 
 
 class Copy:
-    """Its output is `context.start`, plus an intercept, plus the weighted sum of its runs."""
+    """A forest whose output is `context.start`, an intercept and a weighted sum of its runs."""
 
     def __init__(self, context: TreeContext, rows: Rows) -> None:
-        self._context, self.rows = context, rows
+        self._context = context
+        self.rows = rows
         self._target = context.target[rows.seen]
+        # These turn each row's loss into its weighted negative log-likelihood.
         self._factors = np.float32(1 / context.objective.loss.multiple)
         if context.weights is not None:
             self._factors = self._factors * context.weights[rows.seen]
@@ -61,7 +64,10 @@ class Copy:
         self.parts: list[np.ndarray] = []
 
     def output(self, weights: np.ndarray) -> np.ndarray:
-        """`weights` has a column for each finished run, and a last one for the intercept."""
+        """Return the output of the finished runs on all the rows.
+
+        `weights` has a column for each finished run, and a last one for the intercept.
+        """
         raw = self._context.start + weights[:, -1:].astype(np.float32)
         for part, weight in zip(self.parts, weights.T.astype(np.float32), strict=False):
             raw += weight[:, None] * part
@@ -70,31 +76,37 @@ class Copy:
     def begin_run(self, raw: np.ndarray, slopes: np.ndarray) -> None:
         """Go on from this output, with these slopes added to those of the mean loss."""
         seen = self.rows.seen
-        self._start = self._raw = raw[:, seen]
+        self._start = raw[:, seen]
+        self._raw = self._start
         self._slopes = (raw.shape[1] * slopes[:, seen]).astype(np.float32)
         params = self._context.params_for(self.rows.table, run=len(self.parts))
         self._grower = backend.Grower(self.rows.training, params, self.rows.predicting)
 
     def grow(self) -> None:
         first, second = self._context.objective.loss.derivatives(self._raw, self._target)
-        gradient, hessian = first * self._factors + self._slopes, second * self._factors
+        gradient = first * self._factors + self._slopes
+        hessian = second * self._factors
         self._grower.grow(gradient.astype(np.float32), hessian.astype(np.float32))
         self._raw = self._grower.output(self._start)
 
     def loss(self) -> float:
-        """Return the mean loss of the rows that the copy sees."""
+        """Return the mean loss of the rows that the copy sees, or raise if it has diverged."""
         loss = self._context.objective.loss
         with np.errstate(over="ignore", invalid="ignore"):
-            mean = float((loss.expand(self._raw, self._target)[1] * self._factors).mean())
+            _, losses, _, _ = loss.expand(self._raw, self._target)
+            mean = float((losses * self._factors).mean())
         check_not_diverged(mean)
         return mean * loss.multiple
 
     def run_output(self, as_served: bool = False) -> np.ndarray:
-        """Return what the present run adds to the output of all rows."""
+        """Return what the present run adds to the output of all rows.
+
+        With `as_served`, the copy of all the rows reads their small levels as it would new rows'.
+        """
         part = np.zeros(self._context.start.shape, np.float32)
         part[:, self.rows.seen] = self._grower.output(np.zeros_like(self._start))
-        is_whole = isinstance(self.rows.seen, slice)
-        if self.rows.predicting is not None and (as_served or not is_whole):
+        sees_all_rows = isinstance(self.rows.seen, slice)
+        if self.rows.predicting is not None and (as_served or not sees_all_rows):
             part[:, self.rows.predicted] = self._grower.predicted_output()
         return part
 

@@ -4,7 +4,7 @@ import json
 import re
 import struct
 from collections.abc import Hashable, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +12,11 @@ import numpy as np
 from fairipm._train.trees.settings import TreeColumns
 
 # The bits of a split's `decision_type`.
-_IS_CATEGORICAL, _NAN_GOES_LEFT, _KNOWS_NAN = 1, 2, 8
-_LEAF = "num_leaves=1\nnum_cat=0\nleaf_value=0\nshrinkage=1"
+_IS_CATEGORICAL = 1
+_NAN_GOES_LEFT = 2
+_KNOWS_NAN = 8
+_WORD_BITS = 32  # a split's set of levels is stored as words of so many bits
+_EMPTY_TREE = "num_leaves=1\nnum_cat=0\nleaf_value=0\nshrinkage=1"
 
 Tree = dict[str, str]
 
@@ -45,6 +48,7 @@ class Served(NamedTuple):
 
 
 def trees_of(text: str) -> list[str]:
+    """Return the text of each tree of a model, without the line that numbers it."""
     body = text[: text.index("\nend of trees\n")]
     return [tree.split("\n", 1)[1].strip() for tree in body.split("\nTree=")[1:]]
 
@@ -55,42 +59,56 @@ def standalone(text: str, trees: list[str], served: Served, scales: Any, shifts:
     `text` is any model that was grown on these columns, and lends its header and parameters.
     """
     # The first round has one tree for each output. A callback can ask for a model before it.
-    trees = trees or [_LEAF] * len(shifts)
-    parts = [_header(re.split("\nTree=|\nend of trees\n", text, maxsplit=1)[0], served)]
-    schema, objective = served.columns.schema, served.objective
+    if not trees:
+        trees = [_EMPTY_TREE] * len(shifts)
+    schema = served.columns.schema
     complete = set(schema.complete)
+    header = re.split("\nTree=|\nend of trees\n", text, maxsplit=1)[0]
+    sections = [_header(header, served)]
     for index, scale in enumerate(np.broadcast_to(scales, len(trees)).tolist()):
         tree = _parsed(trees[index])
-        _rescale(tree, scale, float(shifts[index]) if index < len(shifts) else 0.0)
+        shift = float(shifts[index]) if index < len(shifts) else 0.0
+        _rescale(tree, scale, shift)
         if tree["num_leaves"] != "1":
             _reroute(tree, served, complete)
-        parts.append(f"Tree={index}\n" + "".join(f"{k}={v}\n" for k, v in tree.items()) + "\n")
+        sections.append(f"Tree={index}\n{_written(tree)}\n")
+    categories = json.dumps([labels for labels in schema.categories if labels is not None])
+    footer = f"{_parameters(text, served)}pandas_categorical:{categories}\n"
+    return "\n".join([*sections, "end of trees", footer])
+
+
+def _parameters(text: str, served: Served) -> str:
+    """Return a model's section of parameters, as it applies to the finished model."""
     parameters = text[text.rindex("\nparameters:\n") : text.rindex("pandas_categorical:")]
-    parameters = re.sub(r"(?m)^\[objective: .*", f"[objective: {objective.split()[0]}]", parameters)
+    objective = served.objective.split()[0]
+    parameters = re.sub(r"(?m)^\[objective: .*", f"[objective: {objective}]", parameters)
     # Whoever serves the model should not inherit the threads that trained it.
     parameters = re.sub(r"(?m)^\[num_threads: .*", "[num_threads: 0]", parameters)
-    if served.encodings:  # these speak of the columns that the trees saw
+    if served.encodings:  # the lines below speak of the columns that the trees saw
         stale = r"(?m)^\[(\w+_constraints|categorical_feature): .*\n"
         parameters = re.sub(stale, "", parameters)
-    categories = json.dumps([labels for labels in schema.categories if labels is not None])
-    return "\n".join([*parts, "end of trees", f"{parameters}pandas_categorical:{categories}\n"])
+    return parameters
 
 
 def _feature_names(names: Sequence[Hashable]) -> list[str]:
     """Replace the characters that the text cannot hold, and keep the names distinct."""
-    result: dict[str, None] = {}
+    result: list[str] = []
+    taken: set[str] = set()
     for position, given in enumerate(names):
         name = given if isinstance(given, str) else f"Column_{given}"
         name = re.sub(r'[\s\x00-\x1f",:\[\]{}\\=]', "_", name)
-        while not name or name in result:
+        while not name or name in taken:
             name += f"_{position}"
-        result[name] = None
-    return list(result)
+        result.append(name)
+        taken.add(name)
+    return result
 
 
 def _header(text: str, served: Served) -> str:
+    """Rewrite a model's header for the user's columns and the loss's link."""
     title, lines = text.strip().split("\n", 1)
-    header, n_columns = _parsed(lines), len(served.columns.names)
+    header = _parsed(lines)
+    n_columns = len(served.columns.names)
     ranges = header["feature_infos"].split()[:n_columns]
     for column, values in served.encodings.values():
         ranges[column] = ":".join(map(str, range(-1, len(values) - 1)))
@@ -100,20 +118,30 @@ def _header(text: str, served: Served) -> str:
         "feature_names": " ".join(_feature_names(served.columns.names)),
         "feature_infos": " ".join(ranges),
     }
-    if signs := header.get("monotone_constraints"):
+    signs = header.get("monotone_constraints")
+    if signs:
         header["monotone_constraints"] = " ".join(signs.split()[:n_columns])
-    return title + "\n" + "".join(f"{name}={value}\n" for name, value in header.items())
+    return f"{title}\n{_written(header)}"
 
 
-def _parsed(lines: str) -> Tree:
+def _parsed(lines: str) -> dict[str, str]:
     return dict(line.split("=", 1) for line in lines.split("\n"))
+
+
+def _written(fields: dict[str, str]) -> str:
+    return "".join(f"{name}={value}\n" for name, value in fields.items())
 
 
 def _integers(tree: Tree, name: str) -> list[int]:
     return list(map(int, tree.get(name, "").split()))
 
 
+def _joined(integers: list[int]) -> str:
+    return " ".join(map(str, integers))
+
+
 def _rescale(tree: Tree, scale: float, shift: float) -> None:
+    """Multiply a tree's values by `scale`, and add `shift`, in place."""
     if scale != 1 or shift != 0:
         for name in {"leaf_value", "internal_value"} & tree.keys():
             tree[name] = " ".join(repr(float(v) * scale + shift) for v in tree[name].split())
@@ -123,42 +151,63 @@ def _reroute(tree: Tree, served: Served, complete: set[int]) -> None:
     """Split on the levels in place of their encodings, and give NaN a way where it has none.
 
     LightGBM would read that NaN as 0. As in scikit-learn, it goes to the child with more rows.
+    `complete` has the columns that had no missing value in training.
     """
-    feature, kind = _integers(tree, "split_feature"), _integers(tree, "decision_type")
-    left, right = _integers(tree, "left_child"), _integers(tree, "right_child")
+    feature = _integers(tree, "split_feature")
+    kind = _integers(tree, "decision_type")
+    left = _integers(tree, "left_child")
+    right = _integers(tree, "right_child")
+    thresholds = tree["threshold"].split()
     # A child is a split's position, or ~position for a leaf.
     counts = _integers(tree, "internal_count") + _integers(tree, "leaf_count")[::-1]
-    thresholds, sets = tree["threshold"].split(), list[list[int]]()
-    bounds, words = _integers(tree, "cat_boundaries"), _integers(tree, "cat_threshold")
+    old_sets = _sets_of_levels(tree)
+    new_sets: list[list[int]] = []
 
     for split, column in enumerate(feature):
-        is_larger = counts[left[split]] >= counts[right[split]]
-        nan_goes_left = column in complete and is_larger
+        left_is_larger = counts[left[split]] >= counts[right[split]]
         if column in served.encodings:
             feature[split], values = served.encodings[column]
             goes_left = values <= float(thresholds[split])
             levels = int.from_bytes(np.packbits(goes_left[:-1], bitorder="little").data, "little")
             nan_goes_left = bool(goes_left[-1])
         elif kind[split] & _IS_CATEGORICAL:
-            own = words[bounds[int(thresholds[split])] : bounds[int(thresholds[split]) + 1]]
-            levels = sum(word << 32 * place for place, word in enumerate(own))
+            levels = _from_words(old_sets[int(thresholds[split])])
+            nan_goes_left = column in complete and left_is_larger
         else:
             if not kind[split] & _KNOWS_NAN:  # LightGBM looks for NaN only in a sample of rows
-                kind[split] = _KNOWS_NAN | (_NAN_GOES_LEFT if is_larger else 0)
+                kind[split] = _KNOWS_NAN | (_NAN_GOES_LEFT if left_is_larger else 0)
             continue
         # `levels` has a bit for each level that goes left. LightGBM sends a missing one right.
         n_levels = len(served.columns.schema.categories[feature[split]] or [])
         if nan_goes_left:
             left[split], right[split] = right[split], left[split]
             levels ^= (1 << n_levels) - 1
-        kind[split], thresholds[split] = _IS_CATEGORICAL | _KNOWS_NAN, str(len(sets))
-        n_words = n_levels // 32 + 1
-        sets.append(list(struct.unpack(f"<{n_words}I", levels.to_bytes(4 * n_words, "little"))))
+        kind[split] = _IS_CATEGORICAL | _KNOWS_NAN
+        thresholds[split] = str(len(new_sets))
+        new_sets.append(_to_words(levels, n_levels))
 
-    lists = {"split_feature": feature, "decision_type": kind}
-    lists |= {"left_child": left, "right_child": right}
-    if sets:
-        lists["cat_boundaries"] = [0, *accumulate(map(len, sets))]
-        lists["cat_threshold"] = [word for each in sets for word in each]
-    tree |= {name: " ".join(map(str, values)) for name, values in lists.items()}
-    tree |= {"threshold": " ".join(thresholds), "num_cat": str(len(sets))}
+    tree["split_feature"] = _joined(feature)
+    tree["decision_type"] = _joined(kind)
+    tree["left_child"] = _joined(left)
+    tree["right_child"] = _joined(right)
+    if new_sets:
+        tree["cat_boundaries"] = _joined([0, *accumulate(map(len, new_sets))])
+        tree["cat_threshold"] = _joined([word for words in new_sets for word in words])
+    tree["threshold"] = " ".join(thresholds)
+    tree["num_cat"] = str(len(new_sets))
+
+
+def _sets_of_levels(tree: Tree) -> list[list[int]]:
+    """Return the words of each set of levels. A categorical split's threshold names its set."""
+    words = _integers(tree, "cat_threshold")
+    return [words[start:stop] for start, stop in pairwise(_integers(tree, "cat_boundaries"))]
+
+
+def _from_words(words: list[int]) -> int:
+    return sum(word << (_WORD_BITS * position) for position, word in enumerate(words))
+
+
+def _to_words(levels: int, n_levels: int) -> list[int]:
+    n_words = n_levels // _WORD_BITS + 1
+    data = levels.to_bytes(_WORD_BITS // 8 * n_words, "little")
+    return list(struct.unpack(f"<{n_words}I", data))

@@ -12,6 +12,16 @@ from fairipm._train import Fitted, Objective, Tick
 from fairipm._train.trees import backend, export
 from fairipm._train.trees.context import TreeContext
 
+_DIVERGED_LOSS = 1e15
+# The damping is multiplied by one of these after a step that overshot, nearly did, or did neither.
+_AFTER_OVERSHOOT = 2
+_AFTER_NEAR_OVERSHOOT = 1.2
+_AFTER_SHORT_STEP = 0.9
+# A step has nearly overshot if less than this share of the slope along it is left.
+_NEAR_OVERSHOOT = 0.3
+# The damping is at most 1 plus this, times λ, times the kernel's steepness.
+_MOST_DAMPING = 10
+
 
 class Point(NamedTuple):
     """The objective at some raw output. Arrays have the shape (outputs, rows).
@@ -34,6 +44,8 @@ class Point(NamedTuple):
 
 
 class Gradient(NamedTuple):
+    """Computes the objective and its derivatives at any raw output."""
+
     objective: Objective
     target: np.ndarray
     weights: np.ndarray | None  # of mean 1
@@ -54,13 +66,15 @@ class Gradient(NamedTuple):
             slopes = back(in_values)
         if self.weights is not None or loss.multiple != 1:
             factor = (1.0 if self.weights is None else self.weights) / loss.multiple
-            first, second = first * factor, second * factor
-        first, second = (each.astype(raw.dtype, copy=False) for each in (first, second))
+            first = first * factor
+            second = second * factor
+        first = first.astype(raw.dtype, copy=False)
+        second = second.astype(raw.dtype, copy=False)
         return Point(raw, mean_loss, penalty, first, slopes, second)
 
 
 def check_not_diverged(mean_loss: float) -> None:
-    if not mean_loss < 1e15:
+    if not mean_loss < _DIVERGED_LOSS:  # a NaN fails this too
         raise ValueError(
             "Training diverged: the loss has grown without bound. Lower learning_rate or "
             "fairness_weight."
@@ -68,10 +82,14 @@ def check_not_diverged(mean_loss: float) -> None:
 
 
 class Forest:
-    """`sees_groups` lets the trees split a column of small levels by the groups' shares."""
+    """Trees that are grown on all the rows, and the objective at their present output.
+
+    `sees_groups` lets the trees split a column of small levels by the groups' shares.
+    """
 
     def __init__(self, context: TreeContext, sees_groups: bool, penalty: Penalty | None) -> None:
-        self._context, self._table = context, context.smoother.table(sees_groups)
+        self._context = context
+        self._table = context.smoother.table(sees_groups)
         dataset = context.shared_dataset(sees_groups)
         self._grower = backend.Grower(dataset, context.params_for(self._table))
         self._gradient = Gradient(context.objective, context.target, context.weights, penalty)
@@ -105,15 +123,22 @@ class PenaltyTrainer:
 
     def start(self, fairness_weights: Sequence[float]) -> "PenaltyRun":
         (fairness_weight,) = fairness_weights
-        return PenaltyRun(self.context, fairness_weight if self.context.problem.terms else 0.0)
+        if not self.context.problem.terms:
+            fairness_weight = 0.0
+        return PenaltyRun(self.context, fairness_weight)
 
 
 class PenaltyRun:
     def __init__(self, context: TreeContext, fairness_weight: float) -> None:
-        self._fairness_weight, self.n_rounds = float(fairness_weight), context.n_rounds
-        objective, terms, penalty = context.objective, context.problem.terms, None
+        self._fairness_weight = float(fairness_weight)
+        self.n_rounds = context.n_rounds
+        objective = context.objective
+        terms = context.problem.terms
+        penalty = None
         if terms:
-            expected = [context.smoother.expected(k) for k in range(len(terms)) if fairness_weight]
+            expected = []
+            if fairness_weight:  # at 0 the penalty is only reported, and steers no tree
+                expected = [context.smoother.expected(k) for k in range(len(terms))]
             penalty = Penalty(terms, objective.kernel, objective.bandwidth, expected)
         self._forest = Forest(context, sees_groups=fairness_weight > 0, penalty=penalty)
         self._steepness = KERNELS[objective.kernel].steepness(objective.bandwidth)
@@ -125,15 +150,17 @@ class PenaltyRun:
             tick(1 / self.n_rounds)
 
     def _grow(self) -> None:
+        """Add one round, and adapt the damping to how its step went."""
         forest = self._forest
         strength = eased(self._fairness_weight, self._steepness, forest.size, self.n_rounds)
-        raw, before = forest.point.raw, forest.point.gradient(strength)
+        raw = forest.point.raw
+        before = forest.point.gradient(strength)
         forest.grow(before, self._damping)
         if strength:
             after = forest.point.gradient(strength)
             damping = next_damping(self._damping, forest.point.raw - raw, before, after)
             # A step so short that still overshoots has met a kink, and must be let past it.
-            self._damping = min(damping, 1 + 10 * strength * self._steepness)
+            self._damping = min(damping, 1 + _MOST_DAMPING * strength * self._steepness)
 
     def fitted(self, model: int) -> Fitted:
         return Fitted(self._forest.attributes())
@@ -146,17 +173,18 @@ def eased(fairness_weight: float, steepness: float, done: int, n_rounds: int) ->
     every step would overshoot, and the damping would freeze the scores as they are. `steepness` is
     the size of the kernel's slope.
     """
-    part = min(1.0, 2 * (done + 1) / n_rounds)
-    return ((1 + fairness_weight * steepness) ** part - 1) / steepness
+    power = min(1.0, 2 * (done + 1) / n_rounds)
+    return ((1 + fairness_weight * steepness) ** power - 1) / steepness
 
 
 def next_damping(damping: float, step: np.ndarray, before: np.ndarray, after: np.ndarray) -> float:
     """Return the next factor on the hessians, from the gradients before and after a step."""
     # Not a dot product: the threads of BLAS would compete with LightGBM's, and change the rounding.
-    slope_before, slope_after = (float(np.einsum("kn,kn->", step, g)) for g in (before, after))
-    left = slope_after / slope_before if slope_before < 0 else 1.0
-    if left < 0:  # the step overshot
-        return 2 * damping
-    if left < 0.3:  # it nearly did
-        return 1.2 * damping
-    return max(0.9 * damping, 1.0)
+    slope_before = float(np.einsum("kn,kn->", step, before))
+    slope_after = float(np.einsum("kn,kn->", step, after))
+    share_left = slope_after / slope_before if slope_before < 0 else 1.0
+    if share_left < 0:
+        return _AFTER_OVERSHOOT * damping
+    if share_left < _NEAR_OVERSHOOT:
+        return _AFTER_NEAR_OVERSHOOT * damping
+    return max(_AFTER_SHORT_STEP * damping, 1.0)

@@ -27,6 +27,7 @@ _ROWS = (1000, 10_000, 30_000, 150_000, 1_000_000)
 _RATE = (0.05, 0.08, 0.12, 0.12, 0.12)
 _ROUNDS = (100, 130, 150, 220, 300)
 _LEAVES = (5, 8, 16, 48, 64)
+_DEEPEST = 30  # a deeper tree has room for more leaves than are ever allowed
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -92,7 +93,8 @@ def tree_settings(parameters: dict[str, Any]) -> TreeSettings:
     check_number("max_features", settings.max_features, strict=True)
     if settings.max_features > 1:
         raise ValueError(f"max_features is a share, at most 1; got {settings.max_features!r}.")
-    if (n_jobs := settings.n_jobs) == 0 or not isinstance(n_jobs, Integral | None):
+    n_jobs = settings.n_jobs
+    if n_jobs == 0 or not isinstance(n_jobs, Integral | None):
         raise ValueError(f"n_jobs must be None or an integer other than 0; got {n_jobs!r}.")
     return settings
 
@@ -101,29 +103,38 @@ def lightgbm_settings(
     settings: TreeSettings, loss: Loss, target: np.ndarray, weights: Masses
 ) -> tuple[int, dict[str, Any]]:
     """Return the number of rounds and LightGBM's parameters, given the rescaled target."""
-    n_rows, noise = len(target), loss.dispersion(target, weights)
-    size = np.log(effective_size(weights, n_rows) / noise)
-    rate, rounds, leaves = (np.interp(size, np.log(_ROWS), v) for v in (_RATE, _ROUNDS, _LEAVES))
+    n_rows = len(target)
+    noise = loss.dispersion(target, weights)
+    log_size = np.log(effective_size(weights, n_rows) / noise)
 
-    def unless_given(name: str, auto: float) -> Any:
-        return auto if isinstance(value := getattr(settings, name), str) else value
+    def by_size(values: tuple[float, ...]) -> float:
+        return np.interp(log_size, np.log(_ROWS), values)
 
-    n_leaves = unless_given("max_leaf_nodes", round(leaves))
+    n_rounds = int(_unless_given(settings.max_iter, round(by_size(_ROUNDS))))
+    n_leaves = _unless_given(settings.max_leaf_nodes, round(by_size(_LEAVES)))
+    if n_leaves is None:
+        n_leaves = LARGEST_SIZES["max_leaf_nodes"]
+    depth = n_rows if settings.max_depth is None else min(settings.max_depth, n_rows)
     # LightGBM reserves memory for every leaf that is allowed, even if no tree can have so many.
-    depth = min(settings.max_depth or n_rows, n_rows)
-    possible = min(max(n_rows // settings.min_samples_leaf, 2), 2 ** min(depth, 30))
-    return int(unless_given("max_iter", round(rounds))), {
-        "learning_rate": float(unless_given("learning_rate", rate)),
-        "num_leaves": int(min(n_leaves or LARGEST_SIZES["max_leaf_nodes"], possible)),
-        "max_depth": int(depth) if settings.max_depth else -1,
+    leaves_by_rows = max(n_rows // settings.min_samples_leaf, 2)
+    leaves_by_depth = 2 ** min(depth, _DEEPEST)
+    return n_rounds, {
+        "learning_rate": float(_unless_given(settings.learning_rate, by_size(_RATE))),
+        "num_leaves": int(min(n_leaves, leaves_by_rows, leaves_by_depth)),
+        "max_depth": -1 if settings.max_depth is None else int(depth),
         "min_data_in_leaf": int(min(settings.min_samples_leaf, n_rows)),
         # Otherwise a split of categories needs 100 rows a side, whatever the line above says.
         "min_data_per_group": int(min(settings.min_samples_leaf, n_rows)),
-        "lambda_l2": float(unless_given("l2_regularization", noise)),
+        "lambda_l2": float(_unless_given(settings.l2_regularization, noise)),
         "feature_fraction_bynode": float(settings.max_features),
         # The default of 32 makes a column of hundreds of categories cost many more splits.
         "max_cat_threshold": 128,
     }
+
+
+def _unless_given(setting: Any, automatic: float) -> Any:
+    """Return the automatic value if the setting is "auto", and otherwise the setting."""
+    return automatic if isinstance(setting, str) else setting
 
 
 class TreeColumns(NamedTuple):
@@ -136,19 +147,24 @@ class TreeColumns(NamedTuple):
 
     def constraints(self, sources: list[int]) -> dict[str, Any]:
         """Return LightGBM's parameters for columns that come from these of the user's."""
-        signs = self.monotonic[sources].tolist() if self.monotonic.any() else []
-        sets = [np.flatnonzero(np.isin(sources, each)).tolist() for each in self.interactions]
-        params = {"monotone_constraints": signs, "interaction_constraints": sets}
-        return {name: value for name, value in params.items() if value}
+        params: dict[str, Any] = {}
+        if self.monotonic.any():
+            params["monotone_constraints"] = self.monotonic[sources].tolist()
+        if self.interactions:
+            params["interaction_constraints"] = [
+                np.flatnonzero(np.isin(sources, each)).tolist() for each in self.interactions
+            ]
+        return params
 
 
 def read_interactions(given: Any, names: list[Hashable], offset: int | None) -> list[list[int]]:
     """Return the sets by their positions among the columns that are not the offset's."""
-    columns, position = range(len(names)), len(names) if offset is None else offset
     if given is None:
         return []
+    columns = range(len(names))
     if isinstance(given, str) and given in ("no_interactions", "pairwise"):
-        sets = [set(each) for each in combinations(columns, 2 if given == "pairwise" else 1)]
+        size = 2 if given == "pairwise" else 1
+        sets = [set(each) for each in combinations(columns, size)]
     elif is_collection(given) and all(map(is_collection, given)):
         sets = [{column_position(names, k, "interaction_cst", "X") for k in keys} for keys in given]
         sets.append(set(columns).difference(*sets))  # LightGBM never uses a column that is in none
@@ -157,5 +173,7 @@ def read_interactions(given: Any, names: list[Hashable], offset: int | None) -> 
             "interaction_cst must be 'pairwise', 'no_interactions', or a list of lists of columns, "
             f"such as [['age', 'debt'], ['income']]; got {given!r}."
         )
-    others = (sorted(each - {position}) for each in sets)
-    return [[k - (k > position) for k in each] for each in others if each]
+    features = [column for column in columns if column != offset]
+    positions = {column: position for position, column in enumerate(features)}
+    renumbered = [sorted(positions[k] for k in each if k != offset) for each in sets]
+    return [each for each in renumbered if each]

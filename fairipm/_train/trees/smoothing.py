@@ -1,21 +1,20 @@
 """Keep the trees from memorising a small group, or the few rows of a level such as a postcode.
 
 A score depends on `X` alone, so in the gradient a row's membership can be replaced by its
-expectation given `X` and the stratum. Likewise a level is described by its shrunken mean residual
-and share of each group, and a split on those is a split on a set of levels. No row's estimate comes
-from a model that saw that row.
+expectation given `X` and the stratum. Likewise `levels` describes a small level by a few
+numbers. No row's estimate comes from a model that saw that row.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import sparse, special
 
 from fairipm._data.problem import Problem
-from fairipm._data.small_levels import columns_of_small_levels, level_codes, prior_mass
+from fairipm._data.small_levels import columns_of_small_levels
 from fairipm._data.table import Schema
 from fairipm._data.terms import Terms
 from fairipm._objective.losses import Signal
@@ -23,11 +22,19 @@ from fairipm._train import Objective
 from fairipm._train.folds import make_folds
 from fairipm._train.signals import group_signals
 from fairipm._train.trees import backend
-from fairipm._train.trees.export import Encoding
+from fairipm._train.trees.levels import N_ENCODING_FOLDS, Table, encode_levels
 
 MOST_SMOOTHED_GROUPS = 32
-_ROWS = 120_000  # the most that all the models together learn from
-_FEWEST_ROWS = 4000  # that a model is cut down to
+_MOST_ROWS = 120_000  # that all the models of the groups together learn from
+_FEWEST_ROWS = 4000  # that one model is cut down to
+_FEWEST_TO_SPLIT = 40  # rows, below which a model could make no split
+_FEWEST_FOLDS, _MOST_FOLDS = 2, 5
+# A model has so many leaves and rounds up to `_SMALL_ROWS`, and twice as many at `_MOST_ROWS`.
+_N_LEAVES = 8
+_N_ROUNDS = 30
+_SMALL_ROWS = 30_000
+# A group's share of a block is drawn toward its overall share, as by this many more rows.
+_PRIOR_ROWS = 20
 _CHUNK = 2**16  # rows copied at a time
 _PARAMS = {
     "objective": "cross_entropy",
@@ -38,12 +45,13 @@ _PARAMS = {
     "max_cat_threshold": 128,
     "min_data_per_group": 20,
 }
-_N_FOLDS = 10
-_LEAST_STEP = 0.06  # between two values of an encoding, as a share of one row's noise
 
 
 class Smoother:
-    """Makes each estimate when first needed. `signals` are those of the outcome."""
+    """Makes the trees' columns and the expected memberships, each when it is first needed.
+
+    `signals` are those of the outcome. An attribute of over `most_groups` groups is not smoothed.
+    """
 
     def __init__(
         self,
@@ -53,10 +61,14 @@ class Smoother:
         signals: list[Signal],
         seed: int,
         n_jobs: int | None,
-        most_groups: int = MOST_SMOOTHED_GROUPS,
+        most_groups: int,
     ) -> None:
-        self._problem, self._schema, self._objective = problem, schema, objective
-        self._seed, self._n_jobs, self._most_groups = seed, n_jobs, most_groups
+        self._problem = problem
+        self._schema = schema
+        self._objective = objective
+        self._seed = seed
+        self._n_jobs = n_jobs
+        self._most_groups = most_groups
         self.small_levels = columns_of_small_levels(problem.X, schema)
         self._signals = signals if self.small_levels else []
         self._tables: dict[bool, Table] = {}
@@ -64,40 +76,31 @@ class Smoother:
 
     @property
     def n_threads(self) -> int:
-        # Not stored, since this can be sent to a worker that has fewer cores.
+        # The number is not stored, since a smoother can be sent to a worker that has fewer cores.
         return backend.count_threads(self._n_jobs, self._problem.X)
 
-    def table(self, sees_groups: bool) -> "Table":
+    def table(self, sees_groups: bool) -> Table:
+        """Return the columns that the trees see of all the rows."""
         if sees_groups not in self._tables:
             self._tables[sees_groups] = self.table_of(slice(None), sees_groups)
         return self._tables[sees_groups]
 
-    def table_of(self, rows: np.ndarray | slice, sees_groups: bool) -> "Table":
-        """Encode some rows by themselves.
-
-        The first signal takes each column's place. The others follow the columns, in order.
-        """
-        schema, columns = self._schema, self.small_levels
-        if not columns:
-            return Table(self._problem.X, schema.unordered, {})
+    def table_of(self, rows: np.ndarray | slice, sees_groups: bool) -> Table:
+        """Encode the small levels of some rows, from those rows alone."""
+        if not self.small_levels:
+            return Table(self._problem.X, self._schema.unordered, {})
         signals = list(self._signals)
-        for terms in self._problem.terms if sees_groups else []:
-            signals += group_signals(terms)
-        X, folds, encodings = self._problem.X[rows], self._folds[rows], {}
-        table = np.empty((len(X), X.shape[1] + len(columns) * (len(signals) - 1)), order="F")
-        table[:, : X.shape[1]] = X
-        positions = [*columns, *range(X.shape[1], table.shape[1])]
-        for position, (signal, column) in zip(positions, product(signals, columns), strict=True):
-            codes, labels = level_codes(X, column, schema), schema.categories[column] or []
-            own = Signal(signal.residuals[rows], signal.masses[rows])
-            table[:, position], values = _effects(codes, len(labels) + 1, own, folds)
-            encodings[position] = Encoding(column, values)
-        return Table(table, [k for k in schema.unordered if k not in columns], encodings)
+        if sees_groups:
+            for terms in self._problem.terms:
+                signals += group_signals(terms)
+        signals = [Signal(each.residuals[rows], each.masses[rows]) for each in signals]
+        X = self._problem.X[rows]
+        return encode_levels(X, self._schema, self.small_levels, signals, self._folds[rows])
 
     @cached_property
     def _folds(self) -> np.ndarray:
         # Sites are not kept together here, since a site may hold all the rows of its levels.
-        return make_folds(replace(self._problem, clusters=self._problem.people), _N_FOLDS)
+        return make_folds(replace(self._problem, clusters=self._problem.people), N_ENCODING_FOLDS)
 
     def expected(self, attribute: int) -> np.ndarray | None:
         """Return the expected memberships, of shape (groups, rows), or None for too many groups."""
@@ -108,6 +111,7 @@ class Smoother:
         return self._expected.get(attribute)
 
     def _memberships(self, terms: Terms, rng: np.random.Generator) -> np.ndarray:
+        """Estimate each row's expected membership of each group of one attribute."""
         if terms.n_groups == 2:
             chance = self._chance(terms, 1, rng).astype(np.float32)
             expected = np.stack([1 - chance, chance])
@@ -119,59 +123,82 @@ class Smoother:
         if probabilities is None or terms.adjustment is not None:
             return expected
         # Under either reading, the memberships are a linear function of the probabilities.
-        moments = probabilities.T @ probabilities, probabilities.T @ terms.membership
-        return np.linalg.lstsq(*moments)[0].T.astype(np.float32) @ expected
+        mapping = np.linalg.lstsq(
+            probabilities.T @ probabilities, probabilities.T @ terms.membership
+        )[0]
+        return mapping.T.astype(np.float32) @ expected
 
     @cached_property
-    def _most_rows(self) -> int:
+    def _rows_per_model(self) -> int:
+        """The most rows that the model of one group learns from."""
         sizes = [k.n_groups for k in self._problem.terms if k.n_groups <= self._most_groups]
         n_models = sum(1 if size == 2 else size for size in sizes)
-        return max(min(_ROWS, 2 * len(self._problem.target)) // n_models, _FEWEST_ROWS)
+        n_rows = min(_MOST_ROWS, 2 * len(self._problem.target))
+        return max(n_rows // n_models, _FEWEST_ROWS)
 
     def _chance(self, terms: Terms, group: int, rng: np.random.Generator) -> np.ndarray:
         """Return each row's cross-fitted probability of being in one group."""
-        codes, label, counted = terms.attribute.codes, terms.chance_of(group), terms.stratum >= 0
-        known = counted & (codes >= 0)
-        rows, weights = self._sample(known, codes == group, rng)
-        table, block = self.table(sees_groups=True), terms.block
-        has_blocks = np.ptp(block[counted]) > 0
-        categorical = table.categorical + [table.X.shape[1]] * bool(has_blocks)
-        # The score depends on an offset too, and a loss on the target.
-        target = self._problem.target if self._objective.penalise_loss else None
-        context = [block if has_blocks else None, self._problem.offset, target]
-        features = partial(_features, table.X, [each for each in context if each is not None])
+        codes = terms.attribute.codes
+        label = terms.chance_of(group)
+        is_counted = terms.stratum >= 0
+        is_known = is_counted & (codes >= 0)
+        rows, weights = self._sample(is_known, codes == group, rng)
+        features, categorical = self._predictors(terms)
         # Trees would need many leaves to learn the make-up of hundreds of strata.
-        members, sizes = np.bincount(block, label * known), np.bincount(block, known)
-        overall = (members.sum() + 0.5) / (sizes.sum() + 1)
-        logits = special.logit((members + 20 * overall) / (sizes + 20))[block]
-
-        n_folds = int(np.clip(self._most_rows // (2 * len(rows)), 2, 5))
-        size = np.interp(len(rows), [30_000, _ROWS], [1, 2])
-        params = _PARAMS | {"num_threads": self.n_threads, "seed": self._seed}
-        params["num_leaves"] = round(8 * size)
-        folds = rng.integers(n_folds, size=len(codes), dtype=np.int8)
+        logits = _logits_of_blocks(terms.block, label, is_known)
         start = logits[rows]
+
+        size = np.interp(len(rows), [_SMALL_ROWS, _MOST_ROWS], [1, 2])
+        params = _PARAMS | {"num_threads": self.n_threads, "seed": self._seed}
+        params["num_leaves"] = round(_N_LEAVES * size)
+        n_folds = int(np.clip(self._rows_per_model // (2 * len(rows)), _FEWEST_FOLDS, _MOST_FOLDS))
+        folds = rng.integers(n_folds, size=len(codes), dtype=np.int8)
         for fold in range(n_folds):
-            seen = folds[rows] != fold
-            if np.count_nonzero(seen) < 40:  # too few for any split
+            is_seen = folds[rows] != fold
+            if np.count_nonzero(is_seen) < _FEWEST_TO_SPLIT:
                 continue
-            own = rows[seen]
-            fields = {"label": label[own], "weight": weights[seen], "init_score": start[seen]}
-            dataset = backend.make_dataset(features(own), categorical, params, **fields)
-            model = backend.train(dataset, params, round(30 * size))
-            unseen = np.flatnonzero(counted & (folds == fold))
+            seen = rows[is_seen]
+            dataset = backend.make_dataset(
+                features(seen),
+                categorical,
+                params,
+                label=label[seen],
+                weight=weights[is_seen],
+                init_score=start[is_seen],
+            )
+            model = backend.train(dataset, params, round(_N_ROUNDS * size))
+            unseen = np.flatnonzero(is_counted & (folds == fold))
             for first in range(0, len(unseen), _CHUNK):
                 chunk = unseen[first : first + _CHUNK]
                 logits[chunk] += backend.raw_output(model, features(chunk), self.n_threads)[0]
         return special.expit(logits)
 
+    def _predictors(self, terms: Terms) -> tuple[Callable[[np.ndarray], Any], list[int]]:
+        """Return what gives some rows' predictors of their group, and the categorical columns."""
+        table = self.table(sees_groups=True)
+        categorical = list(table.categorical)
+        extras = []
+        block = terms.block
+        if np.ptp(block[terms.stratum >= 0]) > 0:
+            categorical.append(table.X.shape[1])
+            extras.append(block)
+        # The score depends on an offset too, and a loss on the target.
+        if self._problem.offset is not None:
+            extras.append(self._problem.offset)
+        if self._objective.penalise_loss:
+            extras.append(self._problem.target)
+        return partial(_with_extras, table.X, extras), categorical
+
     def _sample(
-        self, known: np.ndarray, is_member: np.ndarray, rng: np.random.Generator
+        self, is_known: np.ndarray, is_member: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return some known rows, with all that fit of the rarer side, and weights to undo that."""
-        rare, common = sorted(map(np.flatnonzero, (known & is_member, known & ~is_member)), key=len)
-        n_rare = min(len(rare), self._most_rows // 2)
-        sides = [(rare, n_rare), (common, min(len(common), self._most_rows - n_rare))]
+        members = np.flatnonzero(is_known & is_member)
+        others = np.flatnonzero(is_known & ~is_member)
+        rare, common = sorted([members, others], key=len)
+        n_rare = min(len(rare), self._rows_per_model // 2)
+        n_common = min(len(common), self._rows_per_model - n_rare)
+        sides = [(rare, n_rare), (common, n_common)]
         rows = np.concatenate([rng.choice(side, n, replace=False) for side, n in sides])
         weights = np.concatenate([np.full(n, len(side) / max(n, 1)) for side, n in sides])
         if self._problem.weights is not None:
@@ -180,47 +207,17 @@ class Smoother:
         return rows[order], weights[order] / weights.mean()
 
 
-def _features(X: Any, context: list[np.ndarray], rows: np.ndarray) -> Any:
-    if not context:
+def _logits_of_blocks(block: np.ndarray, label: np.ndarray, is_known: np.ndarray) -> np.ndarray:
+    """Return for each row the log-odds of the group's shrunken share of the row's block."""
+    members = np.bincount(block, label * is_known)
+    sizes = np.bincount(block, is_known)
+    overall = (members.sum() + 0.5) / (sizes.sum() + 1)
+    return special.logit((members + _PRIOR_ROWS * overall) / (sizes + _PRIOR_ROWS))[block]
+
+
+def _with_extras(X: Any, extras: list[np.ndarray], rows: np.ndarray) -> Any:
+    """Return some rows of `X`, followed by the same rows of the extra columns."""
+    if not extras:
         return X[rows]
-    parts = [X[rows], np.column_stack([column[rows] for column in context]).astype(X.dtype)]
+    parts = [X[rows], np.column_stack([column[rows] for column in extras]).astype(X.dtype)]
     return sparse.hstack(parts, "csr") if sparse.issparse(X) else np.hstack(parts)
-
-
-class Table(NamedTuple):
-    """The columns that the trees see."""
-
-    X: Any
-    categorical: list[int]
-    encodings: dict[int, Encoding]
-
-    @property
-    def sources(self) -> list[int]:
-        """For each of these columns, the user's column that it comes from."""
-        columns = range(self.X.shape[1])
-        return [self.encodings[k].column if k in self.encodings else k for k in columns]
-
-    def as_served(self, X: np.ndarray) -> np.ndarray:
-        """Encode some of the user's rows as the finished trees will."""
-        table = X[:, self.sources].astype(float)
-        for position, (_, values) in self.encodings.items():
-            codes = np.nan_to_num(table[:, position], nan=len(values) - 1)
-            table[:, position] = values[codes.astype(np.intp)]
-        return table
-
-
-def _effects(
-    codes: np.ndarray, n_levels: int, signal: Signal, folds: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's effect as the other folds estimate it, and each level's from all rows."""
-    residuals, masses = signal
-    keys, shape = folds * n_levels + codes, (_N_FOLDS, n_levels)
-    sums = np.bincount(keys, residuals, _N_FOLDS * n_levels).reshape(shape)
-    sizes = np.bincount(keys, masses, _N_FOLDS * n_levels).reshape(shape)
-    total, size = sums.sum(axis=0), sizes.sum(axis=0)
-    dispersion, prior = residuals @ residuals / masses.sum(), prior_mass(codes, *signal)
-    from_others = ((total - sums) / (size - sizes + prior))[folds, codes]
-    # Finer values would single out levels, and a row's outcome shows in its neighbours' values.
-    step = max(from_others.std() / 2, _LEAST_STEP * np.sqrt(dispersion / masses.mean()))
-    step = step or 1.0
-    return np.rint(from_others / step), np.rint(total / (size + prior) / step)

@@ -14,7 +14,7 @@ from fairipm._data.make_terms import make_terms
 from fairipm._data.problem import Problem
 from fairipm._data.strata import make_strata
 from fairipm._objective.losses import SquaredError
-from fairipm._train.network import stream
+from fairipm._train.network import stream_batches
 from fairipm._train.network.batches import Sampler
 from fairipm._train.network.engine import Batch, Rates, Spec, objective
 from fairipm._train.network.layers import Layer
@@ -182,10 +182,10 @@ def test_fit_batches_of_any_terms(grouping, controlled, weighted, unbiased):
 def test_stream_batches_with_a_reference_and_missing_groups():
     X, y, cells = population({-1: 8, 0: 9, 1: 4, 2: 5})
     arrivals = np.random.default_rng(1).integers(len(y), size=400_000)
-    bounds = np.append(0, stream.batch_ends(cells[arrivals], 3, 4))[:8001]
+    bounds = np.append(0, stream_batches.batch_ends(cells[arrivals], 3, 4))[:8001]
     lengths = np.diff(bounds)
     options = {"shape": (1, 3), "batch_size": 4, "unbiased": True, "reference": 1}
-    draw = stream.lay_out(cells[arrivals], bounds[:-1], lengths, lengths.max(), **options)
+    draw = stream_batches.lay_out(cells[arrivals], bounds[:-1], lengths, lengths.max(), **options)
     spec = Spec(SquaredError(), False, "energy", True, "sgd")
     sampled = gradients(draw._replace(rows=arrivals[draw.rows]), X, y, spec)
     membership, ones = 1.0 * (cells[:, None] == np.arange(3)), np.ones(len(y))
@@ -206,13 +206,13 @@ def test_stream_batches_with_a_reference_and_missing_groups():
     ids=["a 5% group", "a batch longer than its block", "rows in no cell", "two strata"],
 )
 def test_stream_batches(sizes, shape, longest_block, unbiased, monkeypatch):
-    monkeypatch.setattr(stream, "_LONGEST_BLOCK", longest_block)
+    monkeypatch.setattr(stream_batches, "_LONGEST_BLOCK", longest_block)
     X, y, cells = population(sizes)
     arrivals = np.random.default_rng(1).integers(len(y), size=400_000)
-    bounds = np.append(0, stream.batch_ends(cells[arrivals], shape[0] * shape[1], 4))[:8001]
+    bounds = np.append(0, stream_batches.batch_ends(cells[arrivals], shape[0] * shape[1], 4))[:8001]
     lengths = np.diff(bounds)
     options = {"shape": shape, "batch_size": 4, "unbiased": unbiased}
-    draw = stream.lay_out(cells[arrivals], bounds[:-1], lengths, lengths.max(), **options)
+    draw = stream_batches.lay_out(cells[arrivals], bounds[:-1], lengths, lengths.max(), **options)
     spec = Spec(SquaredError(), False, "energy", unbiased, "sgd")
     sampled = gradients(draw._replace(rows=arrivals[draw.rows]), X, y, spec)
     z = z_scores(sampled, X, y, cells, shape[1], np.ones(len(y)), spec)
@@ -243,7 +243,8 @@ def test_loss_weights_by_exact_summation(shares, batch_size):
                     following[after] = following.get(after, 0) + chance
                 continue
             batch = np.append(np.repeat(cells, counts), cells[k])
-            weights = stream.loss_weights(batch[None], np.array([len(batch)]), batch_size)[0]
+            lengths = np.array([len(batch)])
+            weights = stream_batches.loss_weights(batch[None], lengths, batch_size)[0]
             expected += chance * np.array([weights[batch == cell].sum() for cell in cells])
         open_batches = following
     np.testing.assert_allclose(expected, list(shares.values()), atol=1e-9)
@@ -260,4 +261,4 @@ def test_batches_close_at_the_first_row_that_allows_it(seed):
         if len(batch) >= batch_size and all(batch.count(c) >= 2 for c in range(n_cells)):
             expected.append(position + 1)
             batch = []
-    assert stream.batch_ends(cells, n_cells, batch_size).tolist() == expected
+    assert stream_batches.batch_ends(cells, n_cells, batch_size).tolist() == expected

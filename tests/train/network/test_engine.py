@@ -12,7 +12,7 @@ from jax.extend.backend import get_backend
 from scipy import sparse
 
 from fairipm import FairClassifier, FairRegressor, fairness_path
-from fairipm._train.network import batches, engine
+from fairipm._train.network import engine, rows
 from tests.helpers import compilations, toy
 
 FORK = """
@@ -50,16 +50,16 @@ def one_hot(n_rows, levels):
 @pytest.mark.parametrize(
     ("levels", "revisited", "expected"),
     [
-        ([2, 5, 300, 500], True, batches.SplitRows),
-        ([2, 5, 300, 500], False, batches.DenseRows),
-        ([4] * 200, True, batches.ResidentRows),
-        ([40], True, batches.ResidentRows),
-        ([2, 1100], False, batches.SplitRows),
+        ([2, 5, 300, 500], True, rows.SplitRows),
+        ([2, 5, 300, 500], False, rows.DenseRows),
+        ([4] * 200, True, rows.ResidentRows),
+        ([40], True, rows.ResidentRows),
+        ([2, 1100], False, rows.SplitRows),
     ],
 )
 def test_density_decides_whether_rows_are_expanded(levels, revisited, expected):
     X, width = one_hot(200, levels), sum(levels)
-    served = batches.make_rows(X, np.zeros(width), np.ones(width), width, revisited=revisited)
+    served = rows.make_rows(X, np.zeros(width), np.ones(width), width, revisited=revisited)
     assert type(served) is expected
 
 
