@@ -39,6 +39,8 @@ if TYPE_CHECKING:
 Interactions: TypeAlias = (
     Literal["pairwise", "no_interactions"] | Collection[Collection[str | int]] | None
 )
+# Before this many rounds, nearly constant scores may only mean that training has hardly begun.
+_FEWEST_ROUNDS_TO_JUDGE = 20
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -86,10 +88,11 @@ class BoostingEstimator(TreeSettings, FairEstimator):
 
     def _check_params(self) -> None:
         super()._check_params()
-        tree_settings(self.__dict__)
+        tree_settings(self.__dict__)  # refuses an invalid setting
 
     def _learn_X(self, X: Any) -> Features:
-        features, table = super()._learn_X(X), to_pandas(X)
+        features = super()._learn_X(X)
+        table = to_pandas(X)
         for name, labels in zip(self._feature_names(), self._schema["categories"], strict=True):
             if labels is not None and isinstance(table, pd.DataFrame):
                 _warn_if_unstorable(name, table.iloc[:, self._column_names().index(name)])
@@ -102,7 +105,8 @@ class BoostingEstimator(TreeSettings, FairEstimator):
         context = TreeContext(problem, self._objective(), tree_settings(self.__dict__), columns)
         if self.max_unfairness is None:
             return PenaltyTrainer(context)
-        return BudgetTrainer(context, *self._aim(problem, subset, context.center, context.scale))
+        reader, margin = self._reader_and_margin(problem, subset, context.center, context.scale)
+        return BudgetTrainer(context, reader, margin)
 
     def _contributions(self, X: Any) -> np.ndarray:
         return backend.shap_values(self.booster_, X, backend.count_threads(self.n_jobs, X))
@@ -111,7 +115,7 @@ class BoostingEstimator(TreeSettings, FairEstimator):
         return backend.raw_output(self.booster_, X, backend.count_threads(self.n_jobs, X))
 
     def _has_left_the_start(self) -> bool:
-        return self.n_iter_ >= 20
+        return self.n_iter_ >= _FEWEST_ROUNDS_TO_JUDGE
 
     def __getstate__(self) -> dict[str, Any]:
         # As text, a saved model names no class but the estimator's own.
@@ -127,8 +131,10 @@ class BoostingEstimator(TreeSettings, FairEstimator):
 
 
 def _warn_if_unstorable(name: Hashable, column: pd.Series) -> None:
+    """Warn of a column whose categories a LightGBM model cannot store as they are."""
     labels = column.dropna().drop_duplicates().tolist()
-    if changed := [label for label in labels if isinstance(label, tuple) or plain(label) != label]:
+    changed = [label for label in labels if isinstance(label, tuple) or plain(label) != label]
+    if changed:
         warn(
             f"The column {name!r} of X holds labels such as {changed[0]!r}, which a LightGBM model "
             "cannot store, so booster_ would read them as missing. Give it model.booster_input(X), "

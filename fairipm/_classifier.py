@@ -13,14 +13,14 @@ from fairipm._core import Columns, MatrixLike
 from fairipm._core.docs import documented
 from fairipm._core.state import unchanged_on_failure
 from fairipm._data.problem import Metadata
-from fairipm._estimators.network import NetworkEstimator, can_stream
+from fairipm._estimators.stream import StreamingEstimator, can_stream
 from fairipm._estimators.tasks import Classifying
 from fairipm._input.checks import check_values
 
 
 @documented()
 @dataclass(eq=False, repr=False)
-class FairClassifier(Classifying, NetworkEstimator):
+class FairClassifier(Classifying, StreamingEstimator):
     """A linear model or MLP whose probabilities have the same distribution in every group.
 
     It minimises `cross-entropy + λ D²`, where D is a kernel distance between the groups'
@@ -45,7 +45,7 @@ class FairClassifier(Classifying, NetworkEstimator):
     """
 
     @available_if(can_stream)
-    @documented(NetworkEstimator.partial_fit)
+    @documented(StreamingEstimator.partial_fit)
     def partial_fit(
         self,
         X: MatrixLike,
@@ -68,23 +68,29 @@ class FairClassifier(Classifying, NetworkEstimator):
         self
         """
         with unchanged_on_failure(self):
-            declared = None if classes is None else check_values("classes", classes)
-            if not self.__sklearn_is_fitted__():
-                self._learn_target(check_values("y", y) if declared is None else declared)
-            elif declared is not None and set(declared) != set(self.classes_):
-                raise ValueError(
-                    f"classes differs from the classes that are already fixed, {self.classes_}. "
-                    "Leave it out, or start again with a clone."
-                )
+            self._learn_classes(y, classes)
             self._learn_chunk(X, y, Metadata(sensitive_features, control_features), group_labels)
         return self
 
     @property
     def coef_(self) -> np.ndarray:
         """A linear model's weights: a row if binary, else a row a class. An offset's is 1."""
-        return self._linear_layer()[0]
+        coefs, _ = self._linear_layer()
+        return coefs
 
     @property
     def intercept_(self) -> np.ndarray:
         """A linear model's intercepts, one for each row of `coef_`."""
-        return self._linear_layer()[1]
+        _, intercepts = self._linear_layer()
+        return intercepts
+
+    def _learn_classes(self, y: ArrayLike, classes: ArrayLike | None) -> None:
+        """Fix the classes at the start of a stream, and refuse other ones later."""
+        declared = None if classes is None else check_values("classes", classes)
+        if not self.__sklearn_is_fitted__():
+            self._learn_target(check_values("y", y) if declared is None else declared)
+        elif declared is not None and set(declared) != set(self.classes_):
+            raise ValueError(
+                f"classes differs from the classes that are already fixed, {self.classes_}. "
+                "Leave it out, or start again with a clone."
+            )

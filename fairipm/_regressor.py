@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from fairipm._core.docs import documented
-from fairipm._estimators.network import NetworkEstimator
+from fairipm._estimators.stream import StreamingEstimator
 from fairipm._estimators.tasks import Regressing
 
 
 @documented()
 @dataclass(eq=False, repr=False)
-class FairRegressor(Regressing, NetworkEstimator):
+class FairRegressor(Regressing, StreamingEstimator):
     """A linear model or MLP whose predictions have the same distribution in every group.
 
     It minimises `mean loss + λ D²`, where D is a kernel distance between the groups'
@@ -38,9 +38,11 @@ class FairRegressor(Regressing, NetworkEstimator):
     @property
     def coef_(self) -> np.ndarray:
         """A linear model's weights, of shape (n_features,), before any link. An offset's is 1."""
-        return self._linear_layer()[0][0]
+        coefs, _ = self._linear_layer()
+        return coefs[0]
 
     @property
     def intercept_(self) -> float:
         """A linear model's intercept."""
-        return self._linear_layer()[1][0]
+        _, intercepts = self._linear_layer()
+        return intercepts[0]

@@ -30,14 +30,16 @@ from fairipm._input.checks import as_classes, check_number, check_share
 from fairipm._measure.models import complete_rule, rule_of_estimator
 from fairipm._measure.rule import MetricLike, Rule
 from fairipm._selection.folds import for_counted_rows
-from fairipm._selection.path import fair_step, given_weights, parameter_name
-from fairipm._selection.results import record
+from fairipm._selection.path import given_weights
+from fairipm._selection.results import finish
 from fairipm._selection.scoring import Scoring, score
 from fairipm._selection.search import Search
+from fairipm._selection.steps import fair_step, parameter_name
 from fairipm._train import progress_bar
 
 
 def _estimator_has(name: str) -> Callable[[Any], bool]:
+    """Return a test of whether the chosen model, or else the estimator, has this method."""
     return lambda search: hasattr(getattr(search, "best_estimator_", search.estimator), name)
 
 
@@ -211,13 +213,14 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
                 data = Data.checked(X, y, metadata, groups)
                 cv = for_counted_rows(self.cv, X, data, metadata.counted_rows())
                 classes = np.unique(data.y) if is_classifier(self.estimator) else None
-                search = Search(self, self._bound_rule(classes), data, cv)
+                search = Search(self, self._checked_rule(classes), data, cv)
                 with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
                     chosen = search.run(tick)
                 name = parameter_name(self.estimator, search.parameter)
-                self.__dict__.update(record(search, chosen, name))
+                self.__dict__.update(finish(search, chosen, name))
             remember_parameters(self)
-            self.fit_metadata_, self.fit_warnings_ = list(metadata.given()), messages
+            self.fit_metadata_ = list(metadata.given())
+            self.fit_warnings_ = messages
             warn(*messages)
         return self
 
@@ -226,31 +229,22 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         """Whether the budget is certified for `best_estimator_`, as that now is."""
         return not was_refitted(self) and vars(self)["_certified"]
 
-    def _bound_rule(self, classes: np.ndarray | None) -> Rule:
+    def _checked_rule(self, classes: np.ndarray | None) -> Rule:
+        """Check the parameters, and return the rule that the search measures."""
         if isinstance(self.scoring, list | tuple | set | dict):
             raise ValueError(f"scoring must be a single name or scorer; got {self.scoring!r}.")
         check_share("certify_size", self.certify_size)
-        estimator = clone(self.estimator)  # which may have been fitted with other parameters
-        budget, fair = Rule.of(max_unfairness=self.max_unfairness), fair_step(estimator)
+        estimator = clone(self.estimator)  # the original may have been fitted with other parameters
+        budget = Rule.of(max_unfairness=self.max_unfairness)
+        fair = fair_step(estimator)
         if self.max_score_loss is not None:
-            check_number("max_score_loss", self.max_score_loss)
-            if (self.max_unfairness, self.confidence_level, self.margin) != (None, None, "auto"):
-                raise ValueError(
-                    "max_score_loss finds the fairest model that is accurate enough, so there is "
-                    "no budget to meet or certify. Leave out the search's max_unfairness, margin "
-                    "and confidence_level."
-                )
+            self._check_max_score_loss()
             budget = Rule.of(max_unfairness=np.inf)
         rule = complete_rule(estimator, budget, Rule.of_metric(self.metric), classes=classes)
         if swept_parameter(fair) == "max_unfairness":
-            if rule_of_estimator(fair).depends_on_scale and last_step(estimator) is not fair:
-                raise ValueError(
-                    "The estimator's budget is in the units of the transformed target, but the "
-                    "search would measure in those of y. Fit y itself, as with loss='gamma', or "
-                    "give the budget and the metric to the search alone."
-                )
-            trained = complete_rule(estimator, budget, classes=classes)
-            if rule != trained or given_weights(self.fairness_weights) is not None:
+            _check_budget_is_in_units_of_y(estimator)
+            trained_rule = complete_rule(estimator, budget, classes=classes)
+            if rule != trained_rule or given_weights(self.fairness_weights) is not None:
                 raise ValueError(
                     "The estimator has a budget, so the search takes its metric and varies that "
                     "budget. Move the search's metric to the estimator, and leave out "
@@ -261,7 +255,18 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
                 "FairSearchCV needs a budget. Pass max_unfairness to it, or to the estimator. Or "
                 "pass max_score_loss."
             )
-        return rule.but(metric=rule.metric)  # the budget belongs to it, even if it is the default
+        # The budget belongs to its metric, so that counts as stated even if it is the default.
+        return rule.but(metric=rule.metric)
+
+    def _check_max_score_loss(self) -> None:
+        check_number("max_score_loss", self.max_score_loss)
+        about_budget = self.max_unfairness, self.confidence_level, self.margin
+        if about_budget != (None, None, "auto"):
+            raise ValueError(
+                "max_score_loss finds the fairest model that is accurate enough, so there is "
+                "no budget to meet or certify. Leave out the search's max_unfairness, margin "
+                "and confidence_level."
+            )
 
     def predict(self, X: MatrixLike) -> np.ndarray:
         """Return the chosen model's predictions."""
@@ -287,13 +292,15 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
         control_features: Columns | None = None,
     ) -> float:
         """Return the chosen model's score under `scoring`, which gets the groups if it asks."""
-        model, scoring = self._best(), fitted_parameters(self)["scoring"]
+        model = self._best()
+        scoring = fitted_parameters(self)["scoring"]
         metadata = Metadata(sensitive_features, control_features, sample_weight)
         metadata, (X, y) = drop_weightless(metadata, X=X, y=y)
         if is_classifier(model):
             y = as_classes(y, model.classes_.tolist())
         if not callable(scoring):  # so that no transformer need have declared its weights
-            model, X = last_step(model), transformed(model, X, metadata)
+            X = transformed(model, X, metadata)
+            model = last_step(model)
         return score(scoring, model, X, y, metadata)
 
     @property
@@ -322,6 +329,17 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         return get_tags(getattr(self, "best_estimator_", self.estimator))
+
+
+def _check_budget_is_in_units_of_y(estimator: BaseEstimator) -> None:
+    fair = fair_step(estimator)
+    transforms_target = last_step(estimator) is not fair
+    if rule_of_estimator(fair).depends_on_scale and transforms_target:
+        raise ValueError(
+            "The estimator's budget is in the units of the transformed target, but the "
+            "search would measure in those of y. Fit y itself, as with loss='gamma', or "
+            "give the budget and the metric to the search alone."
+        )
 
 
 def was_refitted(search: FairSearchCV) -> bool:

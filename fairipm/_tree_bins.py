@@ -29,6 +29,7 @@ from fairipm._input.checks import (
     to_pandas,
 )
 
+# How scikit-learn validates `X`.
 _X_RULES = {"dtype": (np.float64, np.float32), "ensure_all_finite": "allow-nan"}
 
 
@@ -87,11 +88,11 @@ class TreeBinEncoder(TransformerMixin, VersionedEstimator):
             given = None if y is None else _check_y(y)
             data, target = validate_data(self, _check_X(counted), given, **_X_RULES)
             weights = check_weights(metadata.sample_weight, len(target))
-            has_classes = target.dtype.kind not in "iuf" or bool(few_whole_numbers(target))
-            tree, target = _make_tree(target, has_classes)
+            tree, target = _make_tree(target)
             fitted = [_fit_column(tree, x, target, weights, self.max_bins) for x in data.T]
             means, scales, thresholds = zip(*fitted, strict=True)
-            self.mean_, self.scale_ = np.array(means), np.array(scales)
+            self.mean_ = np.array(means)
+            self.scale_ = np.array(scales)
             self.thresholds_ = list(thresholds)
         return self
 
@@ -100,7 +101,8 @@ class TreeBinEncoder(TransformerMixin, VersionedEstimator):
         check_is_fitted(self)
         data = validate_data(self, _check_X(X), reset=False, **_X_RULES)
         missing = np.isnan(data)
-        if (unexpected := missing.any(axis=0) & ~self.has_missing_).any():
+        unexpected = missing.any(axis=0) & ~self.has_missing_
+        if unexpected.any():
             names = getattr(self, "feature_names_in_", np.arange(self.n_features_in_))
             raise ValueError(
                 f"X has missing values (NaN) in the column(s) {quoted(names[unexpected].tolist())},"
@@ -109,11 +111,12 @@ class TreeBinEncoder(TransformerMixin, VersionedEstimator):
             )
         parts = []
         for index, thresholds in enumerate(self.thresholds_):
-            column, absent = data[:, [index]].astype(float), missing[:, [index]]
+            column = data[:, [index]].astype(float)
+            is_missing = missing[:, [index]]
             value = (column - self.mean_[index]) / self.scale_[index]
-            parts += [np.where(absent, 0, value), column > thresholds]
+            parts += [np.where(is_missing, 0, value), column > thresholds]
             if self.has_missing_[index]:
-                parts.append(absent)
+                parts.append(is_missing)
         return np.hstack(parts, dtype=data.dtype)
 
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> np.ndarray:
@@ -122,7 +125,7 @@ class TreeBinEncoder(TransformerMixin, VersionedEstimator):
         out = []
         for index, (name, thresholds) in enumerate(zip(names, self.thresholds_, strict=True)):
             texts = [f"{threshold:.12g}" for threshold in thresholds]
-            if len(set(texts)) < len(texts):
+            if len(set(texts)) < len(texts):  # rounding gave two splits the same name
                 texts = list(map(repr, thresholds.tolist()))
             out += [name, *(f"{name}>{text}" for text in texts)]
             if self.has_missing_[index]:
@@ -173,29 +176,37 @@ def _fit_column(
     return summary.mean[0], summary.std[0], (values[below] + values[below + 1]) / 2
 
 
-def _make_tree(target: np.ndarray, has_classes: bool) -> tuple[Any, np.ndarray]:
-    """Return a tree that suits the target, and the target as it should get it."""
+def _make_tree(target: np.ndarray) -> tuple[Any, np.ndarray]:
+    """Return a tree that suits the target, and the target as that tree should get it."""
+    has_classes = target.dtype.kind not in "iuf" or bool(few_whole_numbers(target))
     if has_classes:
-        return DecisionTreeClassifier(random_state=0), np.unique(target, return_inverse=True)[1]
-    # Standardised, because a tree's sums of squares lose a spread under an offset.
-    return DecisionTreeRegressor(random_state=0), (target - target.mean()) / (target.std() or 1)
+        _, codes = np.unique(target, return_inverse=True)
+        return DecisionTreeClassifier(random_state=0), codes
+    # A tree's sums of squares lose a small spread around a large mean.
+    standardised = (target - target.mean()) / (target.std() or 1)
+    return DecisionTreeRegressor(random_state=0), standardised
 
 
 def _find_splits(
-    tree: Any, column: np.ndarray, target: np.ndarray, weights: np.ndarray | None, most_bands: int
+    tree: Any, column: np.ndarray, target: np.ndarray, weights: np.ndarray | None, max_bins: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return a column's distinct values, and the position of the last in each band but the top."""
     known = np.flatnonzero(~np.isnan(column))
     # Trees work in float32, which would merge close values such as timestamps. Ranks survive it.
     values, ranks = np.unique(column[known].astype(float), return_inverse=True)
-    first, last = 0, len(values) - 1
-    if (bulk := bulk_of(values)) is not None:  # the far values at each end get one step
+    first, last = 0, len(values) - 1  # the ranks between which the tree may split
+    bulk = bulk_of(values)
+    if bulk is not None:
         first, last = np.searchsorted(values, [bulk.low, bulk.high])
-    splits = [k for k in (first - 1, last) if 0 <= k < len(values) - 1][: most_bands - 1]
-    if first < last and most_bands - len(splits) > 1:
-        is_real = (first <= ranks) & (ranks <= last)
-        rows = known[is_real]
-        tree.set_params(max_leaf_nodes=most_bands - len(splits))
-        tree.fit(ranks[is_real, None], target[rows], None if weights is None else weights[rows])
-        splits += tree.tree_.threshold[tree.tree_.feature == 0].tolist()
+    # The far values at each end get one step.
+    splits = [rank for rank in (first - 1, last) if 0 <= rank < len(values) - 1]
+    splits = splits[: max_bins - 1]
+    n_leaves = max_bins - len(splits)
+    if first < last and n_leaves > 1:
+        in_bulk = (first <= ranks) & (ranks <= last)
+        rows = known[in_bulk]
+        tree.set_params(max_leaf_nodes=n_leaves)
+        tree.fit(ranks[in_bulk, None], target[rows], None if weights is None else weights[rows])
+        is_split = tree.tree_.feature == 0  # a leaf has no feature
+        splits += tree.tree_.threshold[is_split].tolist()
     return values, np.unique(np.array(splits, dtype=int))

@@ -25,7 +25,7 @@ from fairipm import (
     fairness_path,
 )
 from fairipm._data.problem import Data, Metadata
-from fairipm._estimators.base import Path
+from fairipm._estimators.base import PreparedEstimator
 from fairipm._train.trees import backend
 from fairipm._train.trees.smoothing import Smoother
 
@@ -498,7 +498,7 @@ def test_a_path_bins_and_smooths_once_and_can_be_pickled(monkeypatch):
     monkeypatch.setattr(
         Smoother, "_memberships", lambda *given: calls.append("smooth") or memberships(*given)
     )
-    path = Path(make(), Data(X, y, Metadata(group)), None)
+    path = PreparedEstimator(make(), Data(X, y, Metadata(group)), None)
     models = path.fit([0])
     assert calls == ["bin"]
     models += path.fit([2, 9])

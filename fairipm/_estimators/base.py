@@ -24,42 +24,49 @@ from fairipm._core.docs import documented
 from fairipm._core.sklearn import (
     CallbackSupportMixin,
     callback_context,
-    callbacks_take_weights,
     has_callbacks,
-    is_routing_on,
     with_callbacks,
 )
 from fairipm._core.state import remember_parameters, unchanged_on_failure
 from fairipm._core.warnings import warn
 from fairipm._data.adjusted import check_balance
 from fairipm._data.features import Features
+from fairipm._data.groups import EncodedGroups
 from fairipm._data.make_terms import make_terms
 from fairipm._data.people import people_among, read_clusters, warn_of_sites
 from fairipm._data.problem import Data, Metadata, Problem, drop_weightless
-from fairipm._data.strata import CRITERIA, Strata
+from fairipm._data.strata import Strata
 from fairipm._data.table import read_monotonic
+from fairipm._data.terms import Terms
+from fairipm._estimators.callbacks import train_with_callbacks
+from fairipm._estimators.checks import (
+    check_fairness_parameters,
+    report_missing_groups,
+    warn_of_small_spread,
+)
 from fairipm._estimators.columns import TableEstimator
 from fairipm._estimators.offset import (
     OFFSET,
     OffsetScale,
     check_frozen,
+    check_has_one_output,
+    check_offset_column,
     fit_offset,
     is_model,
     warn_if_fitted,
 )
-from fairipm._grouping import Grouping, check_grouping, for_subset
-from fairipm._input.checks import check_number, check_option, check_target, check_weights
+from fairipm._grouping import Grouping, for_subset
+from fairipm._input.checks import check_target, check_weights
 from fairipm._measure.comparison import strata_of
 from fairipm._measure.models import complete_rule, coverage_of
 from fairipm._measure.rule import MetricLike, Rule
-from fairipm._objective.kernels import KERNELS
 from fairipm._objective.losses import Loss
-from fairipm._train import Fitted, Objective, Run, Tick, Trainer, progress_bar
+from fairipm._train import Fitted, Objective, Trainer, progress_bar
 from fairipm._train.budget.gaps import standard_errors
 from fairipm._train.budget.reading import Reader
 
-# Scores that vary less than this, relative to the target, are as good as constant.
-_COLLAPSED = 0.05
+# The most rows that are predicted to see whether the scores have collapsed.
+_MOST_ROWS_FOR_SPREAD = 1000
 # Attributes that only some fits have, and that must not outlive them.
 _OF_SOME_FITS = (
     "training_unfairness_",
@@ -77,6 +84,14 @@ class SearchSubset(NamedTuple):
     n_all_rows: int  # among which a `min_size` counts, so that every part sets the same cells aside
     rule: Rule  # the search's, by whose cut-off its candidates decide
     is_fold: bool = False
+
+
+def _is_fold(subset: SearchSubset | None) -> bool:
+    return subset is not None and subset.is_fold
+
+
+def _has_no_hidden_layers(estimator: FairEstimator) -> bool:
+    return not np.size(getattr(estimator, "hidden_layer_sizes", ()))
 
 
 @dataclass(eq=False, repr=False)
@@ -145,7 +160,8 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
     # The task.
 
     @abstractmethod
-    def _loss(self) -> Loss: ...
+    def _loss(self) -> Loss:
+        """Return the loss that training minimises."""
 
     def _learn_target(self, y: np.ndarray) -> None:
         """Record what a fresh model must know of `y` before it can encode it."""
@@ -154,6 +170,7 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         """Record how a trained model turns its scores into decisions."""
 
     def _loss_weights(self, target: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
+        """Return the rows' weights in the loss, which may differ from those in the groups."""
         return weights
 
     def _rising_sign(self) -> int:
@@ -167,7 +184,8 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
     # The model.
 
     @abstractmethod
-    def _make_trainer(self, problem: Problem, subset: SearchSubset | None) -> Trainer: ...
+    def _make_trainer(self, problem: Problem, subset: SearchSubset | None) -> Trainer:
+        """Return the trainer that suits the parameters, ready for this problem."""
 
     def _describe(self, trainer: Any) -> None:
         """Record what else a reader may ask of the trained model. A fold's model needs none."""
@@ -183,6 +201,8 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
     @abstractmethod
     def _has_left_the_start(self) -> bool:
         """Tell whether training ran long enough for constant scores to mean something."""
+
+    # The public methods.
 
     @documented(Metadata)
     def fit(
@@ -212,7 +232,7 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         metadata = Metadata(sensitive_features, control_features, sample_weight)
         return self._fit(Data(X, y, metadata, groups), None)
 
-    @available_if(lambda self: not np.size(getattr(self, "hidden_layer_sizes", ())))
+    @available_if(_has_no_hidden_layers)
     def contributions(self, X: MatrixLike) -> pd.DataFrame:
         """Return how far each column moves each row's raw output from the training rows' mean.
 
@@ -251,11 +271,16 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
             raise AttributeError("binding_ exists only for a model fitted with max_unfairness.")
         return pd.DataFrame(self._binding)
 
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "n_iter_")
+
+    # Fitting: prepare the problem, train, and adopt what the trainer returns.
+
     @with_callbacks
     def _fit(self, data: Data, subset: SearchSubset | None) -> Self:
         # The context is opened first because scikit-learn tears it down even after a failure.
         context = callback_context(self)
-        with unchanged_on_failure(self), blas_for(self):
+        with unchanged_on_failure(self), _limited_blas(self):
             problem = self._prepare(data, subset)
             trainer = self._make_trainer(problem, subset)
             run = trainer.start([swept_value(self)])
@@ -263,7 +288,7 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
                 if context is None:
                     run.advance(run.n_rounds, tick)
                 else:
-                    self._train_with_callbacks(run, tick, context, data)
+                    train_with_callbacks(self, run, tick, context, data)
             self._adopt(run.fitted(0), problem, trainer, subset)
         return self
 
@@ -277,25 +302,85 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         weights = check_weights(metadata.sample_weight, len(y))
         self._learn_target(y)
         target = self._encode_target(y)
-        if subset is None or not subset.is_fold:  # a search decides once, on all its rows
-            self._check_offset(offset, target, weights)
+        if offset is not None and not _is_fold(subset):  # a search checks once, on all its rows
+            check_offset_column(self.offset, self._loss(), offset, target, weights)
         self._loss().warn_of_extremes(target, weights)
+
         strata = self._learn_strata(target, weights)
         clusters = read_clusters(groups, len(y))
-        self.group_labels_: Any = None
-        self._coverage, encoded, terms = None, None, []
-        if metadata.sensitive_features is not None:
-            grouping = for_subset(complete_rule(self).grouping, subset and subset.n_all_rows)
-            encoded = metadata.encoded(grouping, len(y))
-            self.group_labels_ = encoded.group_labels()
-            self._coverage = coverage_of(encoded, weights)
-            terms = make_terms(encoded, strata, target, weights, of_means=self._compares_means())
-            terms = [part for each in terms for part in each.parts]
-            for each in terms:
-                check_balance(each, target)  # or training would add a gap, to cancel a false one
-        elif metadata.control_features is not None:
-            raise ValueError("control_features needs sensitive_features: the groups to compare.")
+        encoded, terms = self._learn_groups(metadata, strata, target, weights, subset)
         self._check_has_groups("fit")
+        self._learn_people(clusters, encoded)
+
+        loss_weights = self._loss_weights(target, weights)
+        problem = Problem(X, offset, target, weights, loss_weights, encoded, terms, clusters)
+        if is_model(self.offset):
+            return self._learn_offset_model(problem, Data(table, y, metadata), subset)
+        return problem
+
+    def _begin(self) -> None:
+        """Check and remember the parameters, and forget what only an earlier fit had."""
+        self._check_params()
+        remember_parameters(self)
+        self._stated_budget = None  # only a search sets this
+        for name in _OF_SOME_FITS:
+            self.__dict__.pop(name, None)
+
+    def _check_params(self) -> None:
+        check_fairness_parameters(self)
+
+    def _learn_strata(self, target: np.ndarray, weights: np.ndarray | None) -> Strata:
+        """Record and return the strata, within each of which the groups are compared."""
+        rule = complete_rule(self)
+        strata = strata_of(rule, target, weights, rule.classes)
+        self._strata = strata.state()
+        return strata
+
+    def _learn_groups(
+        self,
+        metadata: Metadata,
+        strata: Strata,
+        target: np.ndarray,
+        weights: np.ndarray | None,
+        subset: SearchSubset | None,
+    ) -> tuple[EncodedGroups | None, list[Terms]]:
+        """Record the groups. Return them encoded, with the terms that compare them."""
+        self.group_labels_: Any = None
+        self._coverage = None
+        if metadata.sensitive_features is None:
+            if metadata.control_features is not None:
+                raise ValueError(
+                    "control_features needs sensitive_features: the groups to compare."
+                )
+            return None, []
+
+        n_all_rows = None if subset is None else subset.n_all_rows
+        grouping = for_subset(complete_rule(self).grouping, n_all_rows)
+        encoded = metadata.encoded(grouping, len(target))
+        self.group_labels_ = encoded.group_labels()
+        self._coverage = coverage_of(encoded, weights)
+        by_attribute = make_terms(encoded, strata, target, weights, of_means=self._compares_means())
+        terms = [part for each in by_attribute for part in each.parts]
+        for each in terms:
+            check_balance(each, target)  # or training would add a gap, to cancel a false one
+        return encoded, terms
+
+    def _compares_means(self) -> bool:
+        """Tell whether training compares only the groups' means, and not their distributions."""
+        if self.max_unfairness is None:
+            return self.kernel == "linear"
+        return complete_rule(self).metric == "mean"
+
+    def _has_penalty(self) -> bool:
+        return bool(self.fairness_weight) and self.max_unfairness is None
+
+    def _check_has_groups(self, method: str) -> None:
+        """Report a penalty that has no groups to compare. A budget has a check of its own."""
+        if self.group_labels_ is None and self._has_penalty():
+            report_missing_groups(type(self).__name__, method, swept_value(self))
+
+    def _learn_people(self, clusters: np.ndarray | None, encoded: EncodedGroups | None) -> None:
+        """Record whether `groups` names people, and warn if it names sites."""
         self._has_people = people_among(clusters, encoded) is not None
         if self.max_unfairness is not None and encoded is not None:
             warn_of_sites(
@@ -304,17 +389,12 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
                 "Folds keep a site together if there are several, but the margin counts rows, and "
                 "so does not cover a new site.",
             )
-        loss_weights = self._loss_weights(target, weights)
-        problem = Problem(X, offset, target, weights, loss_weights, encoded, terms, clusters)
-        if is_model(self.offset):
-            return self._with_offset_model(problem, Data(table, y, metadata), subset)
-        return problem
 
-    def _with_offset_model(
+    def _learn_offset_model(
         self, problem: Problem, data: Data, subset: SearchSubset | None
     ) -> Problem:
         """Record the model that is the offset, and return the problem with that model's scores."""
-        self._check_has_one_output()
+        check_has_one_output(self._loss())
         warn_if_fitted(self.offset)
         scale = self._offset_scale()
         # With no margin, the rule speaks of the very scores that these rows will be served.
@@ -324,46 +404,59 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         )
         self._offset_floors = scale.floors(predictions, problem.target)
         problem = replace(problem, offset=scale.raw(predictions, self._offset_floors))
-        if isinstance(self.offset, FrozenEstimator) and (subset is None or not subset.is_fold):
+        if isinstance(self.offset, FrozenEstimator) and not _is_fold(subset):
             check_frozen(self._loss(), problem, predictions)
         return problem
 
-    def _offset_scale(self) -> OffsetScale:
-        classes = getattr(self, "classes_", None)
-        return OffsetScale(self._loss(), None if classes is None else classes.tolist())
+    def _adopt(
+        self, fitted: Fitted, problem: Problem, trainer: Trainer, subset: SearchSubset | None
+    ) -> None:
+        """Take over a trained model's attributes, and issue its warnings."""
+        self.__dict__.update(fitted.attributes)
+        if not _is_fold(subset):
+            self._describe(trainer)
+        if subset is None:
+            self._learn_cut_off(complete_rule(self), problem, fitted.raw)
+            warn(*fitted.misses)
+        else:
+            self._learn_cut_off(subset.rule, problem, fitted.raw)
+            # The search takes this away, and checks it against the user's budget.
+            self._self_check = fitted.self_check
+        warn(*fitted.cautions)
+        self._warn_if_collapsed(Features(problem.X, problem.offset), problem.target)
 
-    def _compares_means(self) -> bool:
-        if self.max_unfairness is None:
-            return self.kernel == "linear"
-        return complete_rule(self).metric == "mean"
+    def _warn_if_collapsed(self, features: Features, target: np.ndarray) -> None:
+        """Warn if the penalty left nearly constant scores. A budget's fit reports its own cost."""
+        is_penalised = self.group_labels_ is not None and self._has_penalty()
+        if not (is_penalised and self._has_left_the_start()):
+            return
+        n_rows = min(len(target), _MOST_ROWS_FOR_SPREAD)
+        rows = np.linspace(0, len(target) - 1, n_rows).astype(int)
+        spread = self._loss().relative_spread(self._output(features.take(rows)), target[rows])
+        warn_of_small_spread(spread, swept_value(self))
 
-    def _begin(self) -> None:
-        self._check_params()
-        remember_parameters(self)
-        self._stated_budget = None  # which only a search sets
-        for name in _OF_SOME_FITS:
-            self.__dict__.pop(name, None)
-
-    def _learn_strata(self, target: np.ndarray, weights: np.ndarray | None) -> Strata:
-        rule = complete_rule(self)
-        strata = strata_of(rule, target, weights, rule.classes)
-        self._strata = strata.state()
-        return strata
+    # What a subclass hands to its trainer.
 
     def _objective(self) -> Objective:
-        by_loss = complete_rule(self).criterion == "risk_parity"
-        return Objective(self._loss(), self.kernel, self.bandwidth, by_loss)
+        penalise_loss = complete_rule(self).criterion == "risk_parity"
+        return Objective(self._loss(), self.kernel, self.bandwidth, penalise_loss)
 
-    def _aim(
+    def _reader_and_margin(
         self, problem: Problem, subset: SearchSubset | None, center: float, scale: float
     ) -> tuple[Reader, float]:
-        """Return what a budget limits, and its margin, which a fold shares with its refit."""
-        share = 1 if subset is None else len(problem.target) / subset.n_all_rows
+        """Return the reader of what a budget limits, and the margin in standard errors."""
         reader = Reader(problem, self._loss(), complete_rule(self), center, scale)
-        if subset is not None:  # its ordinary candidate has no budget, but the user has
-            is_limited = np.isfinite(subset.rule.budgets([k.attribute.name for k in problem.terms]))
-            reader.watched = is_limited | ~is_limited.any()
-        return reader, standard_errors(self.margin) * share**0.5
+        margin = standard_errors(self.margin)
+        if subset is None:
+            return reader, margin
+        # A search's ordinary candidate has no budget, so it watches the attributes of the user's.
+        names = [terms.attribute.name for terms in problem.terms]
+        is_limited = np.isfinite(subset.rule.budgets(names))
+        if is_limited.any():
+            reader.watched = is_limited
+        # A fold has larger standard errors than its refit, but must leave the same room.
+        share_of_rows = len(problem.target) / subset.n_all_rows
+        return reader, margin * share_of_rows**0.5
 
     def _monotonic(self) -> np.ndarray:
         """Return the direction in which each column but the offset's may move the raw output."""
@@ -376,65 +469,10 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
             )
         return sign * self._directions()
 
-    def _train_with_callbacks(self, run: Run, tick: Tick, context: Any, data: Data) -> None:
-        X, y, metadata, _ = data
-        # A monitor hands all metadata to all its scorers, so only the weights can go that way. Our
-        # scorers find the groups on the model that they are shown.
-        weights = Metadata(sample_weight=metadata.sample_weight).given() or None
-        hook = {"estimator": self, "X": X, "y": y}
-        rows = {"_fit_rows": (X, metadata)}
-        hook["reconstruction_attributes"] = lambda: run.fitted(0).attributes | rows
-        begin, end = (
-            hook | {"metadata": weights if callbacks_take_weights(self, name) else None}
-            for name in ("on_fit_task_begin", "on_fit_task_end")
-        )
-        context.max_subtasks = run.n_rounds
-        context.call_on_fit_task_begin(**begin)
-        for _ in range(run.n_rounds):
-            epoch = context.subcontext(task_name="epoch").call_on_fit_task_begin(**begin)
-            run.advance(1, tick)
-            if epoch.call_on_fit_task_end(**end):
-                break
-        context.call_on_fit_task_end(**end)
-
-    def _adopt(
-        self, fitted: Fitted, problem: Problem, trainer: Trainer, subset: SearchSubset | None
-    ) -> None:
-        self.__dict__.update(fitted.attributes)
-        if subset is None or not subset.is_fold:
-            self._describe(trainer)
-        self._learn_cut_off(
-            complete_rule(self) if subset is None else subset.rule, problem, fitted.raw
-        )
-        if subset is None:
-            warn(*fitted.misses)
-        else:  # the search takes this away, and checks it against the user's budget
-            self._self_check = fitted.self_check
-        warn(*fitted.cautions)
-        self._warn_if_collapsed(Features(problem.X, problem.offset), problem.target)
-
-    def _check_params(self) -> None:
-        check_number("fairness_weight", self.fairness_weight, also="auto")
-        check_option("criterion", self.criterion, CRITERIA)
-        check_grouping(self.grouping)
-        check_option("kernel", self.kernel, KERNELS)
-        check_number("bandwidth", self.bandwidth, strict=True)
-        Rule.of_metric(self.metric)
-        standard_errors(self.margin)
-        for name in "metric", "margin":
-            if self.max_unfairness is None and getattr(self, name) != getattr(type(self), name):
-                raise ValueError(
-                    f"{name} goes with max_unfairness, but that is None, so the {name} would be "
-                    f"ignored. Pass max_unfairness too, or give the {name} to FairSearchCV."
-                )
-        for name in "fairness_weight", "kernel", "bandwidth":
-            if self.max_unfairness is not None and getattr(self, name) != getattr(type(self), name):
-                raise ValueError(
-                    f"max_unfairness replaces the penalty and its {name}, so pass only one of "
-                    f"them; got {name}={getattr(self, name)!r}."
-                )
+    # Predicting.
 
     def _raw_output(self, X: Any) -> np.ndarray:
+        """Return the scores before any link, for `X` as the user gave it."""
         check_is_fitted(self)
         return self._output(self._features(X))
 
@@ -447,118 +485,84 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         offset = scale.raw(scale.predictions(self.offset_, X), self._offset_floors)
         return Features(features.X, offset)
 
+    def _offset_scale(self) -> OffsetScale:
+        classes = getattr(self, "classes_", None)
+        return OffsetScale(self._loss(), None if classes is None else classes.tolist())
+
     def _output(self, features: Features) -> np.ndarray:
+        """Return the scores before any link, with the offset, for rows that are already read."""
         raw = self._forward(features.X)
         return raw if features.offset is None else raw + features.offset
 
-    def _warn_if_collapsed(self, features: Features, target: np.ndarray) -> None:
-        if self.group_labels_ is None or not self.fairness_weight or not self._has_left_the_start():
-            return
-        if self.max_unfairness is not None:  # whose fit reports what the rule cost
-            return
-        rows = np.linspace(0, len(target) - 1, min(len(target), 1000)).astype(int)
-        spread = self._loss().relative_spread(self._output(features.take(rows)), target[rows])
-        if spread < _COLLAPSED:
-            warn(
-                f"With fairness_weight={swept_value(self)!r} the scores have collapsed: their "
-                f"spread is {spread:.1%} of the target's, so the model is nearly constant, and "
-                "useless; "
-                "a threshold may still separate the groups. Ask for less. "
-                "If an ordinary model's spread is as small, the features do not predict the target."
-            )
 
-    def _check_offset(
-        self, offset: np.ndarray | None, target: np.ndarray, weights: np.ndarray | None
-    ) -> None:
-        if offset is None:
-            return
-        self._check_has_one_output()
-        loss = self._loss()
-        both_vary = np.ptp(offset) > 0 and np.ptp(target) > 0
-        if both_vary and (fault := loss.offset_fault(offset, target, weights)):
-            raise ValueError(
-                f"The offset {self.offset!r} runs from {offset.min():.3g} to {offset.max():.3g}, "
-                f"and {fault}."
-            )
+class PreparedEstimator:
+    """An estimator made ready for some rows, so that each further model costs only its training.
 
-    def _check_has_one_output(self) -> None:
-        if (n_classes := self._loss().n_outputs) > 1:
-            raise ValueError(
-                f"offset is one number a row, so it needs two classes, but y has {n_classes}. Pass "
-                "those scores as features, with offset=None, or fit one class against the rest."
-            )
-
-    def _check_has_groups(self, method: str) -> None:
-        has_penalty = self.fairness_weight and self.max_unfairness is None  # a budget has its check
-        if self.group_labels_ is not None or not has_penalty:
-            return
-        how = f"Call {method}(X, y, sensitive_features=...)"
-        if is_routing_on():
-            how += ", with that same name on a pipeline or a search"
-        else:
-            how += (
-                f"; on a pipeline, spell it {type(self).__name__.lower()}__sensitive_features=..., "
-                "with the step's name before the underscores"
-            )
-        message = (
-            f"{type(self).__name__} got no sensitive_features, so it has no fairness penalty. "
-            f"{how}. Set fairness_weight=0 if no penalty is wanted."
-        )
-        if swept_value(self) != 1:  # scikit-learn's checks fit the default with no groups
-            raise ValueError(message)
-        warn(message)
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "n_iter_")
-
-
-class Path:
-    """An estimator made ready for some rows, so that each further model costs only its training."""
+    It takes the steps of `FairEstimator._fit`, but prepares once and then trains many times.
+    """
 
     def __init__(self, estimator: Any, data: Data, subset: SearchSubset | None) -> None:
-        self._template, self._subset, self._trainer = clone(estimator), subset, None
+        self._template = clone(estimator)
+        self._subset = subset
+        self._trainer: Trainer | None = None
+        # Whether one call for many values costs much less than a call for each.
+        self.stacks = False
+        # Each row's fold, if the fits measure their rule on scores from copies that left it out.
+        self.folds: np.ndarray | None = None
         if has_callbacks(estimator):  # each model needs its own hooks, and may be stopped by them
             self._data = data
-        else:
-            if self._template.max_unfairness is None:  # so that it is made ready for any λ
-                self._template.set_params(fairness_weight="auto")
-            self._problem = self._template._prepare(data, subset)
-            self._trainer = self._template._make_trainer(self._problem, subset)
-        # Whether one call for many values costs much less than a call for each.
-        self.stacks = self._trainer is not None and self._trainer.stacks
-        # Each row's fold, if the fits measure their rule on scores from copies that left it out.
-        self.folds = getattr(self._trainer, "folds", None) if estimator.margin != 0 else None
+            return
+
+        if self._template.max_unfairness is None:  # so that it is made ready for any λ
+            self._template.set_params(fairness_weight="auto")
+        self._problem = self._template._prepare(data, subset)
+        trainer = self._template._make_trainer(self._problem, subset)
+        self._trainer = trainer
+        self.stacks = trainer.stacks
+        if estimator.margin != 0:
+            self.folds = getattr(trainer, "folds", None)
 
     def fit(self, values: Sequence[Any]) -> list[Any]:
         """Return a fitted estimator for each value of λ, or each budget if it has one."""
-        template, name = self._template, swept_parameter(self._template)
-        models = [clone(template).set_params(**{name: value}) for value in values]
+        template = self._template
+        parameter = swept_parameter(template)
+        models = [clone(template).set_params(**{parameter: value}) for value in values]
         if self._trainer is None:
             return [model._fit(self._data, self._subset) for model in models]
-        learned = {k: value for k, value in vars(template).items() if k not in vars(models[0])}
-        shared = {"offset_": learned.pop("offset_")} if "offset_" in learned else {}
+
         stacks = [models] if self.stacks else [[model] for model in models]
         with (
             progress_bar(type(template).__name__, bool(template.verbose)) as tick,
-            blas_for(template),
+            _limited_blas(template),
         ):
             for stack in stacks:
-                run = self._trainer.start(list(map(swept_value, stack)))
+                run = self._trainer.start([swept_value(model) for model in stack])
                 run.advance(run.n_rounds, lambda share: tick(share / len(stacks)))
                 for index, model in enumerate(stack):
-                    vars(model).update(deepcopy(learned), **shared)
-                    remember_parameters(model)
+                    self._copy_preparation(model)
                     model._adopt(run.fitted(index), self._problem, self._trainer, self._subset)
         return models
 
+    def _copy_preparation(self, model: Any) -> None:
+        """Give a fresh clone what the template learned. Only the offset's model is shared."""
+        state = vars(model)
+        learned = {name: value for name, value in vars(self._template).items() if name not in state}
+        offset_model = learned.pop("offset_", None)
+        state.update(deepcopy(learned))
+        if offset_model is not None:
+            state["offset_"] = offset_model
+        remember_parameters(model)
 
-def blas_for(estimator: FairEstimator) -> AbstractContextManager[Any]:
+
+def _limited_blas(estimator: FairEstimator) -> AbstractContextManager[Any]:
     """Under a budget, give BLAS one thread.
 
     Its products are small there. More threads would compete with LightGBM's and JAX's, and would
     make the rounding, and so the model, depend on the number of cores.
     """
-    return nullcontext() if estimator.max_unfairness is None else _blas().limit(limits=1)
+    if estimator.max_unfairness is None:
+        return nullcontext()
+    return _blas().limit(limits=1)
 
 
 @cache
@@ -575,7 +579,8 @@ def swept_parameter(estimator: object) -> str:
 def swept_value(estimator: object) -> Any:
     """Return the budget, or else λ."""
     value = getattr(estimator, swept_parameter(estimator))
-    return 1.0 if isinstance(value, str) and value == "auto" else value
+    is_auto = isinstance(value, str) and value == "auto"
+    return 1.0 if is_auto else value
 
 
 def raw_scores(model: FairEstimator, X: Any) -> np.ndarray:

@@ -32,7 +32,8 @@ from fairipm._estimators.offset import is_model
 from fairipm._input.checks import check_no_times, to_pandas
 
 Monotonic: TypeAlias = Mapping[str, int] | Mapping[int, int] | ArrayLike | None
-_OF_COLUMNS = "monotonic_cst", "interaction_cst", "special_values"
+# The parameters, apart from the offset, that can name a column.
+_NAMING_COLUMNS = "monotonic_cst", "interaction_cst", "special_values"
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -66,7 +67,8 @@ class TableEstimator(VersionedEstimator):
     monotonic_cst: Monotonic = None
     special_values: Sequence[Any] | Mapping[Any, Any] | None = None
 
-    _has_levels: ClassVar[bool]  # for special values and ordered bands, as in `Declared`
+    # Whether special values and ordered bands get levels of their own, as in `Declared`.
+    _has_levels: ClassVar[bool]
 
     if TYPE_CHECKING:
         n_features_in_: int
@@ -96,28 +98,20 @@ class TableEstimator(VersionedEstimator):
         """Record the columns, and return what `_read_X` would."""
         X = to_pandas(X)
         key: Any = self.offset
-        if is_model(key):  # which may need columns, such as dates, that we would refuse
+        if is_model(key):  # that model may need columns, such as dates, that we would refuse
             self._left_to_offset = unreadable_columns(X)
             X = without_values(X, self._left_to_offset)
             key = None
         check_no_times(X)
-        is_key = isinstance(key, str | Integral | None) and not isinstance(key, bool)
-        if not is_key:
-            raise ValueError(
-                "offset must be a scikit-learn estimator, or the name or the position of a column "
-                f"of X; got a {type(key).__name__}. If it holds values, add them to X as a column."
-            )
-        if isinstance(X, pd.DataFrame) and pd.api.types.is_integer_dtype(X.columns):
-            parameters = [key, *(getattr(self, name, None) for name in _OF_COLUMNS)]
-            names_columns = any(each is not None for each in parameters)
-            if names_columns and list(X.columns) != list(range(X.shape[1])):
-                raise ValueError(
-                    "The columns of X are labelled by numbers that are not their positions, so a "
-                    "parameter that names one is ambiguous. Use X.rename(columns=str), and names."
-                )
+        _check_offset_key(key)
+        parameters = [key, *(getattr(self, name, None) for name in _NAMING_COLUMNS)]
+        if any(each is not None for each in parameters):
+            _check_labels_are_unambiguous(X)
         table = validate_data(self, as_features(X), skip_check_array=True)
         names = self._column_names()
-        self._offset_column = None if key is None else column_position(names, key, "offset", "X")
+        self._offset_column = None
+        if key is not None:
+            self._offset_column = column_position(names, key, "offset", "X")
         table, offset = split_offset(table, self._offset_column, key)
         special = read_special(self.special_values, names)
         special = [codes for k, codes in enumerate(special) if k != self._offset_column]
@@ -127,9 +121,11 @@ class TableEstimator(VersionedEstimator):
         return Features(X, offset)
 
     def _column_names(self) -> list[Hashable]:
+        """Return the names, or else the positions, of all the columns of `X`."""
         return list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
 
     def _feature_names(self) -> list[Hashable]:
+        """Return the names, or else the positions, of all the columns but the offset's."""
         return [name for k, name in enumerate(self._column_names()) if k != self._offset_column]
 
     def _directions(self) -> np.ndarray:
@@ -145,8 +141,29 @@ class TableEstimator(VersionedEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = True
         return tags
+
+
+def _check_offset_key(key: object) -> None:
+    """Refuse an offset that is not None, and can be neither a column's name nor its position."""
+    is_key = isinstance(key, str | Integral | None) and not isinstance(key, bool)
+    if not is_key:
+        raise ValueError(
+            "offset must be a scikit-learn estimator, or the name or the position of a column "
+            f"of X; got a {type(key).__name__}. If it holds values, add them to X as a column."
+        )
+
+
+def _check_labels_are_unambiguous(X: Any) -> None:
+    """Refuse a data frame in which one number could mean two different columns."""
+    has_numbers = isinstance(X, pd.DataFrame) and pd.api.types.is_integer_dtype(X.columns)
+    if has_numbers and list(X.columns) != list(range(X.shape[1])):
+        raise ValueError(
+            "The columns of X are labelled by numbers that are not their positions, so a "
+            "parameter that names one is ambiguous. Use X.rename(columns=str), and names."
+        )
 
 
 def names_of(model: TableEstimator) -> list[Hashable]:

@@ -1,4 +1,4 @@
-"""An offset that is another model: fit or cross-fit it, and read it on the scale of our loss."""
+"""Check an offset. If it is another model, fit it, and read it on the scale of our loss."""
 
 from typing import Any, NamedTuple
 
@@ -21,19 +21,46 @@ from fairipm._input.labels import positions_among
 from fairipm._objective.losses import CLEAR, Loss
 from fairipm._train.folds import make_folds
 
-OFFSET = "(offset)"  # its name among the columns of `contributions`, and in `effects_`
-_N_FOLDS = 5
-# A model that has seen the rows leaves less than this share of what one that has not leaves.
+OFFSET = "(offset)"  # the offset's name among the columns of `contributions`, and in `effects_`
+_N_FOLDS = 5  # in which the offset's model is cross-fitted
+# A model has seen the rows if its unexplained variance is under this share of that of
+# cross-validated trees.
 _TOO_GOOD = 0.85
-_MOST_VALUES = 10**6  # of `X`, on which that other model is fitted
+_MOST_VALUES = 10**6  # the most entries of `X` on which those trees are fitted
+# Errors whose variance is under this share of the predictions' count as no errors at all.
+_EXACT = 1e-6
 
 
 def is_model(offset: object) -> bool:
+    """Tell whether the offset is an estimator, and not the name or position of a column."""
     return hasattr(offset, "fit") and hasattr(offset, "get_params")
 
 
+def check_has_one_output(loss: Loss) -> None:
+    if loss.n_outputs > 1:
+        raise ValueError(
+            f"offset is one number a row, so it needs two classes, but y has {loss.n_outputs}. "
+            "Pass those scores as features, with offset=None, or fit one class against the rest."
+        )
+
+
+def check_offset_column(
+    name: object, loss: Loss, offset: np.ndarray, target: np.ndarray, weights: np.ndarray | None
+) -> None:
+    """Refuse a column whose values do not suit the loss as an offset for this target."""
+    check_has_one_output(loss)
+    both_vary = np.ptp(offset) > 0 and np.ptp(target) > 0
+    if not both_vary:
+        return
+    fault = loss.offset_fault(offset, target, weights)
+    if fault:
+        raise ValueError(
+            f"The offset {name!r} runs from {offset.min():.3g} to {offset.max():.3g}, and {fault}."
+        )
+
+
 def refuse_offset_model(model: object, purpose: str) -> None:
-    """`purpose` is the subject of the sentence."""
+    """Refuse to export a model whose offset is a model. `purpose` is the message's subject."""
     if hasattr(model, "offset_"):
         raise ValueError(
             f"{purpose} cannot include the offset's model. Serve the whole as a pickle. Or add "
@@ -43,7 +70,7 @@ def refuse_offset_model(model: object, purpose: str) -> None:
 
 
 def warn_if_fitted(offset: Any) -> None:
-    """A user who passes a fitted model may not expect it to be replaced."""
+    """Warn a user who passes a fitted model, and may not expect it to be replaced."""
     if not is_model(offset) or isinstance(offset, FrozenEstimator):
         return
     try:
@@ -118,6 +145,7 @@ class OffsetScale(NamedTuple):
         return floors
 
     def raw(self, predictions: np.ndarray, floors: list[float]) -> np.ndarray:
+        """Return the predictions on the scale of our raw output, with `floors` in place of 0."""
         if self.loss.link == "identity":
             return predictions[0]
         logs = np.log(np.where(predictions > 0, predictions, np.array(floors)[:, None]))
@@ -135,7 +163,8 @@ def fit_offset(
         return offset, scale.predictions(offset, data.X)
     data = data._replace(metadata=data.metadata.as_tables(len(data.y)))
     arguments = _fit_arguments(offset, data)
-    if problem.weights is not None and not any(k.endswith("sample_weight") for k in arguments):
+    takes_weights = any(name.endswith("sample_weight") for name in arguments)
+    if problem.weights is not None and not takes_weights:
         warn("The offset's model takes no sample_weight, so it is fitted without the weights.")
     model = clone(offset).fit(data.X, data.y, **arguments)
     predictions = scale.predictions(model, data.X)
@@ -163,9 +192,10 @@ def _fit_arguments(model: Any, data: Data) -> dict[str, Any]:
 
 def check_frozen(loss: Loss, problem: Problem, predictions: np.ndarray) -> None:
     """Refuse a model of the opposite outcome, and warn of one that has plainly seen the rows."""
-    offset, target = problem.offset, problem.target
+    offset = problem.offset
+    target = problem.target
     assert offset is not None
-    if not (np.ptp(offset) and np.ptp(target)):
+    if np.ptp(offset) == 0 or np.ptp(target) == 0:
         return
     if loss.bounded and runs_against(offset, target):
         raise ValueError(
@@ -182,23 +212,29 @@ def check_frozen(loss: Loss, problem: Problem, predictions: np.ndarray) -> None:
 
 
 def _has_seen(problem: Problem, predicted: np.ndarray) -> bool:
-    """On rows that a model has memorised, every prediction leans toward its own outcome.
+    """Tell whether the model that made these predictions has memorised the rows.
 
-    Its errors then rise with its predictions. So do those of a model that is merely timid, but
-    that one does not also beat a model which is cross-validated on these rows.
+    On such rows every prediction leans toward its own outcome, so the errors rise with the
+    predictions. So do the errors of a model that is merely timid, but that one does not also beat
+    a model which is cross-validated on these rows.
     """
     target = problem.target.astype(float)
     errors = target - predicted
-    if errors.var() <= 1e-6 * predicted.var():
+    if errors.var() <= _EXACT * predicted.var():
         return True
     if np.corrcoef(errors, predicted)[0, 1] <= CLEAR / np.sqrt(len(target)):
         return False
-    step = 1 + int(np.prod(problem.X.shape)) // _MOST_VALUES
-    X = dense(problem.X[::step])
+    return _beats_cross_validated_trees(problem.X, target, predicted)
+
+
+def _beats_cross_validated_trees(X: Any, target: np.ndarray, predicted: np.ndarray) -> bool:
+    """Tell whether the predictions explain far more of the target than small trees can."""
+    step = 1 + int(np.prod(X.shape)) // _MOST_VALUES
+    X = dense(X[::step])
     target = target[::step]
     trees = HistGradientBoostingRegressor(max_iter=50, max_leaf_nodes=8, random_state=0)
     folds = KFold(3, shuffle=True, random_state=0)
-    with threadpool_limits(1, "openmp"):  # whose threads crawl if the cores are busy
+    with threadpool_limits(1, "openmp"):  # its threads crawl if the cores are busy
         unseen = cross_val_predict(trees, np.nan_to_num(X, nan=-1e30), target, cv=folds)
     with np.errstate(invalid="ignore", divide="ignore"):  # if either is constant
         correlations = np.corrcoef([target, predicted[::step], unseen])[0, 1:]

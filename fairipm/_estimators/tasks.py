@@ -91,10 +91,13 @@ class Classifying(ClassifierMixin, FairEstimator):
         if cut_class(self) is not None:
             proba = self.predict_proba(X)
             is_high = proba[:, self._cut_class] >= self.threshold_
+            # No probability is above 2 or below -1, so the cut-off alone decides for this class.
             proba[:, self._cut_class] = np.where(is_high, 2, -1)
             return self.classes_[proba.argmax(axis=1)]
         logits = self.decision_function(X)
-        return self.classes_[(logits > 0).astype(int) if logits.ndim == 1 else logits.argmax(1)]
+        if logits.ndim == 1:
+            return self.classes_[np.where(logits > 0, 1, 0)]
+        return self.classes_[logits.argmax(axis=1)]
 
     def score(self, X: MatrixLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Return the accuracy of `predict`."""
@@ -117,7 +120,8 @@ class Classifying(ClassifierMixin, FairEstimator):
 
     def _learn_target(self, y: np.ndarray) -> None:
         check_classification_targets(y)
-        self.classes_, self.threshold_ = np.unique(y), 0.5
+        self.classes_ = np.unique(y)
+        self.threshold_ = 0.5
         self._cut_class: int | None = None  # the positive class's position, if a rule has a cut-off
         if len(self.classes_) < 2:
             raise ValueError(
@@ -125,31 +129,22 @@ class Classifying(ClassifierMixin, FairEstimator):
                 "two classes or, in the first call to partial_fit, declare them with classes=[...]."
             )
         if self.pos_label is not None:
-            positive_class(self.classes_.tolist(), self.pos_label)
+            positive_class(self.classes_.tolist(), self.pos_label)  # refuses an unknown label
 
     def _learn_cut_off(self, rule: Rule, problem: Problem, raw: np.ndarray | None) -> None:
-        if not (rule.needs.direction and rule.has_cut_off) or rule.criterion == "risk_parity":
+        if not _has_cut_off_on_probability(rule, len(self.classes_)):
             return
-        of_logits = rule.response_method == "decision_function"
-        if rule.response_method == "predict" or (of_logits and len(self.classes_) > 2):
-            return  # no probability stands for such a cut-off
         self._cut_class = positive_class(self.classes_.tolist(), rule.pos_label)
-        if (threshold := rule.fixed_threshold) is not None:
-            self.threshold_ = float(special.expit(threshold) if of_logits else threshold)
-            return
-        raw = self._output(Features(problem.X, problem.offset)) if raw is None else raw
-        scores = self._loss().predict(raw)[:, self._cut_class]
-        rate = sum(rule.rate_range) / 2
-        cut, reached = cut_at(scores, problem.weights, rate, rule.favorable)
-        if reached > rule.rate_range[1] + TIE_TOLERANCE:
-            warn(
-                f"Many rows share a score, so no cut-off selects {rate:.0%}. The rule is "
-                "measured, and predict decides, at the nearest one that selects as many, which "
-                f"is {reached:.1%}."
-            )
-        # Halfway between two scores, so that rounding in another runtime moves no tied rows.
-        below, above = scores[scores <= cut].max(initial=0), scores[scores > cut].min(initial=1)
-        self.threshold_ = float(max((below + above) / 2, np.nextafter(below, 2)))
+        threshold = rule.fixed_threshold
+        if threshold is None:
+            if raw is None:
+                raw = self._output(Features(problem.X, problem.offset))
+            scores = self._loss().predict(raw)[:, self._cut_class]
+            self.threshold_ = _threshold_for_rate(rule, scores, problem.weights)
+        elif rule.response_method == "decision_function":
+            self.threshold_ = float(special.expit(threshold))
+        else:
+            self.threshold_ = float(threshold)
 
     def _encode_target(self, y: np.ndarray) -> np.ndarray:
         codes, labels = pd.factorize(y)
@@ -159,6 +154,32 @@ class Classifying(ClassifierMixin, FairEstimator):
                 "Declare every class with classes= in the first call to partial_fit."
             )
         return positions_among(labels.tolist(), self.classes_.tolist()).astype(np.int32)[codes]
+
+
+def _has_cut_off_on_probability(rule: Rule, n_classes: int) -> bool:
+    """Tell whether the rule has a cut-off for which a probability can stand."""
+    if not (rule.needs.direction and rule.has_cut_off) or rule.criterion == "risk_parity":
+        return False
+    if rule.response_method == "decision_function":
+        return n_classes <= 2
+    return rule.response_method != "predict"
+
+
+def _threshold_for_rate(rule: Rule, scores: np.ndarray, weights: np.ndarray | None) -> float:
+    """Return the probability that selects the rule's share of these rows, or warn if none does."""
+    rate = sum(rule.rate_range) / 2
+    cut, reached = cut_at(scores, weights, rate, rule.favorable)
+    if reached > rule.rate_range[1] + TIE_TOLERANCE:
+        warn(
+            f"Many rows share a score, so no cut-off selects {rate:.0%}. The rule is "
+            "measured, and predict decides, at the nearest one that selects as many, which "
+            f"is {reached:.1%}."
+        )
+    # The threshold lies halfway between two scores, so that rounding in another runtime moves no
+    # tied rows. If no float lies between them, it must still be above the lower one.
+    below = scores[scores <= cut].max(initial=0)
+    above = scores[scores > cut].min(initial=1)
+    return float(max((below + above) / 2, np.nextafter(below, 2)))
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -208,7 +229,7 @@ class Regressing(RegressorMixin, FairEstimator):
     def _check_params(self) -> None:
         super()._check_params()
         check_count("n_strata", self.n_strata)
-        regression_loss(self.loss, self.power)
+        regression_loss(self.loss, self.power)  # refuses an unknown loss or power
 
     def _encode_target(self, y: np.ndarray) -> np.ndarray:
         try:
@@ -217,7 +238,7 @@ class Regressing(RegressorMixin, FairEstimator):
             numbers = y.astype(float, copy=False)
         except (TypeError, ValueError) as error:
             remedy = "Labels need a classifier."
-            if np.mean([looks_like_number(each) for each in y[:100]]) > 0.5:
+            if _looks_mostly_numeric(y):
                 remedy = "Strip signs such as % and $, and convert it with pandas.to_numeric."
             raise ValueError(f"y must be numeric ({error}). {remedy}") from error
         target = check_values("y", numbers)
@@ -228,3 +249,8 @@ class Regressing(RegressorMixin, FairEstimator):
         tags = super().__sklearn_tags__()
         tags.target_tags.positive_only = has_log_link(self.loss)
         return tags
+
+
+def _looks_mostly_numeric(y: np.ndarray) -> bool:
+    """Tell whether most of the first hundred values look like numbers."""
+    return bool(np.mean([looks_like_number(each) for each in y[:100]]) > 0.5)

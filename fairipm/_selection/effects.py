@@ -1,6 +1,6 @@
 """What a search's candidates do to people: whom they select, and how that falls on each group."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -31,7 +31,7 @@ def effects_on_people(
     has_cut_off = rule.needs.direction and rule.criterion != "risk_parity"
     if first.classes is None and not has_cut_off:
         predictions = np.array([each.scores[:, 0] for each in candidates])
-        return dict(_by_group(MEAN_PREDICTION, predictions, encoded, weights))
+        return _group_means(MEAN_PREDICTION, predictions, encoded, weights)
 
     columns = {}
     if first.scores.shape[1] > 1 and not has_cut_off:  # of many classes, none is the selected one
@@ -41,7 +41,7 @@ def effects_on_people(
         with np.errstate(invalid="ignore"):  # if a candidate selects nobody
             outcomes = decisions @ (shares * first.truth_of(first.positive))
             columns["outcome_of_selected"] = outcomes / (decisions @ shares)
-        columns |= _by_group(SELECTION_RATE, decisions, encoded, weights)
+        columns |= _group_means(SELECTION_RATE, decisions, encoded, weights)
     if ordinary is None:
         return columns
     return {"decisions_changed": (decisions != decisions[ordinary]) @ shares, **columns}
@@ -63,19 +63,23 @@ def _selected(
     """Flag the rows that get the favourable outcome, at the middle of a range of cut-offs."""
     scores = predictions.scores_of(predictions.positive)
     if has_cut_off and rule.selection_rate is not None:
-        cut = cut_at(scores, weights, np.mean(rule.rate_range), rule.favorable)[0].item()
+        cuts, _ = cut_at(scores, weights, np.mean(rule.rate_range), rule.favorable)
+        cut = cuts.item()
     elif has_cut_off and rule.fixed_threshold is not None:
         cut = np.nextafter(rule.fixed_threshold, -np.inf)
+    elif rule.response_method == "decision_function":
+        cut = 0.0
     else:
-        cut = 0.0 if rule.response_method == "decision_function" else 0.5
+        cut = 0.5
     return Cuts(cut, cut, rule.favorable).selects(scores)
 
 
-def _by_group(
+def _group_means(
     prefix: str, values: np.ndarray, encoded: EncodedGroups, weights: np.ndarray | None
-) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield each group's mean of each row of `values`, unless the group is only a few people."""
+) -> dict[str, np.ndarray]:
+    """Return each group's mean of each row of `values`, unless the group is only a few people."""
     shares = as_shares(weights, values.shape[1])
+    means = {}
     for attribute in encoded.attributes:
         estimated = None
         if attribute.probabilities is not None:
@@ -84,4 +88,5 @@ def _by_group(
             members = attribute.codes == position if estimated is None else estimated[:, position]
             if np.count_nonzero(members) >= SMALL_CELL:
                 name = f"{label_text(attribute.name)} = {label_text(label)}"
-                yield prefix + name, values @ (members * shares) / (members @ shares)
+                means[prefix + name] = values @ (members * shares) / (members @ shares)
+    return means

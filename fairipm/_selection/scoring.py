@@ -20,14 +20,17 @@ Scoring = str | Callable[..., float] | None
 
 
 def score(scoring: Scoring, model: BaseEstimator, X: Any, y: Any, metadata: Metadata) -> float:
-    """By default the model's own score, or under a log link the share of deviance explained."""
-    if scoring is None and isinstance(loss := _loss(model), Deviance):
-        scoring = make_scorer(d2_tweedie_score, power=loss.power)
+    """Return the score: by default the model's own, or under a log link the deviance explained."""
+    if scoring is None:
+        loss = _loss(model)
+        if isinstance(loss, Deviance):
+            scoring = make_scorer(d2_tweedie_score, power=loss.power)
     scorer = check_scoring(model, scoring)
     return float(scorer(model, X, y, **for_scorer(scorer, metadata.given())))
 
 
 def score_name(scoring: Scoring, model: BaseEstimator) -> str:
+    """Say in words what `score` returns."""
     if scoring is not None:
         return scoring if isinstance(scoring, str) else "score"
     if is_classifier(model):
@@ -41,21 +44,24 @@ def _loss(model: BaseEstimator) -> Loss:
 
 def scores_for_all_classes(model: BaseEstimator, X: Any, metadata: Metadata, rule: Rule) -> Any:
     """Return what the rule measures, with 0 for a class that the model's training rows lacked."""
-    y_pred, classes = np.asarray(respond(model, X, rule, metadata)), rule.classes or []
+    y_pred = np.asarray(respond(model, X, rule, metadata))
     if not is_classifier(model) or y_pred.ndim == 1:
         return y_pred
+    classes = rule.classes or []
     filled = np.zeros((len(y_pred), len(classes)))
     filled[:, positions_among(model.classes_.tolist(), classes)] = y_pred
     return filled
 
 
 def mean_loss(model: BaseEstimator, X: Any, y: np.ndarray, weights: Any) -> float:
+    """Return the weighted mean of the loss that the model was trained on."""
     if not is_classifier(model):
         predictions = read_regression(y.astype(float), model.predict(X))
         losses = row_losses(predictions, *regression_loss_of(model))
         return float(np.average(losses, weights=weights))
     is_true = model.classes_ == y[:, None]
     losses = log_losses((model.predict_proba(X) * is_true).sum(axis=1))
-    by_class, classes = innermost(model).class_weight, model.classes_.tolist()
-    weights = with_class_weights(by_class, classes, is_true.argmax(axis=1), weights)
+    class_weight = innermost(model).class_weight
+    classes = model.classes_.tolist()
+    weights = with_class_weights(class_weight, classes, is_true.argmax(axis=1), weights)
     return float(np.average(losses, weights=weights))

@@ -17,7 +17,7 @@ from fairipm._data.problem import Data, Metadata
 from fairipm._estimators.base import SearchSubset, raw_scores, with_raw_scores
 from fairipm._measure.rule import Rule
 from fairipm._selection.folds import Split
-from fairipm._selection.path import PreparedPath
+from fairipm._selection.path import PreparedPipeline
 from fairipm._selection.scoring import Scoring, mean_loss, score, scores_for_all_classes
 from fairipm._train import SelfCheck, Tick
 
@@ -38,36 +38,43 @@ class Refit(NamedTuple):
     warnings: list[str]
 
 
-def refit(path: PreparedPath, value: Budget) -> Refit:
+# One candidate's result on each fold, and its refit if validating it took one.
+Validation = tuple[Sequence[Result], Refit | None]
+
+
+def refit(prepared: PreparedPipeline, value: Budget) -> Refit:
+    """Fit one candidate on all the training rows, and hold back its warnings."""
     with held_warnings() as messages:
-        (fair,) = path.fit([value])
+        (fair,) = prepared.fit([value])
     return Refit(fair, vars(fair).pop("_self_check"), messages)
 
 
 class OwnFolds:
     """A fit to a budget has cross-validated itself, so it is both a candidate and its refit."""
 
-    def __init__(self, path: PreparedPath, data: Data, scoring: Scoring, rule: Rule) -> None:
-        assert path.folds is not None
-        self._path = path
+    def __init__(
+        self, prepared: PreparedPipeline, data: Data, scoring: Scoring, rule: Rule
+    ) -> None:
+        assert prepared.folds is not None
+        self._prepared = prepared
         self._data = data
         self._scoring = scoring
         self._rule = rule
-        self.validated = [np.flatnonzero(path.folds == fold) for fold in np.unique(path.folds)]
+        folds = prepared.folds
+        self.validation_rows = [np.flatnonzero(folds == fold) for fold in np.unique(folds)]
 
-    def validate(
-        self, values: Sequence[Budget], tick: Tick
-    ) -> list[tuple[Sequence[Result], Refit | None]]:
+    def validate(self, values: Sequence[Budget], tick: Tick) -> list[Validation]:
         """Return each value's results on the folds, and its refit."""
-        validated: list[tuple[Sequence[Result], Refit | None]] = []
+        validations: list[Validation] = []
         for value in values:
-            fitted = refit(self._path, value)
-            results = [self._result(fitted, rows) for rows in self.validated]
-            validated.append((results, fitted))
+            fitted = refit(self._prepared, value)
+            results = [self._result(fitted, rows) for rows in self.validation_rows]
+            validations.append((results, fitted))
             tick(1 / len(values))
-        return validated
+        return validations
 
     def _result(self, fitted: Refit, rows: np.ndarray) -> Result:
+        """Score a fold's rows by the raw output of the fit's copy that had not seen them."""
         assert fitted.self_check.unseen is not None
         model = with_raw_scores(fitted.fair, fitted.self_check.unseen[:, rows])
         test = self._data.take(rows)
@@ -81,7 +88,8 @@ class Plan(NamedTuple):
     estimator: BaseEstimator
     scoring: Scoring
     subset: SearchSubset
-    keeps_paths: bool  # spend memory on each fold's prepared rows, so that its next round is faster
+    # Whether to spend memory on each fold's prepared rows, so that its next round is faster.
+    keeps_prepared: bool
 
 
 class OuterFolds:
@@ -92,22 +100,22 @@ class OuterFolds:
         self._data = data
         self._splits = splits
         self._n_jobs = n_jobs
-        self.validated = [test for _, test in splits]
-        self._paths: list[PreparedPath | None] = [None] * len(splits)
+        self.validation_rows = [test for _, test in splits]
+        self._prepared: list[PreparedPipeline | None] = [None] * len(splits)
 
-    def validate(
-        self, values: Sequence[Budget], tick: Tick
-    ) -> list[tuple[Sequence[Result], Refit | None]]:
-        """Return each value's results on the folds. None has a refit yet."""
+    def validate(self, values: Sequence[Budget], tick: Tick) -> list[Validation]:
+        """Return each value's results on the folds. No value has a refit yet."""
         X, y, metadata, clusters = self._data
         # Each array is an argument of its own, since those are what joblib maps or scatters.
+        arrays = metadata.given()
         tasks = [
-            delayed(_run_fold)(self._plan, values, path, *split, X, y, clusters, **metadata.given())
-            for path, split in zip(self._paths, self._splits, strict=True)
+            delayed(_run_fold)(self._plan, values, prepared, train, test, X, y, clusters, **arrays)
+            for prepared, (train, test) in zip(self._prepared, self._splits, strict=True)
         ]
         by_fold = []
-        for fold, (path, results) in enumerate(_as_they_finish(self._n_jobs)(tasks)):
-            self._paths[fold] = path
+        parallel = _parallel(self._n_jobs)
+        for fold, (prepared, results) in enumerate(parallel(tasks)):
+            self._prepared[fold] = prepared
             by_fold.append(results)
             tick(1 / len(tasks))
         return [(results, None) for results in zip(*by_fold, strict=True)]
@@ -116,30 +124,34 @@ class OuterFolds:
 def _run_fold(
     plan: Plan,
     values: Sequence[Budget],
-    path: PreparedPath | None,
+    prepared: PreparedPipeline | None,
     train: np.ndarray,
     test: np.ndarray,
     X: Any,
     y: np.ndarray,
     clusters: np.ndarray | None,
     **metadata: Any,
-) -> tuple[PreparedPath | None, list[Result]]:
+) -> tuple[PreparedPipeline | None, list[Result]]:
+    """Return the fold's prepared pipeline, if the plan keeps it, and each value's result."""
     data = Data(X, y, Metadata(**metadata), clusters)
     unseen = data.take(test)
     with held_warnings():  # what matters in these comes up again in the refit
-        path = path or PreparedPath(plan.estimator, data.take(train), plan.subset)
-        features = transformed(path.template, unseen.X, unseen.metadata)
+        if prepared is None:
+            prepared = PreparedPipeline(plan.estimator, data.take(train), plan.subset)
+        features = transformed(prepared.template, unseen.X, unseen.metadata)
         results = [
-            _scored(path.whole(fair), features, unseen, plan.scoring, plan.subset.rule)
-            for fair in path.fit(values)
+            _scored(prepared.whole(fair), features, unseen, plan.scoring, plan.subset.rule)
+            for fair in prepared.fit(values)
         ]
-    return path if plan.keeps_paths else None, results
+    if plan.keeps_prepared:
+        return prepared, results
+    return None, results
 
 
 def _scored(whole: Any, features: Any, test: Data, scoring: Scoring, rule: Rule) -> Result:
-    """`features` is `test.X` after the transformers of the whole estimator."""
+    """Return a model's result on a fold. `features` is `test.X` after its transformers."""
     model = last_step(whole)
-    if is_fair(model):  # which then predicts once, and not for each of the three
+    if is_fair(model):  # it then predicts once, and not for each field of the result
         model = with_raw_scores(model, raw_scores(model, features))
     if only_predicts(scoring):
         whole = model
@@ -151,16 +163,20 @@ def _scored(whole: Any, features: Any, test: Data, scoring: Scoring, rule: Rule)
 
 
 def score_of_whole(scoring: Scoring, whole: Any, features: Any, test: Data) -> float:
-    if not only_predicts(scoring):  # and so may read the raw columns
+    """Return the score on `test`, from its transformed `features` where that is safe."""
+    if not only_predicts(scoring):  # such a scorer may read the raw columns
         return score(scoring, whole, test.X, test.y, test.metadata)
     return score(scoring, last_step(whole), features, test.y, test.metadata)
 
 
 def runs_in_this_process(n_jobs: int | None) -> bool:
-    has_threads = getattr(get_active_backend()[0], "supports_sharedmem", False)
+    """Tell whether joblib would run the folds without copying them to other processes."""
+    backend, _ = get_active_backend()
+    has_threads = getattr(backend, "supports_sharedmem", False)
     return has_threads or effective_n_jobs(n_jobs) == 1
 
 
-def _as_they_finish(n_jobs: int | None) -> Parallel:
-    streams = get_active_backend()[0].supports_return_generator  # which not every backend does
-    return Parallel(n_jobs, return_as="generator" if streams else "list")
+def _parallel(n_jobs: int | None) -> Parallel:
+    """Return a `Parallel` that yields each result when it is ready, if the backend can."""
+    backend, _ = get_active_backend()
+    return Parallel(n_jobs, return_as="generator" if backend.supports_return_generator else "list")

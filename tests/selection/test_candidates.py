@@ -21,7 +21,7 @@ from fairipm import (
     Grouping,
     best_within_budget,
 )
-from fairipm._estimators.base import Path
+from fairipm._estimators.base import PreparedEstimator
 from fairipm._selection.proposals import _next_for_one
 from fairipm.metrics import kolmogorov_scorer, make_fairness_scorer
 from tests.helpers import scores, toy
@@ -54,12 +54,12 @@ def test_tied_scores_do_not_hide_a_gap(model):
 
 
 def test_a_refit_that_breaks_the_budget_gives_way_to_the_next(monkeypatch):
-    def unlucky(path, values, fit=Path.fit):
+    def unlucky(path, values, fit=PreparedEstimator.fit):
         """Ignore the penalty when given all the rows at λ = 5."""
         is_refit = len(path._problem.target) == 2000
         return fit(path, [0 if v == 5 and is_refit else v for v in values])
 
-    monkeypatch.setattr(Path, "fit", unlucky)
+    monkeypatch.setattr(PreparedEstimator, "fit", unlucky)
     X, y, _, group = toy(2000)
     search = FairSearchCV(FairRegressor(**LINEAR), max_unfairness=0.15, fairness_weights=[0, 5, 30])
     results = search.fit(X, y, sensitive_features=group).cv_results_
