@@ -33,10 +33,13 @@ if TYPE_CHECKING:
 
 __all__ = ["register"]
 
-_MOST_ONNX_LEVELS = 300  # in a column of the trees
-_INT64, _DOUBLE = 7, 11  # ONNX's codes for these types
+# onnxmltools runs out of stack on trees that have a column of more categories than this.
+_MOST_ONNX_LEVELS = 300
+# ONNX's codes for these types.
+_INT64 = 7
+_DOUBLE = 11
 _LABEL_ENCODER = {"default_float": np.nan, "op_domain": "ai.onnx.ml", "op_version": 2}
-_THEIR_PARSERS: dict[type, Any] = {}  # as they were before the first `register`
+_THEIR_PARSERS: dict[type, Any] = {}  # skl2onnx's, as they were before the first `register`
 
 
 def register() -> None:
@@ -99,15 +102,21 @@ def register() -> None:
         update_registered_converter(kind, f"Fairipm{kind.__name__}", shapes, converter, **extras)
 
     add(FairClassifier, _classifier_shapes, _convert_classifier, options=options)
-    add(FairRegressor, lambda operator: _set_width(operator, 1), _convert_regressor)
+    add(FairRegressor, _regressor_shapes, _convert_regressor)
     add(TreeBinEncoder, _encoder_shapes, _convert_encoder)
-    # The parser replaces the search, so these never run. But only a converter may take options.
-    unused = lambda operator: None, lambda scope, operator, container: None
-    add(FairSearchCV, *unused, options=options, parser=_parse_search)
+    add(FairSearchCV, _unused_shapes, _unused_converter, options=options, parser=_parse_search)
     for kind in FairBoostingClassifier, FairBoostingRegressor:
-        add(kind, *unused, options=options, parser=_refuse_trees)
+        add(kind, _unused_shapes, _unused_converter, options=options, parser=_refuse_trees)
     for kind in Pipeline, CalibratedClassifierCV, *THRESHOLD_WRAPPERS:
         _guard_parser(kind)
+
+
+def _unused_shapes(operator: Operator) -> None:
+    """Do nothing. This goes with `_unused_converter`."""
+
+
+def _unused_converter(scope: Scope, operator: Operator, container: Container) -> None:
+    """Do nothing. A parser does all the work, but only a model with a converter takes options."""
 
 
 def _guard_parser(kind: type) -> None:
@@ -128,14 +137,15 @@ def _guard_parser(kind: type) -> None:
 
 
 def _check_wrapper(model: Any, inputs: list[Variable]) -> None:
+    """Refuse a wrapper that skl2onnx would convert wrongly, or not at all."""
     if isinstance(model, THRESHOLD_WRAPPERS):
         raise ValueError(
             f"skl2onnx cannot keep the threshold of {type(model).__name__}, so the graph's labels "
             "would differ. Convert its estimator_, and apply the threshold yourself."
         )
-    if isinstance(model, CalibratedClassifierCV) and (
-        model.method != "sigmoid" or len(inputs) > 1 or isinstance(model.estimator, FrozenEstimator)
-    ):
+    if not isinstance(model, CalibratedClassifierCV):
+        return
+    if model.method != "sigmoid" or len(inputs) > 1 or isinstance(model.estimator, FrozenEstimator):
         raise ValueError(
             "skl2onnx converts a calibrator only with method='sigmoid', around a model that is not "
             "frozen, and from a sample that is an array of float32."
@@ -143,11 +153,15 @@ def _check_wrapper(model: Any, inputs: list[Variable]) -> None:
 
 
 def _in_fitted_order(model: Any, inputs: list[Variable]) -> list[Variable]:
-    """A sample frame gives an input for each column, and a model reads them by position."""
+    """Return the inputs in the order of the columns that the model was fitted on.
+
+    A sample frame gives an input for each column, and a model reads them by position.
+    """
     names = list(getattr(model, "feature_names_in_", []))
     if len(inputs) == 1 or not names:
         return inputs
-    if unknown := [each.raw_name for each in inputs if each.raw_name not in names]:
+    unknown = [each.raw_name for each in inputs if each.raw_name not in names]
+    if unknown:
         raise ValueError(
             f"The sample has the columns {quoted(unknown)}, but the model was fitted on "
             f"{quoted(names)}. Pass a sample of the table that predict takes."
@@ -159,7 +173,8 @@ class _Graph:
     """Adds one operator's nodes to the model. A tensor is known by its name."""
 
     def __init__(self, scope: Scope, container: Container) -> None:
-        self.scope, self.container = scope, container
+        self.scope = scope
+        self.container = container
 
     def node(self, kind: str, *inputs: str | ArrayLike, **attributes: Any) -> str:
         """Add a node whose inputs are names or constants, and return the name of its output."""
@@ -176,14 +191,17 @@ class _Graph:
         # In float32, a threshold can round onto the value beside it, and a column's offset swamps
         # the sum that the intercept is meant to cancel.
         inputs = _in_fitted_order(operator.raw_operator, operator.inputs)
-        names, texts = [each.full_name for each in inputs], texts or {}
-        are_text = [type(each.type).__name__ == "StringTensorType" for each in inputs]
-        is_whole = not texts or len(inputs) == operator.raw_operator.n_features_in_
-        if np.flatnonzero(are_text).tolist() != sorted(texts) or not is_whole:
+        texts = texts or {}
+        given_as_text = [
+            column for column, each in enumerate(inputs) if _has_type(each, "StringTensorType")
+        ]
+        has_input_a_column = len(inputs) == operator.raw_operator.n_features_in_
+        if given_as_text != sorted(texts) or (texts and not has_input_a_column):
             raise ValueError(
                 f"The model reads text in the columns {sorted(texts)}, and numbers in the others. "
                 "Pass a sample that is such a data frame, or initial_types with one input a column."
             )
+        names = [each.full_name for each in inputs]
         for column, codes in texts.items():
             table = {"keys_strings": [*codes], "values_floats": [*codes.values()]}
             names[column] = self.node("LabelEncoder", names[column], **table, **_LABEL_ENCODER)
@@ -205,48 +223,75 @@ class _Graph:
         return name
 
 
+def _has_type(variable: Variable, name: str) -> bool:
+    return type(variable.type).__name__ == name
+
+
 def _raw_output(graph: _Graph, operator: Operator) -> str:
+    """Add the nodes of a network and its offset, and return its scores before any link."""
     model = operator.raw_operator
     refuse_offset_model(model, "An ONNX graph")
-    design, columns = design_of(model), np.arange(model.n_features_in_, dtype=np.int64)
-    position = offset_column(model)
-    own = columns if position is None else np.delete(columns, position)
-    categories = {k: labels for k, labels in enumerate(design.schema.categories) if labels}
-    texts = [k for k, labels in categories.items() if any(isinstance(x, str) for x in labels)]
-    codes = {int(own[k]): design.schema.codes_by_spelling(k) for k in texts}
-    if unclear := [column for column, own_codes in codes.items() if "None" in own_codes]:
-        names = getattr(model, "feature_names_in_", columns)[unclear].tolist()
-        raise ValueError(
-            f"The column(s) {quoted(names)} have a category 'None', and onnxruntime sends a "
-            "missing value as that same text, so a graph could not tell them apart. Rename the "
-            "category, as to 'no cover', and fit again."
-        )
-    X = graph.read(operator, codes)
-    numbered = {k: labels for k, labels in categories.items() if k not in texts}
-    out, steps = graph.node("Gather", X, own, axis=1), graph.scope.operators.values()
-    if design.is_plain and any(isinstance(step.raw_operator, TreeBinEncoder) for step in steps):
-        out = graph.node("MatMul", out, model.coefs_[0])  # a NaN that it refuses must stay NaN
+    design = design_of(model)
+    columns = np.arange(model.n_features_in_, dtype=np.int64)
+    offset = offset_column(model)
+    feature_columns = columns if offset is None else np.delete(columns, offset)
+
+    texts = {}  # the codes of the categories that are text, by column of X
+    numbered = {}  # the categories that are numbers, by feature
+    for feature, labels in enumerate(design.schema.categories):
+        if not labels:
+            continue
+        if any(isinstance(label, str) for label in labels):
+            texts[int(feature_columns[feature])] = design.schema.codes_by_spelling(feature)
+        else:
+            numbered[feature] = labels
+    _refuse_category_none(model, texts)
+
+    X = graph.read(operator, texts)
+    out = graph.node("Gather", X, feature_columns, axis=1)
+    if design.is_plain and _has_encoder(graph.scope):
+        # A NaN that the encoder refuses must stay NaN.
+        out = graph.node("MatMul", out, model.coefs_[0])
     else:
         out = _first_layer(graph, out, design, numbered, model.coefs_[0])
     out = graph.node("Add", out, model.intercepts_[0])
     for coef, intercept in zip(model.coefs_[1:], model.intercepts_[1:], strict=True):
-        # Not Relu, which a runtime may let turn NaN into 0.
+        # This is not a Relu node, which a runtime may let turn NaN into 0.
         out = graph.node("Where", graph.node("Less", out, 0.0), 0.0, out)
         out = graph.node("Add", graph.node("MatMul", out, coef), intercept)
-    if position is None:
+    if offset is None:
         return out
-    return graph.node("Add", out, graph.node("Gather", X, columns[[position]], axis=1))
+    return graph.node("Add", out, graph.node("Gather", X, columns[[offset]], axis=1))
+
+
+def _refuse_category_none(model: Any, texts: dict[int, dict[str, float]]) -> None:
+    unclear = [column for column, codes in texts.items() if "None" in codes]
+    if unclear:
+        names = getattr(model, "feature_names_in_", np.arange(model.n_features_in_))
+        raise ValueError(
+            f"The column(s) {quoted(names[unclear].tolist())} have a category 'None', and "
+            "onnxruntime sends a missing value as that same text, so a graph could not tell them "
+            "apart. Rename the category, as to 'no cover', and fit again."
+        )
+
+
+def _has_encoder(scope: Scope) -> bool:
+    """Tell whether any step that is being converted is a `TreeBinEncoder`."""
+    return any(isinstance(step.raw_operator, TreeBinEncoder) for step in scope.operators.values())
 
 
 def _first_layer(
     graph: _Graph, X: str, design: Design, numbered: dict[int, list[Any]], coef: np.ndarray
 ) -> str:
     """Add up the weights of each row's levels. `numbered` has the categories that are numbers."""
-    weights, width = design.coding @ coef, design.width
+    weights = design.coding @ coef
+    width = design.width
     as_missing = dict(map(tuple, design.schema.as_missing))
-    is_apart = np.isin(
-        np.arange(width), [*design.edges, *design.special, *design.bulks, *as_missing]
-    )
+    # A column that has more than a slope and a missing level gets nodes of its own.
+    apart = [*design.edges, *design.special, *design.bulks, *as_missing]
+    is_apart = np.isin(np.arange(width), apart)
+
+    # Two products serve all the other columns.
     is_missing = graph.node("IsNaN", X)
     filled = graph.node("Where", graph.node("Or", is_missing, is_apart), 0.0, X)
     of_missing = weights[width : 2 * width] * ~is_apart[:, None]
@@ -254,74 +299,98 @@ def _first_layer(
         graph.node("MatMul", filled, weights[:width]),
         graph.node("MatMul", graph.node("Where", is_missing, 1.0, 0.0), of_missing),
     ]
+
     for column in np.flatnonzero(is_apart).tolist():
         x = graph.node("Gather", X, np.array([column]), axis=1)
         if column in numbered:
             x = _position(graph, x, numbered[column])
         term = _usual_levels(graph, x, design, column, weights)
-        special = design.special.get(column, {}) | dict.fromkeys(
-            as_missing.get(column, []), width + column
-        )
+        missing_level = width + column
+        special = dict(design.special.get(column, {}))
+        for code in as_missing.get(column, []):
+            special[code] = missing_level
         for code, level in special.items():
             for value in with_rounded([code]):
                 term = graph.node("Where", graph.node("Equal", x, value), weights[level], term)
-        terms.append(graph.node("Where", graph.node("IsNaN", x), weights[width + column], term))
+        terms.append(graph.node("Where", graph.node("IsNaN", x), weights[missing_level], term))
     return graph.node("Sum", *terms)
 
 
 def _position(graph: _Graph, x: str, labels: list[Any]) -> str:
     """Return the position of each number among these categories, or NaN."""
     flags = graph.node("Where", graph.node("Equal", x, np.array(labels, float)), 1.0, 0.0)
-    count = graph.node("MatMul", flags, np.arange(len(labels))[:, None] + 1.0)
-    return graph.node(
-        "Where", graph.node("Equal", count, 0.0), np.nan, graph.node("Sub", count, 1.0)
-    )
+    from_one = graph.node("MatMul", flags, np.arange(len(labels))[:, None] + 1.0)
+    is_unknown = graph.node("Equal", from_one, 0.0)
+    return graph.node("Where", is_unknown, np.nan, graph.node("Sub", from_one, 1.0))
 
 
 def _usual_levels(graph: _Graph, x: str, design: Design, column: int, weights: np.ndarray) -> str:
     """Return the weights of one column's band, category or slope."""
     if column in design.edges:
-        flags = graph.node("Greater", x, np.append(design.edges[column], np.inf))
-        ones = np.ones(len(design.edges[column]) + 1)
-        band = graph.node("MatMul", graph.node("Where", flags, 1.0, 0.0), ones)
-        return graph.node(
-            "Gather", weights[design.levels[column]], graph.node("Cast", band, to=_INT64)
-        )
-    bulk = design.bulks.get(column, Bulk(0, 0, 0, 0))
-    for end, gap, sign in bulk.sides():  # as in `Bulk.drawn_in`
+        # A value's band is the number of edges below it.
+        edges = np.append(design.edges[column], np.inf)
+        flags = graph.node("Where", graph.node("Greater", x, edges), 1.0, 0.0)
+        n_below = graph.node("MatMul", flags, np.ones(len(edges)))
+        band = graph.node("Cast", n_below, to=_INT64)
+        return graph.node("Gather", weights[design.levels[column]], band)
+    if column in design.bulks:
+        x = _drawn_in(graph, x, design.bulks[column])
+    return graph.node("Mul", x, weights[column])
+
+
+def _drawn_in(graph: _Graph, x: str, bulk: Bulk) -> str:
+    """Bring the far values near the bulk, as `Bulk.drawn_in` does."""
+    for end, gap, sign in bulk.sides():
         beyond = graph.node("Mul", graph.node("Sub", x, end), sign)
         share = graph.node("Div", beyond, graph.node("Add", beyond, gap))
         drawn_in = graph.node("Add", graph.node("Mul", share, sign * bulk.reach), end)
         x = graph.node("Where", graph.node("Greater", beyond, 0.0), drawn_in, x)
-    return graph.node("Mul", x, weights[column])
+    return x
 
 
 def _convert_classifier(scope: Scope, operator: Operator, container: Container) -> None:
-    graph, classes = _Graph(scope, container), operator.raw_operator.classes_
-    logits = _raw_output(graph, operator)
-    margins = logits
-    if len(classes) == 2:  # the logistic function of z is the softmax of (0, z)
-        margins = graph.node("Mul", logits, [-1.0, 1.0])
-        logits = graph.node("Mul", logits, [0.0, 1.0])
-    ranks, model = logits, operator.raw_operator
+    graph = _Graph(scope, container)
+    model = operator.raw_operator
+    raw = _raw_output(graph, operator)
+    if len(model.classes_) == 2:
+        raw_scores = graph.node("Mul", raw, [-1.0, 1.0])
+        logits = graph.node("Mul", raw, [0.0, 1.0])  # the logistic of z is the softmax of (0, z)
+    else:
+        raw_scores = raw
+        logits = raw
+    graph.write(_predicted_labels(graph, model, logits), operator.outputs[0])
+
+    wants_raw_scores = container.get_options(model, {"raw_scores": False})["raw_scores"]
+    is_calibrated = _is_calibrated(scope, model)
+    if is_calibrated and _has_type(operator.inputs[0], "DoubleTensorType"):
+        raise ValueError("skl2onnx converts a calibrator only for float32. Pass such a sample.")
+    if wants_raw_scores or is_calibrated:
+        graph.write(raw_scores, operator.outputs[1])
+    else:
+        graph.write(graph.node("Softmax", logits, axis=1), operator.outputs[1])
+
+
+def _predicted_labels(graph: _Graph, model: FairClassifier, logits: str) -> str:
+    """Return the labels that `predict` gives, from a logit for each class."""
+    classes = model.classes_
+    ranks = logits
     if cut_class(model) is not None:
-        proba, position = graph.node("Softmax", logits, axis=1), np.array([cut_class(model)])
+        position = np.array([cut_class(model)])
+        proba = graph.node("Softmax", logits, axis=1)
         is_low = graph.node("Less", graph.node("Gather", proba, position, axis=1), model.threshold_)
-        is_own = np.arange(len(classes)) == position
-        ranks = graph.node("Where", is_own, graph.node("Where", is_low, -1.0, 2.0), proba)
+        # No probability is above 2 or below -1, so the cut-off alone decides for its class.
+        by_cut_off = graph.node("Where", is_low, -1.0, 2.0)
+        ranks = graph.node("Where", np.arange(len(classes)) == position, by_cut_off, proba)
     best = graph.node("ArgMax", ranks, axis=1, keepdims=0)
     labels = classes.astype(object if _is_text(classes) else np.int64)
-    graph.write(graph.node("Gather", labels, best), operator.outputs[0])
-    is_raw = container.get_options(operator.raw_operator, {"raw_scores": False})["raw_scores"]
-    if _is_calibrated(scope, operator.raw_operator):
-        is_raw = True
-        if type(operator.inputs[0].type).__name__ == "DoubleTensorType":
-            raise ValueError("skl2onnx converts a calibrator only for float32. Pass such a sample.")
-    graph.write(margins if is_raw else graph.node("Softmax", logits, axis=1), operator.outputs[1])
+    return graph.node("Gather", labels, best)
 
 
 def _is_calibrated(scope: Scope, model: FairClassifier) -> bool:
-    """A calibrator takes logits, but asks for them only from the model that it wraps directly."""
+    """Tell whether the model lies inside a calibrator.
+
+    A calibrator takes logits, but asks for them only from the model that it wraps directly.
+    """
     return any(
         model in nested(fitted.estimator)
         for operator in scope.operators.values()
@@ -332,12 +401,14 @@ def _is_calibrated(scope: Scope, model: FairClassifier) -> bool:
 def _convert_regressor(scope: Scope, operator: Operator, container: Container) -> None:
     graph = _Graph(scope, container)
     out = _raw_output(graph, operator)
-    inverse = "Exp" if has_log_link(regression_loss_of(operator.raw_operator)[0]) else "Identity"
-    graph.write(graph.node(inverse, out), operator.outputs[0])
+    loss, _ = regression_loss_of(operator.raw_operator)
+    inverse_link = "Exp" if has_log_link(loss) else "Identity"
+    graph.write(graph.node(inverse_link, out), operator.outputs[0])
 
 
 def _convert_encoder(scope: Scope, operator: Operator, container: Container) -> None:
-    graph, encoder = _Graph(scope, container), operator.raw_operator
+    graph = _Graph(scope, container)
+    encoder = operator.raw_operator
     X = graph.read(operator)
     missing = graph.node("IsNaN", X)
     values = graph.node("Div", graph.node("Sub", X, encoder.mean_), encoder.scale_)
@@ -358,12 +429,18 @@ def _convert_encoder(scope: Scope, operator: Operator, container: Container) -> 
 def _classifier_shapes(operator: Operator) -> None:
     from skl2onnx.common.data_types import FloatTensorType, Int64TensorType, StringTensorType
 
-    classes, n_rows = operator.raw_operator.classes_, operator.inputs[0].get_first_dimension()
+    classes = operator.raw_operator.classes_
+    n_rows = operator.inputs[0].get_first_dimension()
     label_type = StringTensorType if _is_text(classes) else Int64TensorType
     operator.outputs[0].type = label_type([n_rows])
     _set_width(operator, len(classes))
-    if operator.scope_inst.get_options(operator.raw_operator, {"zipmap": True})["zipmap"] is True:
+    options = operator.scope_inst.get_options(operator.raw_operator, {"zipmap": True})
+    if options["zipmap"] is True:
         operator.outputs[1].type = FloatTensorType([n_rows, len(classes)])  # ZipMap has no float64
+
+
+def _regressor_shapes(operator: Operator) -> None:
+    _set_width(operator, 1)
 
 
 def _encoder_shapes(operator: Operator) -> None:
@@ -380,6 +457,7 @@ def _set_width(operator: Operator, width: int) -> None:
 
 
 def _parse_search(scope: Scope, search: Any, inputs: list[Variable], **more: Any) -> list[Variable]:
+    """Convert a search as its chosen model, with the options that were given for the search."""
     from skl2onnx._parse import _parse_sklearn
 
     if options := scope.get_options(search):
@@ -388,14 +466,17 @@ def _parse_search(scope: Scope, search: Any, inputs: list[Variable], **more: Any
 
 
 def _refuse_trees(scope: Scope, model: Any, inputs: list[Variable], **options: Any) -> NoReturn:
-    way = (
-        "onnxmltools converts its booster: onnxmltools.convert_lightgbm(model.booster_, "
-        "initial_types=...). Feed that graph model.booster_input(X)"
-    )
-    if max(map(len, model.booster_.pandas_categorical), default=0) > _MOST_ONNX_LEVELS:
+    """Raise an error that says how to serve boosted trees instead."""
+    most_levels = max(map(len, model.booster_.pandas_categorical), default=0)
+    if most_levels > _MOST_ONNX_LEVELS:
         way = (
             "onnxmltools runs out of stack on a column of so many categories. Serve the LightGBM "
             "file that model.booster_.save_model(...) writes"
+        )
+    else:
+        way = (
+            "onnxmltools converts its booster: onnxmltools.convert_lightgbm(model.booster_, "
+            "initial_types=...). Feed that graph model.booster_input(X)"
         )
     if cut_class(model) is not None:
         way += ", and compare its probabilities with model.threshold_, in place of its labels"

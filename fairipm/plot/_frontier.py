@@ -20,18 +20,21 @@ from fairipm._input.checks import as_mapping
 from fairipm._measure.models import complete_rule, metadata_for, respond
 from fairipm._measure.rule import Rule
 from fairipm._search import FairSearchCV
-from fairipm._selection.candidates import Evaluator
 from fairipm._selection.effects import by_group
+from fairipm._selection.evaluator import Evaluator
 from fairipm._selection.scoring import score_name
 from fairipm.metrics._resampling import fair_draws, noise_floor
 from fairipm.metrics._scorers import FairnessScorer
-from fairipm.plot._group_cdf import AS_TYPED, add_legend, pyplot
+from fairipm.plot._drawing import AS_TYPED, add_legend, pyplot
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+# The groups' lines take the next marker each time that the default colours run out.
 _MARKERS = "os^"
-_MOST_NAMED = 20  # groups, in the legend
+_N_COLORS = 10
+_MOST_NAMED = 20  # the most groups in the legend
+_DRAWS_FOR_FLOOR = 200
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -128,9 +131,8 @@ class FrontierDisplay:
         """Draw on `ax`, or else on a new figure."""
         self.group_ax_: Axes | None = None
         if ax is None and self.group_values:
-            _, (ax, self.group_ax_) = pyplot().subplots(
-                ncols=2, figsize=(12, 4.8), layout="constrained"
-            )
+            _, axes = pyplot().subplots(ncols=2, figsize=(12, 4.8), layout="constrained")
+            ax, self.group_ax_ = axes
         elif ax is None:
             _, ax = pyplot().subplots(layout="constrained")
         self._draw_scores(ax)
@@ -141,28 +143,11 @@ class FrontierDisplay:
         return self
 
     def _draw_scores(self, ax: Axes) -> None:
-        lambdas, best = self.fairness_weights, self.best_index
-        joined = lambdas is not None and len(set(lambdas)) == len(lambdas)
-        order = np.arange(np.size(self.scores)) if lambdas is None else np.argsort(lambdas)
+        """Draw the panel of score against unfairness."""
         points = np.column_stack([self.unfairness, self.scores])
-        ax.plot(*points[order].T, "o-" if joined else "o", label="Candidates")
-        if self.bounds is not None:  # these, and not the points, had to be within the budget
-            ax.hlines(self.scores, self.unfairness, self.bounds, color="0.4", linestyle=":")
-            ax.plot(self.bounds, self.scores, "|", color="0.4", ms=10, label="Upper bound")
-        if self.noise_floor is not None:
-            label = f"Noise floor, {self.noise_floor:.2g}"
-            ax.axvspan(0, self.noise_floor, color="0.5", alpha=0.25, lw=0, zorder=0, label=label)
-        if self.max_unfairness is not None:
-            label = f"Budget, {self.max_unfairness:g}"
-            ax.axvline(self.max_unfairness, color="tab:red", linestyle="--", label=label)
-        if self.lowest_score is not None:
-            label = f"Lowest score allowed, {self.lowest_score:.4g}"
-            ax.axhline(self.lowest_score, color="tab:red", linestyle="--", label=label)
-        if self.ordinary_index is not None:
-            ax.plot(*points[self.ordinary_index], "s", color="0.2", ms=8, label="Ordinary model")
-        if best is not None:
-            label = "Chosen" if lambdas is None else f"Chosen, λ = {lambdas[best]:g}"
-            ax.plot(*points[best], "*", color="tab:orange", ms=16, label=label)
+        self._draw_candidates(ax, points)
+        self._draw_limits(ax)
+        self._mark_ordinary_and_chosen(ax, points)
         ax.set_xlim(left=0)
         ax.set_xlabel(f"Validation {self.unfairness_name}", **AS_TYPED)
         ax.set_ylabel(f"Validation {self.score_name}", **AS_TYPED)
@@ -174,13 +159,48 @@ class FrontierDisplay:
             ax.annotate(f"{share:.1%}", tuple(point), **beside)  # type: ignore[arg-type]
         ax.legend(loc="best", title="Labels: decisions changed")
 
+    def _draw_candidates(self, ax: Axes, points: np.ndarray) -> None:
+        """Draw each candidate and its bound. Distinct values of λ are joined in their order."""
+        weights = self.fairness_weights
+        if weights is None:
+            ax.plot(*points.T, "o", label="Candidates")
+        else:
+            are_distinct = len(set(weights)) == len(weights)
+            in_order = points[np.argsort(weights)]
+            ax.plot(*in_order.T, "o-" if are_distinct else "o", label="Candidates")
+        if self.bounds is not None:  # these, and not the points, had to be within the budget
+            ax.hlines(self.scores, self.unfairness, self.bounds, color="0.4", linestyle=":")
+            ax.plot(self.bounds, self.scores, "|", color="0.4", ms=10, label="Upper bound")
+
+    def _draw_limits(self, ax: Axes) -> None:
+        """Draw the noise floor, the budget and the lowest score allowed."""
+        if self.noise_floor is not None:
+            label = f"Noise floor, {self.noise_floor:.2g}"
+            ax.axvspan(0, self.noise_floor, color="0.5", alpha=0.25, lw=0, zorder=0, label=label)
+        if self.max_unfairness is not None:
+            label = f"Budget, {self.max_unfairness:g}"
+            ax.axvline(self.max_unfairness, color="tab:red", linestyle="--", label=label)
+        if self.lowest_score is not None:
+            label = f"Lowest score allowed, {self.lowest_score:.4g}"
+            ax.axhline(self.lowest_score, color="tab:red", linestyle="--", label=label)
+
+    def _mark_ordinary_and_chosen(self, ax: Axes, points: np.ndarray) -> None:
+        if self.ordinary_index is not None:
+            ax.plot(*points[self.ordinary_index], "s", color="0.2", ms=8, label="Ordinary model")
+        if self.best_index is not None:
+            label = "Chosen"
+            if self.fairness_weights is not None:
+                label += f", λ = {self.fairness_weights[self.best_index]:g}"
+            ax.plot(*points[self.best_index], "*", color="tab:orange", ms=16, label=label)
+
     def _draw_groups(self, ax: Axes) -> None:
+        """Draw the panel of what the candidates do to each group."""
         assert self.group_values is not None
         unfairness = np.asarray(self.unfairness)
         order = np.argsort(unfairness)
         lines = []
         for index, values in enumerate(self.group_values.values()):
-            marker = _MARKERS[index // 10 % len(_MARKERS)]  # since there are ten colours
+            marker = _MARKERS[index // _N_COLORS % len(_MARKERS)]
             lines += ax.plot(unfairness[order], np.asarray(values)[order], marker=marker, ms=4)
         if self.best_index is not None:
             ax.axvline(unfairness[self.best_index], color="tab:orange", linestyle=":")
@@ -191,13 +211,15 @@ class FrontierDisplay:
 
 
 def _noise_floor(search: Any, stated: Rule, X: Any, y: Any, given: Metadata, groups: Any) -> float:
+    """Return the noise floor of a scikit-learn search's unfairness, a mean over its folds."""
     model = search.best_estimator_
-    rule = complete_rule(model, stated).but(max_unfairness=1)
+    rule = complete_rule(model, stated).but(max_unfairness=1)  # an evaluator needs some budget
     data = Data.checked(X, y, metadata_for(model, X, given, rule, stated), groups)
-    evaluator, y_pred = Evaluator(rule, data), respond(model, data.X, rule, data.metadata)
+    evaluator = Evaluator(rule, data)
+    y_pred = respond(model, data.X, rule, data.metadata)
     splitter = check_cv(search.cv, data.y, classifier=is_classifier(search))
     draws = [
-        fair_draws(evaluator.compare(test, y_pred[test]), 200, seed).max(axis=0)
+        fair_draws(evaluator.compare(test, y_pred[test]), _DRAWS_FOR_FLOOR, seed).max(axis=0)
         for seed, (_, test) in enumerate(splitter.split(data.X, data.y, data.clusters))
     ]
     return noise_floor(np.mean(draws, axis=0)).item()
@@ -206,19 +228,29 @@ def _noise_floor(search: Any, stated: Rule, X: Any, y: Any, given: Metadata, gro
 def read_frontier(
     search: Any, score: str | None = None, unfairness: str | None = None
 ) -> FrontierDisplay:
+    """Return a fitted search's display, without drawing it."""
     if isinstance(search, FairSearchCV):
         return _read_fair_search(search)
-    results, budget = search.cv_results_, None
+    return _read_sklearn_search(search, score, unfairness)
+
+
+def _read_sklearn_search(search: Any, score: str | None, unfairness: str | None) -> FrontierDisplay:
+    results = search.cv_results_
+    budget = None
     if isinstance(search.refit, BudgetRule):
-        score, unfairness = score or search.refit.score, unfairness or search.refit.unfairness
-        budget = search.refit.max_unfairness if unfairness == search.refit.unfairness else None
+        score = score or search.refit.score
+        unfairness = unfairness or search.refit.unfairness
+        if unfairness == search.refit.unfairness:
+            budget = search.refit.max_unfairness
     scores, values = frontier(results, score, unfairness)
-    swept = [key for key in results if key.endswith("_fairness_weight")]
-    lambdas = np.ma.filled(results[swept[0]].astype(float), np.nan).tolist() if swept else None
+    weight_keys = [key for key in results if key.endswith("_fairness_weight")]
+    weights = None
+    if weight_keys:
+        weights = np.ma.filled(results[weight_keys[0]].astype(float), np.nan).tolist()
     return FrontierDisplay(
         scores=scores,
         unfairness=values,
-        fairness_weights=lambdas,
+        fairness_weights=weights,
         max_unfairness=budget,
         best_index=getattr(search, "best_index_", None),
         score_name=str(score),
@@ -227,20 +259,29 @@ def read_frontier(
 
 
 def _read_fair_search(search: Any) -> FrontierDisplay:
-    rule, scoring = complete_rule(search), fitted_parameters(search)["scoring"]
-    results, budget = search.cv_results_, as_mapping(rule.max_unfairness)
-    values, floor = results["unfairness"], search.noise_floor_
-    metric = rule.metric_name
-    name = f"unfairness ({'1 − impact ratio' if metric == 'ratio' else metric})"
+    rule = complete_rule(search)
+    scoring = fitted_parameters(search)["scoring"]
+    results = search.cv_results_
+    values = results["unfairness"]
+    floor = search.noise_floor_
     bounds = None if np.isnan(results["unfairness_bound"]).all() else results["unfairness_bound"]
+    metric = "1 − impact ratio" if rule.metric_name == "ratio" else rule.metric_name
+    axis_name = f"unfairness ({metric})"
+
+    budget = as_mapping(rule.max_unfairness)
     if isinstance(budget, Mapping):
-        budget = {name: each for name, each in budget.items() if each != np.inf}
-    if isinstance(budget, Mapping) and len(set(budget.values())) > 1:
-        # Unequal budgets share an axis only as multiples of each one's own.
-        values = np.max([results[f"unfairness_{k}"] / each for k, each in budget.items()], axis=0)
-        budget, floor, bounds, name = 1.0, np.nan, None, f"{name}, as a multiple of its budget"
-    elif isinstance(budget, Mapping):
-        budget = max(budget.values())
+        finite = {name: each for name, each in budget.items() if each != np.inf}
+        if len(set(finite.values())) > 1:
+            # Unequal budgets share an axis only as multiples of each one's own.
+            multiples = [results[f"unfairness_{name}"] / each for name, each in finite.items()]
+            values = np.max(multiples, axis=0)
+            budget = 1.0
+            floor = np.nan
+            bounds = None
+            axis_name += ", as a multiple of its budget"
+        else:
+            budget = max(finite.values())
+
     group_values_name, group_values = by_group(results)
     return FrontierDisplay(
         scores=results["mean_test_score"],
@@ -252,7 +293,7 @@ def _read_fair_search(search: Any) -> FrontierDisplay:
         noise_floor=None if np.isnan(floor) else floor,
         best_index=search.best_index_,
         score_name=score_name(scoring, search.best_estimator_),
-        unfairness_name=name,
+        unfairness_name=axis_name,
         bounds=bounds,
         decisions_changed=results.get("decisions_changed"),
         group_values=group_values,

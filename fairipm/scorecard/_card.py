@@ -24,6 +24,7 @@ from fairipm._core.state import (
     remember_parameters,
     unchanged_on_failure,
 )
+from fairipm._data.design import Design
 from fairipm._data.effects import centred_effects, lines_of
 from fairipm._data.problem import MetadataOfPeople
 from fairipm._data.strata import positive_class
@@ -34,6 +35,9 @@ from fairipm._input.checks import as_classes, check_count, check_number, quoted
 from fairipm._input.labels import positions_among
 from fairipm._measure.models import complete_rule
 from fairipm.scorecard._linear import linear_model
+
+# A threshold is kept this far from 0 and 1, whose log-odds are infinite.
+_LEAST_PROBABILITY = 1e-15
 
 
 @dataclass(eq=False, repr=False)
@@ -102,7 +106,7 @@ class Scorecard(ClassifierMixin, VersionedEstimator):
         favorable_label: Label = None,
     ) -> Self:
         """Turn a fitted model into whole points. The parameters are those of the class."""
-        linear_model(estimator, "A scorecard")
+        linear_model(estimator, "A scorecard")  # refuses any other model before it is cloned
         card = cls(
             clone(estimator),
             base_points=base_points,
@@ -129,16 +133,18 @@ class Scorecard(ClassifierMixin, VersionedEstimator):
         -------
         self
         """
-        rows = MetadataOfPeople(sensitive_features, control_features, sample_weight, groups)
+        metadata = MetadataOfPeople(sensitive_features, control_features, sample_weight, groups)
         with unchanged_on_failure(self):
-            return self._round(clone(self.estimator).fit(X, y, **rows.given()))
+            return self._round(clone(self.estimator).fit(X, y, **metadata.given()))
 
     def _round(self, fitted: BaseEstimator) -> Self:
+        """Record a fitted model, with its points and its cut-off."""
         check_number("base_points", self.base_points)
         check_number("base_odds", self.base_odds, strict=True)
         check_number("points_to_double", self.points_to_double, strict=True)
         model = _banded_classifier(fitted)
-        self.estimator_, self.classes_ = fitted, vars(model)["classes_"]
+        self.estimator_ = fitted
+        self.classes_ = vars(model)["classes_"]
         self._favorable = _favorable_class(fitted, self.favorable_label)
         self.favorable_label_ = self.classes_.tolist()[self._favorable]
 
@@ -154,8 +160,10 @@ class Scorecard(ClassifierMixin, VersionedEstimator):
         mean = self._origin + self._factor * (model.intercepts_[0].item() + shift)
         self._base = round(mean - design.totals @ self._points)
 
-        logit = special.logit(np.clip(vars(model)["threshold_"], 1e-15, 1 - 1e-15))
-        logit = -logit if cut_class(model) == 0 else logit
+        threshold = np.clip(vars(model)["threshold_"], _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+        logit = special.logit(threshold)
+        if cut_class(model) == 0:  # the threshold is on the probability of the first class
+            logit = -logit
         self.cut_off = math.ceil(self._origin + self._factor * logit)
         remember_parameters(self)
         return self
@@ -164,15 +172,24 @@ class Scorecard(ClassifierMixin, VersionedEstimator):
     def table(self) -> pd.DataFrame:
         """Each level's points, and what its training rows showed."""
         model = self._model()
-        design, seen = design_of(model), evidence_of(model)
+        design = design_of(model)
+        evidence = evidence_of(model)
         unknown = np.full(len(design.totals), np.nan)  # an older release, or a stream, kept none
-        n_rows, of_second = seen.get("rows", unknown), seen.get("outcomes", unknown)
-        bad = of_second if self._favorable == 0 else design.totals - of_second
-        everyone = n_rows.sum() / design.width, bad.sum() / design.width
-        rows: list[tuple[Any, ...]] = [("(base)", "", self._base, np.nan, np.nan, *everyone)]
+        n_rows = evidence.get("rows", unknown)
+        # These are shares of all the training rows, by level.
+        in_second_class = evidence.get("outcomes", unknown)
+        bad = in_second_class if self._favorable == 0 else design.totals - in_second_class
+
+        # Every row is in one level of each column, so a sum over the levels counts it that often.
+        n_all_rows = n_rows.sum() / design.width
+        overall_rate = bad.sum() / design.width
+        rows: list[tuple[Any, ...]] = [
+            ("(base)", "", self._base, np.nan, np.nan, n_all_rows, overall_rate)
+        ]
         for column, name in enumerate(names_of(model)):
             for label, levels, low, high in lines_of(design, column, self._points):
-                rate = bad[levels].sum() / (design.totals[levels].sum() or np.nan)
+                share = design.totals[levels].sum()
+                rate = np.nan if share == 0 else bad[levels].sum() / share
                 points = self._points[levels[0]]
                 rows.append((name, label, points, low, high, n_rows[levels].sum(), rate))
         columns = ["feature", "level", "points", "low", "high", "rows", "bad_rate"]
@@ -195,15 +212,18 @@ class Scorecard(ClassifierMixin, VersionedEstimator):
             The columns `reason_1` and so on. They hold None where a row has no further reason.
         """
         check_count("n", n)
-        model, own = self._model(), self._by_feature(X)
+        model = self._model()
         design = design_of(model)
-        averages = np.bincount(design.sources, design.totals * self._points)
+        own = self._by_feature(X)
         best = pd.Series(self._points).where(design.totals > 0).groupby(design.sources).max()
         is_declined = self._base + own.sum(axis=1, keepdims=True) < self.cut_off
-        lost = np.where(is_declined & (own < best.to_numpy()), averages - own, -np.inf)
+        is_reason = is_declined & (own < best.to_numpy())
+        lost = np.where(is_reason, self._average_points(design) - own, -np.inf)
+        # The padding gives every row `n` entries, even if there are fewer features.
         lost = np.pad(lost, [(0, 0), (0, n)], constant_values=-np.inf)
         order = np.argsort(-lost, axis=1, kind="stable")[:, :n]
-        order[np.isinf(np.take_along_axis(lost, order, axis=1))] = -1
+        is_blank = np.isinf(np.take_along_axis(lost, order, axis=1))
+        order[is_blank] = -1  # the position of None among the names
         names = np.fromiter([*names_of(model), None], dtype=object)[order]
         columns = [f"reason_{number}" for number in range(1, n + 1)]
         return pd.DataFrame(names, _index(X), columns, dtype=object)
@@ -211,8 +231,7 @@ class Scorecard(ClassifierMixin, VersionedEstimator):
     def contributions(self, X: MatrixLike) -> pd.DataFrame:
         """Return each feature's part in `decision_function`, against the average training row."""
         model = self._model()
-        design = design_of(model)
-        averages = np.bincount(design.sources, design.totals * self._points)
+        averages = self._average_points(design_of(model))
         parts = (self._by_feature(X) - averages) / self._factor
         return pd.DataFrame(parts, _index(X), names_of(model))
 
@@ -239,7 +258,9 @@ class Scorecard(ClassifierMixin, VersionedEstimator):
     def threshold_(self) -> float:
         """The probability of the positive class that lies between `cut_off` and a point less."""
         logit = (self.cut_off - 0.5 - self._origin) / self._factor
-        return float(special.expit(-logit if cut_class(self._model()) == 0 else logit))
+        if cut_class(self._model()) == 0:
+            logit = -logit
+        return float(special.expit(logit))
 
     @property
     def n_features_in_(self) -> int:
@@ -256,10 +277,15 @@ class Scorecard(ClassifierMixin, VersionedEstimator):
         return innermost(self.estimator_)
 
     def _by_feature(self, X: MatrixLike) -> np.ndarray:
+        """Return each row's points for each feature."""
         model = self._model()
         design = design_of(model)
         counts = design.counts(features_of(model, X).X)
         return (counts @ design.by_column(self._points)).toarray().astype(int)
+
+    def _average_points(self, design: Design) -> np.ndarray:
+        """Return the training rows' mean points for each feature."""
+        return np.bincount(design.sources, design.totals * self._points)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "estimator_")
@@ -281,6 +307,7 @@ def _index(X: Any) -> pd.Index | None:
 
 
 def _banded_classifier(fitted: BaseEstimator) -> NetworkEstimator:
+    """Return the linear classifier in `fitted`, if each of its effects can be whole points."""
     model = linear_model(fitted, "A scorecard")
     if not is_classifier(model):
         raise ValueError("A scorecard needs a classifier. A regressor's table is its effects_.")
@@ -289,7 +316,8 @@ def _banded_classifier(fitted: BaseEstimator) -> NetworkEstimator:
             "An offset has no bands, and so no whole points. Pass that column as a feature, with "
             "offset=None, or give the model itself to to_sql."
         )
-    if len(slopes := design_of(model).slopes):
+    slopes = design_of(model).slopes
+    if len(slopes):
         raise ValueError(
             f"The column(s) {quoted(names_of(model)[k] for k in slopes)} have a slope, and so no "
             "whole points. Fit with max_bins, or pass them through pandas.cut."
@@ -298,9 +326,10 @@ def _banded_classifier(fitted: BaseEstimator) -> NetworkEstimator:
 
 
 def _favorable_class(fitted: BaseEstimator, label: Label) -> int:
-    """Return its position, which the caller or the model's rule must state."""
-    rule, by_rule = complete_rule(fitted), None
+    """Return the favourable class's position, which `label` or the model's rule must state."""
+    rule = complete_rule(fitted)
     classes = rule.classes or []
+    by_rule = None
     if rule.needs.direction and rule.criterion != "risk_parity":
         positive = positive_class(classes, rule.pos_label)
         by_rule = positive if rule.favorable == "high" else 1 - positive
@@ -312,7 +341,7 @@ def _favorable_class(fitted: BaseEstimator, label: Label) -> int:
             f"Pass favorable_label: the one of {quoted(classes)} that is good for an applicant, "
             f"and so earns points; got {label!r}. Only a rule with a cut-off says that by itself."
         )
-    if by_rule not in (None, position):
+    if by_rule is not None and by_rule != position:
         raise ValueError(
             f"favorable_label is {label!r}, but the model's rule has favorable={rule.favorable!r}, "
             "which makes the other class the good one. If the rule is wrong, correct it and fit "

@@ -11,11 +11,15 @@ from fairipm._estimators.offset import refuse_offset_model
 
 
 def linear_model(estimator: Any, purpose: str) -> NetworkEstimator:
-    """`purpose` is the subject of the sentence with which any other model is refused."""
+    """Return the fitted linear model of one output that the estimator is, or has chosen.
+
+    `purpose` is the subject of the sentence with which any other model is refused.
+    """
     *outer, model = nested(estimator)
     if hasattr(estimator, "fit"):
         check_is_fitted(estimator)
-    if wrappers := [type(each).__name__ for each in outer if not hasattr(each, "best_estimator_")]:
+    wrappers = [type(each).__name__ for each in outer if not hasattr(each, "best_estimator_")]
+    if wrappers:
         raise ValueError(
             f"{purpose} cannot include what the {wrappers[0]} around the model does. Fit the model "
             "on the columns as they will be served, since it takes text and missing values as they "

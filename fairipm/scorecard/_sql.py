@@ -1,7 +1,5 @@
 """Write a scorecard or a linear model as one SELECT. SQLGlot does all the quoting."""
 
-from collections.abc import Iterator
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -25,7 +23,10 @@ from fairipm._objective.losses import has_log_link
 from fairipm.scorecard._card import Scorecard, points_of
 from fairipm.scorecard._linear import linear_model
 
-_LARGEST_POWER = 700  # beyond which PostgreSQL's EXP raises an error
+_LARGEST_POWER = 700  # beyond this, PostgreSQL's EXP raises an error
+_THRESHOLD_RANGE = 1e-300, 1 - 1e-16  # keeps the log-odds of a threshold finite
+_EXACT_INTEGERS = 2**53  # below this, a float holds every whole number
+
 Case = tuple[Any, Any]  # a condition, and the value if it holds
 
 
@@ -68,7 +69,8 @@ def to_sql(model: BaseEstimator, *, table: str, dialect: str | None = None) -> s
         linear = _with_names(model)
         added = _of_classifier(model, linear) if is_classifier(model) else _of_regressor(linear)
     names = vars(linear)["feature_names_in_"]
-    if taken := [name for name in names if name.casefold() in added]:
+    taken = [name for name in names if name.casefold() in added]
+    if taken:
         raise ValueError(f"The query adds {quoted(added)}, so rename the column {taken[0]!r}.")
     columns = [exp.alias_(value, name, quoted=True) for name, value in added.items()]
     query = exp.select(exp.Star(), *columns).from_(exp.to_table(table, dialect=dialect))
@@ -76,6 +78,7 @@ def to_sql(model: BaseEstimator, *, table: str, dialect: str | None = None) -> s
 
 
 def _with_names(estimator: BaseEstimator) -> NetworkEstimator:
+    """Return the linear model in the estimator, if it knows its columns' names."""
     model = linear_model(estimator, "A query")
     if not hasattr(model, "feature_names_in_"):
         raise ValueError("A query needs the columns' names. Fit the model on a data frame.")
@@ -83,29 +86,38 @@ def _with_names(estimator: BaseEstimator) -> NetworkEstimator:
 
 
 def _of_scorecard(card: Scorecard, model: NetworkEstimator) -> dict[str, Any]:
-    points = _total(model, *points_of(card))
-    labels = sorted(card.classes_.tolist(), key=lambda label: label != card.favorable_label_)
-    return {"score": points, "decision": _decision(points >= card.cut_off, *labels)}
+    """Return the expressions that the query adds for a scorecard, by name."""
+    base, by_level = points_of(card)
+    points = _total(model, base, by_level)
+    favorable = card.favorable_label_
+    (other,) = [label for label in card.classes_.tolist() if label != favorable]
+    return {"score": points, "decision": _decision(points >= card.cut_off, favorable, other)}
 
 
 def _of_classifier(estimator: BaseEstimator, model: NetworkEstimator) -> dict[str, Any]:
-    classes, logit = vars(model)["classes_"].tolist(), _raw_output(model)
+    """Return the expressions that the query adds for a classifier, by name."""
+    classes = vars(model)["classes_"].tolist()
+    logit = _raw_output(model)  # of the second class
     positive = cut_class(model)
     if positive is None:
         decision = _decision(logit > 0, classes[1], classes[0])
         positive = positive_class(classes, complete_rule(estimator).positive_label)
     else:
-        limit = special.logit(np.clip(vars(model)["threshold_"], 1e-300, 1 - 1e-16))
-        is_positive = logit >= _number(limit) if positive == 1 else logit <= _number(-limit)
-        decision = _decision(is_positive, classes[positive], classes[1 - positive])
+        limit = special.logit(np.clip(vars(model)["threshold_"], *_THRESHOLD_RANGE))
+        if positive == 1:
+            decision = _decision(logit >= _number(limit), classes[1], classes[0])
+        else:
+            decision = _decision(logit <= _number(-limit), classes[0], classes[1])
     odds_against = _exponential(model, -logit if positive == 1 else logit)
     score = exp.Div(this=_number(1.0), expression=exp.paren(odds_against + 1), typed=True)
     return {"score": _if_offset_known(model, score), "decision": _if_offset_known(model, decision)}
 
 
 def _of_regressor(model: NetworkEstimator) -> dict[str, Any]:
+    """Return the expression that the query adds for a regressor, by name."""
     raw = _raw_output(model)
-    if not has_log_link(regression_loss_of(model)[0]):
+    loss, _ = regression_loss_of(model)
+    if not has_log_link(loss):
         return {"score": raw}
     return {"score": _if_offset_known(model, _exponential(model, raw))}
 
@@ -117,58 +129,86 @@ def _raw_output(model: NetworkEstimator) -> Any:
 
 
 def _total(model: NetworkEstimator, start: float, values: np.ndarray) -> Any:
+    """Write the sum of `start`, the `values` of a row's levels, and any offset."""
     design = design_of(model)
-    columns = [exp.column(str(name), quoted=True) for name in names_of(model)]
-    terms = [_number(start), *(_term(design, k, x, values) for k, x in enumerate(columns))]
-    if (offset := _offset(model)) is not None:
-        terms.append(exp.cast(offset, "DOUBLE"))
-    total = reduce(lambda total, term: exp.Add(this=total, expression=term), terms)
-    return exp.paren(total) if values.dtype.kind == "i" else exp.cast(total, "DOUBLE")
+    total = _number(start)
+    for column, name in enumerate(names_of(model)):
+        x = exp.column(str(name), quoted=True)
+        total = exp.Add(this=total, expression=_term(design, column, x, values))
+    offset = _offset(model)
+    if offset is not None:
+        total = exp.Add(this=total, expression=exp.cast(offset, "DOUBLE"))
+    is_whole = values.dtype.kind == "i"
+    return exp.paren(total) if is_whole else exp.cast(total, "DOUBLE")
 
 
 def _term(design: Design, column: int, x: Any, values: np.ndarray) -> Any:
+    """Write what one column adds to the total. `x` is that column in the query."""
     missing = _number(values[design.width + column])
     if design.schema.categories[column] is not None:
-        return _case(list(_categories(design, column, x, values)), missing)
+        return _case(_category_cases(design, column, x, values), missing)
     if column in design.schema.empty:
         return missing
     if column in design.schema.booleans:
         x = exp.cast(x, "INT")
     cases = [(x.is_(exp.null()), missing)]
-    for code in dict(map(tuple, design.schema.as_missing)).get(column, []):
+    for code in _codes_read_as_missing(design, column):
         cases.append((_is_code(x, code), missing))
     for code, level in design.special.get(column, {}).items():
         cases.append((_is_code(x, code), _number(values[level])))
     if column not in design.edges:
         return _case(cases, exp.cast(x, "DOUBLE") * _number(values[column]))
-    *lower, top = (line for line in lines_of(design, column, values) if not np.isnan(line.high))
-    cases += [(x <= _plain(band.high), _number(values[band.levels[0]])) for band in lower]
-    return _case(cases, _number(values[top.levels[0]]))
+    bands = [line for line in lines_of(design, column, values) if not np.isnan(line.high)]
+    for band in bands[:-1]:
+        cases.append((x <= _plain(band.high), _number(values[band.levels[0]])))
+    return _case(cases, _number(values[bands[-1].levels[0]]))
 
 
-def _categories(design: Design, column: int, x: Any, values: np.ndarray) -> Iterator[Case]:
-    """Match text in the spellings that `fit` saw, and in another case or padding if safe."""
-    schema, labels = design.schema, design.schema.categories[column] or []
-    levels = dict(enumerate(np.r_[design.levels[column]].tolist()))
-    levels |= {int(code): level for code, level in design.special.get(column, {}).items()}
-    for code in dict(map(tuple, schema.as_missing)).get(column, []):
-        del levels[int(code)]
+def _codes_read_as_missing(design: Design, column: int) -> list[float]:
+    """Return the column's special values that have no level of their own."""
+    for position, codes in design.schema.as_missing:
+        if position == column:
+            return codes
+    return []
+
+
+def _category_cases(design: Design, column: int, x: Any, values: np.ndarray) -> list[Case]:
+    """Return a case for each category of a column."""
+    labels = design.schema.categories[column] or []
+    levels = _levels_by_code(design, column)
     if not any(isinstance(label, str) for label in labels):
-        yield from ((x.eq(labels[code]), _number(values[k])) for code, k in levels.items())
-        return
+        return [(x.eq(labels[code]), _number(values[level])) for code, level in levels.items()]
+
+    # Text is matched in the spellings that `fit` saw, and in another case or padding if safe.
     spellings: dict[float, list[str]] = {}
-    for text, code in schema.codes_by_spelling(column).items():
+    for text, code in design.schema.codes_by_spelling(column).items():
         spellings.setdefault(code, []).append(text)
-    alone = {code: text for text, code in unique_spellings(labels).items()}
+    unambiguous = {code: text for text, code in unique_spellings(labels).items()}
     as_text: Any = exp.cast(x, "TEXT")  # since the column may be an enum
+    cases = []
     for code, level in levels.items():
         trimmed = exp.Trim(this=as_text.copy())
-        is_match: Any = trimmed.eq(str(labels[code]))
-        if code in alone:
-            is_match = exp.Lower(this=trimmed).eq(alone[code])
-        if others := [each for each in spellings[code] if not _is_covered(each, labels[code])]:
+        is_match: Any
+        if code in unambiguous:
+            is_match = exp.Lower(this=trimmed).eq(unambiguous[code])
+        else:
+            is_match = trimmed.eq(str(labels[code]))
+        others = [each for each in spellings[code] if not _is_covered(each, labels[code])]
+        if others:
             is_match = exp.or_(is_match, as_text.isin(*others))
-        yield is_match, _number(values[level])
+        cases.append((is_match, _number(values[level])))
+    return cases
+
+
+def _levels_by_code(design: Design, column: int) -> dict[int, int]:
+    """Return the level of each category's code, apart from those that are read as missing."""
+    usual = design.levels[column]
+    levels = dict(enumerate(range(usual.start, usual.stop)))
+    for code, level in design.special.get(column, {}).items():
+        levels[int(code)] = level
+    for code in _codes_read_as_missing(design, column):
+        del levels[int(code)]
+    return levels
 
 
 def _is_covered(spelling: str, label: Any) -> bool:
@@ -177,10 +217,12 @@ def _is_covered(spelling: str, label: Any) -> bool:
 
 
 def _is_code(x: Any, code: float) -> Any:
+    """Write the test for a special value."""
     return x.isin(*map(_plain, with_rounded([code]).tolist()))
 
 
 def _case(cases: list[Case], otherwise: Any) -> Any:
+    """Write a CASE, or just its default if there are no cases."""
     ifs = [exp.If(this=condition, true=value.copy()) for condition, value in cases]
     return exp.Case(ifs=ifs, default=otherwise) if ifs else otherwise
 
@@ -190,26 +232,34 @@ def _decision(condition: Any, if_so: Any, otherwise: Any) -> Any:
 
 
 def _exponential(model: NetworkEstimator, power: Any) -> Any:
-    if len(design_of(model).slopes) or offset_column(model) is not None:  # which have no bounds
+    """Write EXP, with its power limited if a slope or an offset could make that too large."""
+    is_unbounded = len(design_of(model).slopes) > 0 or offset_column(model) is not None
+    if is_unbounded:
         power = exp.func("LEAST", exp.func("GREATEST", power, -_LARGEST_POWER), _LARGEST_POWER)
     return exp.Exp(this=power)
 
 
 def _offset(model: NetworkEstimator) -> Any:
-    if (position := offset_column(model)) is None:
+    """Write the offset's column, or return None if the model has no offset."""
+    position = offset_column(model)
+    if position is None:
         return None
     return exp.column(vars(model)["feature_names_in_"][position], quoted=True)
 
 
 def _if_offset_known(model: NetworkEstimator, value: Any) -> Any:
-    """Python refuses a row with no offset. A query cannot, and so gives NULL."""
+    """Make a value NULL for a row with no offset. Python refuses such a row, but a query cannot."""
     offset = _offset(model)
-    return value if offset is None else _case([(offset.is_(exp.null()), exp.null())], value)
+    if offset is None:
+        return value
+    return _case([(offset.is_(exp.null()), exp.null())], value)
 
 
 def _plain(number: float) -> Any:
     """Write an edge or a code as a reader would."""
-    return exp.convert(int(number) if number.is_integer() and abs(number) < 2**53 else number)
+    if number.is_integer() and abs(number) < _EXACT_INTEGERS:
+        return exp.convert(int(number))
+    return exp.convert(number)
 
 
 def _number(value: Any) -> Any:
