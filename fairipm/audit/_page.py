@@ -1,25 +1,81 @@
-"""Lay the findings out with the templates, which escape every string that they are given."""
+"""Prepare the page's sections, and lay them out with templates that escape every string."""
 
-from collections.abc import Hashable, Iterable, Mapping
 from functools import cache
+from typing import Any
 
 import jinja2
-import numpy as np
 import pandas as pd
 
-from fairipm._core import Budget
 from fairipm._data.terms import SMALL_CELL
 from fairipm._input.labels import label_text
-from fairipm._measure.rule import METRICS
-from fairipm.audit import _figures
-from fairipm.audit._evidence import period_text
-from fairipm.audit._findings import FEWEST_ROWS, Findings, of_attribute
+from fairipm.audit import _formats
+from fairipm.audit._attributes import FEWEST_ROWS
+from fairipm.audit._context import Context
+from fairipm.audit._curves import MOST_CURVES
+from fairipm.audit._figures import line_style
+from fairipm.audit._findings import Findings
+from fairipm.audit._periods import period_text
+from fairipm.audit._sections.about import About
+from fairipm.audit._sections.baseline import BaselineSection
+from fairipm.audit._sections.calibration import CalibrationSection
+from fairipm.audit._sections.curves import CurvesSection
+from fairipm.audit._sections.distances import distance_rows
+from fairipm.audit._sections.drivers import DriversSection
+from fairipm.audit._sections.groups import GroupsSection
+from fairipm.audit._sections.levels import levels_by_attribute
+from fairipm.audit._sections.movers import MoversSection
+from fairipm.audit._sections.periods import periods_by_attribute
+from fairipm.audit._sections.search import SearchSection
+from fairipm.audit._sections.summary import Summary
 
 
-def render(template: str, **variables: object) -> str:
-    if isinstance(found := variables.get("found"), Findings):
-        variables |= {"rule": found.rule, "baseline": found.baseline}
-    return _environment().get_template(template).render(variables)
+def render_page(
+    found: Findings, drivers: pd.DataFrame | None, context: Context, versions: dict[str, str]
+) -> str:
+    about = About(found)
+    template = _environment().get_template("page.html")
+    return template.render(
+        _prepare_sections(found, about, drivers, context),
+        found=found,
+        rule=found.rule,
+        about=about,
+        context=context,
+        versions=versions,
+    )
+
+
+def render_document(title: str, page: str) -> str:
+    """Wrap a rendered page in a whole HTML document."""
+    return _environment().get_template("document.html").render(title=title, page=page)
+
+
+def _prepare_sections(
+    found: Findings, about: About, drivers: pd.DataFrame | None, context: Context
+) -> dict[str, Any]:
+    """Return what each template lays out, under its name. None leaves a section out."""
+    sections: dict[str, Any] = dict.fromkeys(
+        ["baseline", "movers", "levels", "periods", "calibration", "drivers", "curves", "search"]
+    )
+    if found.baseline is not None:
+        sections["baseline"] = BaselineSection(found, found.baseline, about)
+    if context.movers is not None and context.movers["is_large"].any():
+        sections["movers"] = MoversSection(context.movers, about)
+    if found.levels is not None:
+        sections["levels"] = levels_by_attribute(found, found.levels, about)
+    if found.periods is not None:
+        sections["periods"] = periods_by_attribute(found, found.periods, about)
+    if found.calibration is not None:
+        sections["calibration"] = CalibrationSection(found, found.calibration)
+    if drivers is not None:
+        sections["drivers"] = DriversSection(found, drivers, context.offset)
+    if not about.are_labels:
+        sections["curves"] = CurvesSection(found, about)
+    if context.search is not None:
+        sections["search"] = SearchSection(context.search)
+    sections["summary"] = Summary(found, about, context)
+    sections["groups"] = GroupsSection(found, about)
+    sections["distances"] = distance_rows(found, about)
+    return sections
 
 
 @cache
@@ -31,61 +87,28 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    filters = number, signed, percent, whole, quote, joined, budget, rows, of_attribute, largest
-    environment.filters |= {function.__name__: function for function in filters}
-    environment.filters |= {"label": label_text, "period": period_text, "short": "{:,.6g}".format}
-    environment.tests["known"] = lambda value: isinstance(value, tuple) or pd.notna(value)
-    environment.globals |= {"figures": _figures, "METRICS": METRICS}
-    environment.globals |= {"FEWEST_ROWS": FEWEST_ROWS, "SMALL_CELL": SMALL_CELL}
+    environment.filters.update(
+        budget=_formats.budget,
+        joined=_formats.joined,
+        label=label_text,
+        measure_name=_formats.measure_name,
+        number=_formats.number,
+        percent=_formats.percent,
+        period=period_text,
+        points=_formats.points,
+        quote=_formats.quote,
+        remaining_percent=_formats.remaining_percent,
+        short=_formats.short,
+        short_percent=_formats.short_percent,
+        signed=_formats.signed,
+        upper_first=_formats.upper_first,
+        whole=_formats.whole,
+    )
+    environment.tests.update(known=pd.notna)
+    environment.globals.update(
+        FEWEST_ROWS=FEWEST_ROWS,
+        MOST_CURVES=MOST_CURVES,
+        SMALL_CELL=SMALL_CELL,
+        line_style=line_style,
+    )
     return environment
-
-
-def number(value: float) -> str:
-    """Return three decimals, unless the value's size calls for fewer or more."""
-    if np.isnan(value):
-        return "–"
-    if np.isinf(value):
-        return "∞" if value > 0 else "-∞"
-    if abs(value) >= 1000:
-        return f"{value:,.0f}"
-    return f"{value:#.2g}" if 1e-12 < abs(value) < 0.001 else f"{value:z.3f}"
-
-
-def signed(value: float) -> str:
-    return f"+{number(value)}" if value > 1e-12 else number(value)
-
-
-def percent(share: float) -> str:
-    if np.isnan(share):
-        return "–"
-    return f"{100 * share:.2g}%" if 1e-6 < abs(share) < 0.01 else f"{share:z.1%}"
-
-
-def whole(count: float) -> str:
-    return "–" if np.isnan(count) else f"{count:,.0f}"
-
-
-def quote(label: Hashable) -> str:
-    return f"“{label_text(label)}”"
-
-
-def joined(texts: Iterable[str], most: int = 20) -> str:
-    items = list(texts)
-    if len(items) > most:
-        items = [*items[:most], f"{len(items) - most} more"]
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
-
-
-def budget(value: Budget) -> str:
-    if isinstance(value, Mapping):
-        return joined(f"{budget(each)} by {label_text(name)}" for name, each in value.items())
-    return "none" if np.isinf(value) else f"{value:,.5g}"
-
-
-def rows(table: pd.DataFrame) -> list[dict[str, object]]:
-    return table.to_dict("records")
-
-
-def largest(records: list[dict[str, float]], *keys: str) -> list[dict[str, float]]:
-    """Sort by the largest size among those of the keys that the records have."""
-    return sorted(records, key=lambda row: -max(np.nan_to_num(abs(row.get(k, 0))) for k in keys))

@@ -5,34 +5,37 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Hashable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, is_classifier
+from sklearn.base import BaseEstimator
 
 from fairipm._core import Budget, Columns, MatrixLike
 from fairipm._core.docs import takes
-from fairipm._core.sklearn import innermost, is_calibrated
 from fairipm._core.warnings import held_warnings, warn
-from fairipm._data.problem import Metadata
-from fairipm._input.checks import as_mapping, to_pandas
+from fairipm._data.problem import Metadata, MetadataOfPeople
+from fairipm._input.checks import as_mapping
 from fairipm._measure import models
 from fairipm._measure.comparison import compare
-from fairipm._measure.rule import CUT_OFF, MetricLike, Rule, merged
-from fairipm.audit import _drivers, _searches
+from fairipm._measure.rule import MetricLike, Rule, merged
+from fairipm.audit import _fitted
 from fairipm.audit._baseline import Baseline
-from fairipm.audit._evidence import Evidence, Outputs
+from fairipm.audit._context import Context
+from fairipm.audit._contributions import as_frame, offset_name, read_contributions
+from fairipm.audit._differences import differences_from_training
+from fairipm.audit._drivers import driver_table
+from fairipm.audit._evidence import Evidence
 from fairipm.audit._findings import Findings
-from fairipm.audit._movers import as_columns, mover_table, reversed_features
-from fairipm.audit._page import render
+from fairipm.audit._movers import as_columns, mover_table
+from fairipm.audit._outputs import Outputs
+from fairipm.audit._page import render_document, render_page
+from fairipm.audit._searches import SearchRecord, find_search
+from fairipm.audit._settings import audit_settings, installed_versions, model_settings
 from fairipm.metrics._reports import DISTANCES_FOR_PAGES, FOR_PAGES
 from fairipm.metrics._resampling import REPORT_KEYWORDS, Resampling, sorted_keywords
-
-_OF_MODEL = "search", "differences", "offset", "movers", "reversals", "is_reweighted"
 
 
 class AuditReport:
@@ -97,20 +100,22 @@ class AuditReport:
 
     def __init__(self, found: Findings, drivers: pd.DataFrame | None, **context: Any) -> None:
         """The page is written now, so that the report keeps no row."""
-        context = dict.fromkeys(_OF_MODEL) | context
+        given = Context(**context)
         self.groups = found.groups.drop(columns=[*FOR_PAGES, "is_ratio_reference"])
         self.distances = found.distances.drop(columns=DISTANCES_FOR_PAGES)
-        budget = found.summary.dropna(subset="budget").reset_index(drop=True)
-        self.budget = budget if len(budget) else None
+        budget = found.verdicts.dropna(subset="budget").reset_index(drop=True)
+        self.budget = None if budget.empty else budget
         self.comparison = found.comparison
         self.swaps = None if found.swaps is None else found.swaps.drop(columns="n_people")
-        self.drivers, self.periods, movers = drivers, found.periods, context["movers"]
-        self.movers = None if movers is None else movers.drop(columns="is_large")
-        self.alternatives = context["search"] and context["search"].alternatives
-        self.title, self.warnings = context["title"], context["warnings"]
-        self.settings, self.versions = context["settings"], _searches.installed_versions()
-        context |= {"found": found, "drivers": drivers, "versions": self.versions}
-        self._page = render("page.html", **context)
+        self.drivers = drivers
+        self.periods = found.periods
+        self.movers = None if given.movers is None else given.movers.drop(columns="is_large")
+        self.alternatives = None if given.search is None else given.search.alternatives
+        self.title = given.title
+        self.warnings = given.warnings
+        self.settings = given.settings
+        self.versions = installed_versions()
+        self._page = render_page(found, drivers, given, self.versions)
         self._n_rows = found.evidence.n_rows
 
     @classmethod
@@ -155,23 +160,38 @@ class AuditReport:
         report : AuditReport
         """
         metadata, resampling, settings = sorted_keywords(sensitive_features, params)
-        rule = _stated(metric, max_unfairness, settings)
+        rule = _stated_rule(metric, max_unfairness, settings)
         _check_question(rule, resampling)
         if rule.control_columns is not None and metadata.control_features is None:
             raise ValueError("The metric reads control_columns. Pass them as control_features.")
         with held_warnings() as messages:
-            columns = {"contributions": _drivers.as_frame(contributions), "period": period}
-            evidence = Evidence(y_true, metadata, y_pred=y_pred, baseline=baseline, **columns)
+            evidence = Evidence(
+                y_true,
+                metadata,
+                y_pred=y_pred,
+                baseline=baseline,
+                contributions=as_frame(contributions),
+                period=period,
+            )
             model = Outputs(evidence.columns["y_pred"], None, evidence, rule)
-            old = parts = None
+            old = None
             if baseline is not None:
                 old = Baseline(model, evidence.columns["baseline"], None, evidence)
+            parts = None
             if contributions is not None:
-                parts = _drivers.read_contributions(evidence.columns["contributions"], model.scores)
-            found = Findings(evidence, model, _budgets(model, False), resampling, old)
-        shown = {"title": str(title), "settings": _searches.audit_settings(rule, resampling)}
-        drivers = _drivers.driver_table(found, parts, None)
-        return cls(found, drivers, warnings=_warned(messages, old), **shown)
+                parts = read_contributions(evidence.columns["contributions"], model.scores)
+            budgets = _budgets(model, is_inherited=False)
+            found = Findings(evidence, model, budgets, resampling, old)
+        drivers = driver_table(found, parts, None)
+        messages = _with_warnings_of_baseline(messages, old)
+        warn(*messages)
+        return cls(
+            found,
+            drivers,
+            title=str(title),
+            warnings=messages,
+            settings=audit_settings(rule, resampling),
+        )
 
     @classmethod
     @takes(*REPORT_KEYWORDS, (Rule, ("response_method",)), like=from_predictions)
@@ -238,65 +258,67 @@ class AuditReport:
         [0.11]
         """
         given, resampling, settings = sorted_keywords(sensitive_features, params)
-        stated = _stated(metric, max_unfairness, settings)
-        rule, fitted_for = (
-            models.complete_rule(estimator, stated),
-            models.fitted_coverage(estimator) or {},
-        )
+        stated = _stated_rule(metric, max_unfairness, settings)
+        rule = models.complete_rule(estimator, stated)
+        coverage = models.fitted_coverage(estimator) or {}
         _check_question(rule, resampling)
-        if given.sensitive_features is not None:  # which then stand in for a scorer's columns
-            rule = rule.but(sensitive_columns=None)
-        if given.control_features is not None:
-            rule = rule.but(control_columns=None)
-        if given.groups is None and models.was_fitted_on_people(estimator):
-            raise ValueError(
-                "The model was fitted with groups, because people have several rows. Without them "
-                "the audit would count each row as a person, and its intervals would be too "
-                "narrow. Pass groups here too, even if each of these rows is a different person."
-            )
+        _check_people(estimator, given)
+        rule = _without_replaced_columns(rule, given)
         with held_warnings() as messages:
             metadata = models.metadata_for(estimator, X, given, rule, stated)
-            if metadata.control_features is None and fitted_for.get("control_levels") is not None:
-                rule = rule.but(max_unfairness=max_unfairness)  # its own is within the controls
-            columns = {"contributions": _drivers.as_frame(contributions), "period": period}
-            evidence = Evidence(y, metadata, X=X, **columns)
-            X, metadata, seed = evidence.columns["X"], evidence.metadata, resampling.seed
-            outputs = _predictions(estimator, X, metadata, rule)
-            model = Outputs(*outputs, evidence, rule, models.served_threshold(estimator, rule))
-            if _decides_by_itself(estimator, model, stated):
-                by_labels = rule.but(threshold=None, response_method="predict")
-                decisions = models.respond(estimator, X, by_labels, metadata)
-                model.add_served(decisions, is_rule_inherited=not stated.has_cut_off)
-            if (parts := evidence.columns["contributions"]) is None:
-                parts = _drivers.contributions_of(estimator, X, metadata, model.scores, seed)
-            else:
-                margins = getattr(estimator, "decision_function", lambda X: None)(X)
-                parts = _drivers.read_contributions(parts, model.scores, margins, X)
-            old, old_parts, shown = None, None, dict[str, Any]()
+            if metadata.control_features is None and coverage.get("control_levels") is not None:
+                # The model's own budget holds within the controls, so it is not inherited.
+                rule = rule.but(max_unfairness=max_unfairness)
+            evidence = Evidence(
+                y, metadata, X=X, contributions=as_frame(contributions), period=period
+            )
+            seed = resampling.seed
+            model = _fitted.predict_model(estimator, evidence, rule, stated)
+            parts = _fitted.model_contributions(estimator, model, evidence, seed)
+
+            old = None
+            old_parts = None
+            movers = None
+            reversals = []
             if baseline is not None:
-                old = _predict_baseline(baseline, estimator, model, evidence, stated)
-                if (table := as_columns(X)) is not None:
-                    shown["movers"] = mover_table(table, model, old)
-                if table is not None and len(model.scores.column_names) == 1:
-                    scorers = (partial(_scores, k, model, metadata) for k in (estimator, baseline))
-                    shown["reversals"] = reversed_features(X, table, *scorers, seed=seed)
-                has_same_link = _drivers.link_of(estimator) == _drivers.link_of(baseline)
-                if old.is_same_scale and has_same_link and _drivers.are_of_columns(parts, X):
-                    rows = _columns_for(baseline, X), metadata, model.scores
-                    old_parts = _drivers.contributions_of(baseline, *rows, seed)
-                    old_parts = old_parts if _drivers.are_of_columns(old_parts, X) else None
+                old = _fitted.predict_baseline(baseline, model, evidence, stated)
+                table = as_columns(evidence.columns["X"])
+                if table is not None:
+                    movers = mover_table(table, model, old)
+                    reversals = _fitted.reversals(estimator, baseline, model, evidence, table, seed)
+                if old.is_same_scale:
+                    old_parts = _fitted.baseline_contributions(
+                        estimator, baseline, model, evidence, parts, seed
+                    )
+
             budgets = _budgets(model, is_inherited=max_unfairness is None)
-            absent = models.absent_groups(estimator, model.scores)
-            found = Findings(evidence, model, budgets, resampling, old, absent)
-            shown |= _searches.history(estimator, baseline, model.metric_input, rule, resampling)
-        shown |= {"title": str(title), "offset": _drivers.offset_name(estimator)}
-        shown["is_reweighted"] = _class_weight(estimator) is not None
-        drivers = _drivers.driver_table(found, parts, old_parts)
-        return cls(found, drivers, warnings=_warned(messages, old), **shown)
+            incomplete = models.absent_groups(estimator, model.scores)
+            found = Findings(evidence, model, budgets, resampling, old, incomplete)
+
+            search = find_search(estimator)
+            of_models = model_settings(estimator, search, baseline, rule)
+            search_record = None if search is None else SearchRecord(search)
+            differences = differences_from_training(estimator, search, model.metric_input)
+        drivers = driver_table(found, parts, old_parts)
+        messages = _with_warnings_of_baseline(messages, old)
+        warn(*messages)
+        return cls(
+            found,
+            drivers,
+            title=str(title),
+            warnings=messages,
+            settings=of_models | audit_settings(rule, resampling),
+            search=search_record,
+            differences=differences,
+            offset=offset_name(estimator),
+            movers=movers,
+            reversals=reversals,
+            is_reweighted=_fitted.is_reweighted(estimator),
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the page to this path, as one UTF-8 file."""
-        document = render("document.html", title=self.title, page=self._page)
+        document = render_document(self.title, self._page)
         Path(path).write_bytes(document.encode("utf-8", "backslashreplace"))
 
     def _repr_html_(self) -> str:
@@ -306,14 +328,28 @@ class AuditReport:
         return f"<AuditReport {self.title!r}, of {self._n_rows:,} rows>"
 
 
-def _stated(metric: MetricLike | None, budget: Budget | None, settings: dict[str, Any]) -> Rule:
+def _stated_rule(
+    metric: MetricLike | None, budget: Budget | None, settings: dict[str, Any]
+) -> Rule:
+    """Return what the caller said of the rule, in the arguments or through a scorer."""
     arguments = Rule.of(max_unfairness=budget, **settings)
     return merged(arguments, Rule.of_metric(metric)).at_its_cut_offs()
 
 
+def _without_replaced_columns(rule: Rule, given: Metadata) -> Rule:
+    """Drop those of a scorer's columns of `X` for which the caller passed the values."""
+    if given.sensitive_features is not None:
+        rule = rule.but(sensitive_columns=None)
+    if given.control_features is not None:
+        rule = rule.but(control_columns=None)
+    return rule
+
+
 def _check_question(rule: Rule, resampling: Resampling) -> None:
+    """Refuse a metric that has no interval, and too few resamples to show any gap."""
     rule.kind("An audit's interval")
-    # With fewer, no p-value is small enough, and the page would put any gap down to chance.
+    # With fewer, no p-value is small enough, and the page would put any gap down to chance. The
+    # small term keeps a rounding error from asking for one more.
     fewest = math.ceil(1 / (1 - resampling.confidence_level) - 1e-6)
     if resampling.n_resamples < fewest:
         raise ValueError(
@@ -322,103 +358,35 @@ def _check_question(rule: Rule, resampling: Resampling) -> None:
         )
 
 
+def _check_people(estimator: BaseEstimator, given: MetadataOfPeople) -> None:
+    if given.groups is None and models.was_fitted_on_people(estimator):
+        raise ValueError(
+            "The model was fitted with groups, because people have several rows. Without them "
+            "the audit would count each row as a person, and its intervals would be too "
+            "narrow. Pass groups here too, even if each of these rows is a different person."
+        )
+
+
 def _budgets(model: Outputs, is_inherited: bool) -> dict[Hashable, float]:
-    """A model's own budgets apply to the attributes that it knows, and the caller's to all."""
-    rule, names = model.rule, model.scores.encoded.names
-    if (given := as_mapping(rule.max_unfairness)) is None:
+    """Return the budget of each attribute that has one.
+
+    A model's own budgets apply to the attributes that it knows, and the caller's to all.
+    """
+    given = as_mapping(model.rule.max_unfairness)
+    if given is None:
         return {}
+    names = model.scores.encoded.names
     if is_inherited and isinstance(given, Mapping):
         given = {name: given.get(name, np.inf) for name in names}
-    scale = "classification" if model.metric_input.predictions.are_shares else "regression"
-    budgets = rule.but(max_unfairness=given, target_type=scale).budgets(names).tolist()
-    return {name: each for name, each in zip(names, budgets, strict=True) if each != np.inf}
+    target_type = "classification" if model.metric_input.predictions.are_shares else "regression"
+    rule = model.rule.but(max_unfairness=given, target_type=target_type)
+    budgets = rule.budgets(names).tolist()
+    return {name: budget for name, budget in zip(names, budgets, strict=True) if budget != np.inf}
 
 
-def _warned(messages: list[str], baseline: Baseline | None) -> list[str]:
-    """Issue the audit's warnings, and those of the baseline that the model has not drawn too."""
-    own = [text for text in baseline.warnings if text not in messages] if baseline else []
-    messages = [*messages, *(f"Of the baseline: {text}" for text in own)]
-    warn(*messages)
-    return messages
-
-
-def _decides_by_itself(estimator: BaseEstimator, model: Outputs, stated: Rule) -> bool:
-    """Tell whether the rule is at a classifier's own cut-offs, which its `predict` may not keep."""
-    rule = model.rule
-    is_own = not stated.has_cut_off or model.threshold is not None
-    selects_people = rule.needs.direction and rule.criterion != "risk_parity"
-    return is_classifier(estimator) and rule.has_cut_off and is_own and selects_people
-
-
-def _predictions(model: BaseEstimator, X: Any, metadata: Metadata, rule: Rule) -> tuple[Any, Any]:
-    """Return a model's scores and, if no cut-off turns those into decisions, a classifier's own."""
-    scores = models.respond(model, X, rule.of_whole_distributions(), metadata)
-    if rule.has_cut_off or not is_classifier(model) or np.ndim(scores) == 1:
-        return scores, None
-    return scores, models.respond(model, X, rule.but(response_method="predict"), metadata)
-
-
-def _predict_baseline(
-    baseline: Any, estimator: BaseEstimator, model: Outputs, evidence: Evidence, stated: Rule
-) -> Baseline:
-    if not hasattr(baseline, "predict"):
-        raise ValueError(
-            "In from_estimator, baseline must be a fitted model. If you have only its scores, pass "
-            "both models' scores to from_predictions."
-        )
-    rule, scores = model.rule, model.scores.predictions
-    if (
-        scores.classes and len(scores.classes) == 2
-    ):  # a cut-off of its own may be on the other class's score
-        stated = stated.but(pos_label=scores.classes[scores.positive])
-    own = models.complete_rule(baseline, stated)
-    if None not in (own.classes, rule.classes) and own.classes != rule.classes:
-        raise ValueError(
-            f"The baseline's classes are {own.classes}, but the model's are {rule.classes}. Pass "
-            "both models' scores for the same class to from_predictions."
-        )
-    cut_off = {name: getattr(own, name) for name in (*CUT_OFF, "response_method")}
-    threshold = models.served_threshold(baseline, own)
-    if own.selection_rate is not None and own.favorable != rule.favorable:
-        # The same cut-offs, counted from the other end.
-        cut_off["selection_rate"] = tuple(round(1 - rate, 12) for rate in own.rate_range[::-1])
-    has_own = own.given.intersection(CUT_OFF) and rule.but(**cut_off) != rule
-    rule = rule.but(**cut_off) if has_own else rule
-    X = _columns_for(baseline, evidence.columns["X"])
-    outputs = _predictions(baseline, X, evidence.metadata, _as_offered(baseline, rule))
-    return Baseline(model, *outputs, evidence, rule if has_own else None, threshold)
-
-
-def _class_weight(model: BaseEstimator) -> Any:
-    """Return what moves a model's probabilities, unless a calibrator moves them back."""
-    weights = as_mapping(getattr(innermost(model), "class_weight", None))
-    return None if is_calibrated(model) else weights
-
-
-def _as_offered(model: BaseEstimator, rule: Rule) -> Rule:
-    """A baseline may give other kinds of score than its challenger."""
-    methods = [rule.response_method, "predict_proba", "decision_function", "predict"]
-    return rule.but(response_method=next(name for name in methods if hasattr(model, name)))
-
-
-def _scores(
-    model: BaseEstimator, like: Outputs, metadata: Metadata, X: Any, rows: np.ndarray
-) -> np.ndarray:
-    """Return one number a row, which rises with the audited score."""
-    rule, own = _as_offered(model, like.rule).but(threshold=None), like.scores.predictions
-    with held_warnings():
-        metadata = metadata.as_tables(len(own.scores)).take(rows)
-        scores = np.asarray(models.respond(model, _columns_for(model, X), rule, metadata))
-    if scores.shape[1:] not in ((), (1,)):
-        return scores[:, own.positive]
-    if is_classifier(model) and own.classes:
-        return 1.0 * (scores == own.classes[own.positive])
-    return scores.ravel()
-
-
-def _columns_for(baseline: BaseEstimator, X: Any) -> Any:
-    """Return the columns that the model in use was fitted on, since a challenger may have more."""
-    names, table = getattr(baseline, "feature_names_in_", None), to_pandas(X)
-    if names is None or not isinstance(table, pd.DataFrame) or list(names) == list(table.columns):
-        return X
-    return table[list(names)] if set(names) <= set(table.columns) else X
+def _with_warnings_of_baseline(messages: list[str], baseline: Baseline | None) -> list[str]:
+    """Return the audit's warnings, and those of the baseline that the model has not drawn too."""
+    if baseline is None:
+        return messages
+    own = [f"Of the baseline: {text}" for text in baseline.warnings if text not in messages]
+    return messages + own

@@ -1,6 +1,6 @@
 import pytest
 
-from fairipm.audit._figures import Chart
+from fairipm.audit._chart import Chart
 
 
 @pytest.fixture

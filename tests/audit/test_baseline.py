@@ -15,7 +15,7 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 from sklearn.svm import LinearSVC
 
 from fairipm import FairBoostingClassifier, FairBoostingRegressor, FairnessWarning, Grouping
-from fairipm.audit import AuditReport, _drivers
+from fairipm.audit import AuditReport, _contributions
 from fairipm.metrics import make_fairness_scorer
 from tests.audit.pages import (
     AGE,
@@ -290,8 +290,8 @@ def test_a_linear_models_drivers_are_its_weights_times_the_gaps_in_its_features(
 
 @pytest.mark.parametrize("affordable", [10**9, 300], ids=["all rows", "a sample"])
 def test_the_drivers_of_trees_add_up_with_the_offset_and_the_baselines(affordable, monkeypatch):
-    monkeypatch.setattr(_drivers, "_SHAP_STEPS", 1)
-    monkeypatch.setattr(_drivers, "_FEWEST_EXPLAINED", affordable)
+    monkeypatch.setattr(_contributions, "_SHAP_STEPS", 1)
+    monkeypatch.setattr(_contributions, "_FEWEST_EXPLAINED", affordable)
     model = FairBoostingClassifier(3, offset="b", **BOOSTING).fit(TABLE, Y, sensitive_features=SEX)
     encoder = make_column_transformer((OneHotEncoder(), ["job"]), remainder=StandardScaler())
     old = make_pipeline(encoder, LogisticRegression()).fit(TABLE, Y)
