@@ -9,6 +9,7 @@ from fairipm._core.warnings import held_warnings
 from fairipm._data.far import find_bulks, warn_of_leverage
 from fairipm._data.table import Declared, encode, learn_schema
 from fairipm._objective.losses import CrossEntropy, Deviance
+from fairipm._objective.offset_scale import find_fault
 
 N_ROWS = 2000
 
@@ -40,7 +41,7 @@ def offsets(motor):
     def of_motor(loss, offset, target):
         def draw(rng):
             rows = rng.choice(len(days), N_ROWS, replace=False)
-            return loss.offset_fault(offset[rows], target[rows], None)
+            return find_fault(loss, offset[rows], target[rows], None)
 
         return draw
 
@@ -48,7 +49,7 @@ def offsets(motor):
         def draw(rng):
             logit = mean + spread * rng.uniform(-1, 1, N_ROWS)
             target = (rng.random(N_ROWS) < special.expit(logit)).astype(np.int32)
-            return CrossEntropy(2).offset_fault(link(logit), target, None)
+            return find_fault(CrossEntropy(2), link(logit), target, None)
 
         return draw
 

@@ -10,7 +10,7 @@ from fairipm._data.problem import MetadataOfPeople
 from fairipm._measure.comparison import compare
 from fairipm._measure.rule import Rule
 from fairipm._measure.statistics import GroupMeans
-from fairipm.metrics._limits import limits, summarise
+from fairipm.metrics._intervals import summarise, unfairness_interval
 from fairipm.metrics._resampling import Resampling
 
 REGRESSION = Grouping(over_controls="regression")
@@ -60,7 +60,7 @@ def trial(draw, rate, seed):
         "gap in means": (SHIFT, {"metric": "mean"}),
     }
     for name, (truth, settings) in truths.items():
-        found = limits(compare(None, shifted, rows, rule.but(**settings)), resampling)
+        found = unfairness_interval(compare(None, shifted, rows, rule.but(**settings)), resampling)
         result[f"Coverage of the {name}"] = found.low <= truth <= found.high
     return result
 

@@ -13,7 +13,7 @@ from fairipm._measure.comparison import compare
 from fairipm._measure.statistics import unfairness
 from fairipm.audit import AuditReport
 from fairipm.metrics import group_report, make_fairness_scorer
-from fairipm.metrics._limits import limits, verdict
+from fairipm.metrics._intervals import unfairness_interval, verdict
 from fairipm.metrics._resampling import Resampling
 
 TIMES_LARGER = 500  # than a sample, is the population that stands for the truth
@@ -79,7 +79,7 @@ def verdict_rates(case, n_trials, n_periods=1):
     words, covered = [], []
     for trial in range(n_trials * n_periods):
         comparison = compare(None, *sample(case, rng), rule)
-        estimate = limits(comparison, Resampling(200, 0.95, trial), n_periods)
+        estimate = unfairness_interval(comparison, Resampling(200, 0.95, trial), n_periods)
         words.append(verdict(estimate, truth))
         covered.append(estimate.low <= truth <= estimate.high)
     words = np.reshape(words, (n_trials, n_periods))

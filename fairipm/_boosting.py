@@ -19,11 +19,11 @@ from fairipm._data.problem import Problem
 from fairipm._data.table import Schema
 from fairipm._estimators.base import FairEstimator, SearchSubset
 from fairipm._estimators.tasks import Classifying, Regressing
-from fairipm._input.checks import to_pandas
+from fairipm._input.containers import to_pandas
 from fairipm._input.labels import plain
 from fairipm._train import Trainer
 from fairipm._train.trees import backend
-from fairipm._train.trees.budget import BudgetTrainer
+from fairipm._train.trees.budget import TreeBudgetTrainer
 from fairipm._train.trees.context import TreeContext
 from fairipm._train.trees.forest import PenaltyTrainer
 from fairipm._train.trees.settings import (
@@ -106,7 +106,7 @@ class BoostingEstimator(TreeSettings, FairEstimator):
         if self.max_unfairness is None:
             return PenaltyTrainer(context)
         reader, margin = self._reader_and_margin(problem, subset, context.center, context.scale)
-        return BudgetTrainer(context, reader, margin)
+        return TreeBudgetTrainer(context, reader, margin)
 
     def _contributions(self, X: Any) -> np.ndarray:
         return backend.shap_values(self.booster_, X, backend.count_threads(self.n_jobs, X))

@@ -8,7 +8,7 @@ import numpy as np
 
 from fairipm._core.migrations import OnceText
 from fairipm._core.warnings import held_warnings, warn
-from fairipm._input.checks import check_number
+from fairipm._input.parameters import check_number
 
 UNINFORMATIVE_SCORE = (
     "The score cannot tell the candidates apart. If it is accuracy, which ties when one class is "

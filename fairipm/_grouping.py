@@ -9,7 +9,8 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from fairipm._core.migrations import unpacked_grouping
-from fairipm._input.checks import as_mapping, check_number, check_option
+from fairipm._input.containers import as_mapping
+from fairipm._input.parameters import check_number, check_option
 
 _Source = Hashable | Sequence[Hashable] | Mapping[Hashable, Hashable]
 OverControls = Literal["worst", "mean", "adjusted", "regression"]

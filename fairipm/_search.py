@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from fairipm._core import Auto, Budget, Columns, MatrixLike, Seed
 from fairipm._core.docs import documented
+from fairipm._core.progress import progress_bar
 from fairipm._core.sklearn import fit_mark, innermost, last_step, transformed
 from fairipm._core.state import (
     VersionedEstimator,
@@ -26,7 +27,8 @@ from fairipm._core.state import (
 from fairipm._core.warnings import held_warnings, warn
 from fairipm._data.problem import Data, Metadata, drop_weightless
 from fairipm._estimators.base import FairEstimator, swept_parameter
-from fairipm._input.checks import as_classes, check_number, check_share
+from fairipm._input.checks import as_classes
+from fairipm._input.parameters import check_number, check_share
 from fairipm._measure.models import complete_rule, rule_of_estimator
 from fairipm._measure.rule import MetricLike, Rule
 from fairipm._selection.folds import for_counted_rows
@@ -35,7 +37,6 @@ from fairipm._selection.results import finish
 from fairipm._selection.scoring import Scoring, score
 from fairipm._selection.search import Search
 from fairipm._selection.steps import fair_step, parameter_name
-from fairipm._train import progress_bar
 
 
 def _estimator_has(name: str) -> Callable[[Any], bool]:
@@ -260,8 +261,8 @@ class FairSearchCV(MetaEstimatorMixin, VersionedEstimator):
 
     def _check_max_score_loss(self) -> None:
         check_number("max_score_loss", self.max_score_loss)
-        about_budget = self.max_unfairness, self.confidence_level, self.margin
-        if about_budget != (None, None, "auto"):
+        has_budget = self.max_unfairness is not None
+        if has_budget or self.confidence_level is not None or self.margin != "auto":
             raise ValueError(
                 "max_score_loss finds the fairest model that is accurate enough, so there is "
                 "no budget to meet or certify. Leave out the search's max_unfairness, margin "

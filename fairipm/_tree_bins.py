@@ -17,17 +17,11 @@ from fairipm._core.state import VersionedEstimator, unchanged_on_failure
 from fairipm._data.far import bulk_of
 from fairipm._data.features import describe_columns
 from fairipm._data.problem import Metadata, drop_weightless
-from fairipm._input.checks import (
-    MOST_CLASSES,
-    check_count,
-    check_no_times,
-    check_values,
-    check_weights,
-    few_whole_numbers,
-    quoted,
-    take_rows,
-    to_pandas,
-)
+from fairipm._input.checks import MOST_CLASSES, check_no_times, check_values, few_whole_numbers
+from fairipm._input.containers import take_rows, to_pandas
+from fairipm._input.messages import quoted
+from fairipm._input.parameters import check_count
+from fairipm._input.weights import check_weights
 
 # How scikit-learn validates `X`.
 _X_RULES = {"dtype": (np.float64, np.float32), "ensure_all_finite": "allow-nan"}

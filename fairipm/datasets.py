@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.utils import check_random_state
 
 from fairipm._core import Seed
-from fairipm._input.checks import check_count, check_number
+from fairipm._input.parameters import check_count, check_number
 
 __all__ = ["make_biased_labels", "make_hiring", "make_max_affine"]
 

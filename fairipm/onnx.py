@@ -20,7 +20,7 @@ from fairipm._data.special import with_rounded
 from fairipm._estimators.base import offset_column
 from fairipm._estimators.network import design_of
 from fairipm._estimators.offset import refuse_offset_model
-from fairipm._input.checks import quoted
+from fairipm._input.messages import quoted
 from fairipm._measure.models import regression_loss_of
 from fairipm._objective.losses import has_log_link
 from fairipm._regressor import FairRegressor
@@ -417,12 +417,12 @@ def _convert_encoder(scope: Scope, operator: Operator, container: Container) -> 
     # Build the output in three blocks, then sort its columns by the input column they come from.
     columns = np.arange(encoder.n_features_in_, dtype=np.int64)
     split = np.repeat(columns, [len(thresholds) for thresholds in encoder.thresholds_])
-    gappy = columns[encoder.has_missing_]
+    incomplete = columns[encoder.has_missing_]
     thresholds = np.concatenate(encoder.thresholds_)
     steps = graph.node("Greater", graph.node("Gather", X, split, axis=1), thresholds)
-    flags = graph.node("Concat", steps, graph.node("Gather", missing, gappy, axis=1), axis=1)
+    flags = graph.node("Concat", steps, graph.node("Gather", missing, incomplete, axis=1), axis=1)
     blocks = graph.node("Concat", values, graph.node("Where", flags, 1.0, 0.0), axis=1)
-    order = np.argsort(np.concatenate([columns, split, gappy]), kind="stable")
+    order = np.argsort(np.concatenate([columns, split, incomplete]), kind="stable")
     graph.write(graph.node("Gather", blocks, order, axis=1), operator.outputs[0])
 
 

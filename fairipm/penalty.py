@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from fairipm._input.checks import check_count, check_option
+from fairipm._input.parameters import check_count, check_option
 from fairipm._objective.kernels import KERNELS, pair_weights
 from fairipm._objective.losses import Array
 

@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 import fairipm
 from docs.run import PAGES, ROOT, blocks, run
-from fairipm._input.checks import LARGEST_SIZES
+from fairipm._input.parameters import LARGEST_SIZES
 
 SLOW = {
     "README",

@@ -35,13 +35,13 @@ def test_names_large_offsets_and_constant_columns():
 @pytest.mark.parametrize("weights", [np.ones(len(X)), np.arange(len(X)) % 3])
 def test_missing_rows_get_an_indicator_and_count_nowhere_else(y, weights):
     absent = X[:, 1] > 0.5
-    gappy = np.c_[np.where(absent, np.nan, X[:, 0]), X[:, 2]]
-    encoder = TreeBinEncoder(4).fit(gappy, y, weights)
+    incomplete = np.c_[np.where(absent, np.nan, X[:, 0]), X[:, 2]]
+    encoder = TreeBinEncoder(4).fit(incomplete, y, weights)
     known = TreeBinEncoder(4).fit(X[~absent, :1], y[~absent], weights[~absent])
     complete = TreeBinEncoder(4).fit(X[:, 2:3], y, weights)
     first = known.transform(X[:, :1]) * ~absent[:, None]
     expected = np.c_[first, absent, complete.transform(X[:, 2:3])]
-    np.testing.assert_allclose(encoder.transform(gappy), expected, atol=1e-12)
+    np.testing.assert_allclose(encoder.transform(incomplete), expected, atol=1e-12)
     assert encoder.has_missing_.tolist() == [True, False]
 
 

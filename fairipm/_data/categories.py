@@ -9,7 +9,6 @@ import pandas as pd
 from scipy import stats
 
 from fairipm._core.warnings import warn
-from fairipm._input.checks import quoted
 from fairipm._input.labels import (
     KnownLabels,
     ends_of_band,
@@ -18,6 +17,7 @@ from fairipm._input.labels import (
     plain,
     sorted_order,
 )
+from fairipm._input.messages import quoted
 
 # New categories bring a warning if the chance of so many is under this.
 _UNLIKELY = 1e-3

@@ -11,8 +11,8 @@ from fairipm._data.groups import EncodedGroups
 from fairipm._data.proxies import WEAK
 from fairipm._data.strata import Strata
 from fairipm._data.terms import SMALL_CELL, NothingToCompare, Terms
-from fairipm._input.checks import listed
 from fairipm._input.labels import Labelled, label_text
+from fairipm._input.messages import listed
 
 # A message names this many cells, as `listed` does, and only counts the others.
 _MOST_NAMED = 6

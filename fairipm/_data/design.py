@@ -15,7 +15,7 @@ from scipy import sparse
 
 from fairipm._data.far import Bulk
 from fairipm._data.features import dense, row_slices
-from fairipm._data.special import is_code
+from fairipm._data.special import is_special_value
 from fairipm._data.table import Schema
 
 # A dense table's inputs stay dense unless there are at least this many for each slope.
@@ -52,7 +52,7 @@ class Design:
         stand_ins = totals / present_shares[design.sources]
         stand_ins[missing] = 0
         # A missing category with an input of its own needs no stand-in, which would be dense.
-        gappy_categories = np.intersect1d(schema.unordered, design.gappy)
+        gappy_categories = np.intersect1d(schema.unordered, design.incomplete)
         stand_ins[np.isin(design.sources, gappy_categories)] = 0
         return replace(design, totals=totals, stand_ins=stand_ins)
 
@@ -115,7 +115,7 @@ class Design:
         return np.delete(np.arange(self.width), list(self.edges))
 
     @property
-    def gappy(self) -> np.ndarray:
+    def incomplete(self) -> np.ndarray:
         """The columns in which training saw a missing value."""
         return np.delete(np.arange(self.width), self.schema.complete)
 
@@ -146,7 +146,7 @@ class Design:
             values[:, column] = 1
         for column, by_code in self.special.items():
             for code, level in by_code.items():
-                rows = is_code(X[:, column], [code])
+                rows = is_special_value(X[:, column], [code])
                 levels[rows, column] = level
                 values[rows, column] = 1
         rows, columns = np.nonzero(np.isnan(X))
@@ -176,7 +176,7 @@ class Design:
     def _own_inputs(self) -> sparse.csr_array:
         """Return each level's inputs, before missing and special values borrow from the others."""
         identity = sparse.eye_array(self.width, format="csc")
-        blocks = [identity[:, self.slopes], identity[:, self.gappy]]
+        blocks = [identity[:, self.slopes], identity[:, self.incomplete]]
         for column, levels in self.levels.items():
             size = levels.stop - levels.start
             if column in self.schema.unordered:
@@ -208,7 +208,7 @@ class Design:
             # Each category has an input, where bands have one for each step between them.
             n_inputs = len(edges) + 1 if column in self.schema.unordered else len(edges)
             banded.append(np.full(n_inputs, column))
-        missing = np.full(len(self.gappy), -1)
+        missing = np.full(len(self.incomplete), -1)
         special = np.full(self._n_special, -1)
         sources = np.concatenate([self.slopes, missing, *banded, special]).astype(int)
         if not len(sources):  # a constant model gets one input, which is always 0

@@ -11,15 +11,8 @@ from fairipm._data.covariates import Covariates
 from fairipm._data.proxies import check_not_probabilities, read_probabilities
 from fairipm._data.strata import ALL_ROWS
 from fairipm._grouping import MAX_ATTRIBUTES, Grouping
-from fairipm._input.checks import (
-    check_length,
-    has_fractions,
-    listed,
-    numeric_columns,
-    quoted,
-    reject_rows,
-    to_pandas,
-)
+from fairipm._input.checks import check_length, has_fractions, numeric_columns, reject_rows
+from fairipm._input.containers import to_pandas
 from fairipm._input.labels import (
     Cases,
     Labelled,
@@ -30,6 +23,7 @@ from fairipm._input.labels import (
     sorted_order,
     spelling,
 )
+from fairipm._input.messages import listed, quoted
 
 MAX_GROUPS = 256
 MAX_LEVELS = 10_000

@@ -17,15 +17,9 @@ from fairipm._data.groups import EncodedGroups, as_table, encode_groups
 from fairipm._data.people import people_among, read_clusters, warn_of_sites
 from fairipm._data.terms import Terms
 from fairipm._grouping import Grouping, check_grouping
-from fairipm._input.checks import (
-    check_alignment,
-    check_length,
-    check_target,
-    check_values,
-    check_weights,
-    count_rows,
-    take_rows,
-)
+from fairipm._input.checks import check_alignment, check_length, check_target, check_values
+from fairipm._input.containers import count_rows, take_rows
+from fairipm._input.weights import check_weights
 
 
 @dataclass(frozen=True)

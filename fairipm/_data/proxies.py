@@ -9,7 +9,8 @@ from collections.abc import Hashable
 import numpy as np
 import pandas as pd
 
-from fairipm._input.checks import has_fractions, numeric_columns, quoted, reject_rows
+from fairipm._input.checks import has_fractions, numeric_columns, reject_rows
+from fairipm._input.messages import quoted
 
 # Below this share of a group's variance, which is an AUC of about 0.63, a proxy says too little.
 WEAK = 0.05

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from fairipm._data.features import dense
 from fairipm._data.groups import column_position
-from fairipm._input.checks import as_mapping
+from fairipm._input.containers import as_mapping
 from fairipm._input.labels import plain, positions_among
 
 Special = list[list[Any]]  # as [column, codes]. A category is given by its position.
@@ -50,7 +50,7 @@ def split_special(
         if not numbers:
             continue
         values = dense(by_column[:, [column]])
-        found = {code for code in numbers if is_code(values, [code]).any()}
+        found = {code for code in numbers if is_special_value(values, [code]).any()}
         absent = numbers - found
         if found:
             seen.append([column, sorted(found)])
@@ -67,7 +67,7 @@ def _as_encoded(codes: list[Any], labels: list[Any] | None) -> set[float]:
     return {float(position) for position in positions_among(codes, labels) if position >= 0}
 
 
-def is_code(values: Any, codes: Sequence[float]) -> np.ndarray:
+def is_special_value(values: Any, codes: Sequence[float]) -> np.ndarray:
     """Flag the values that are one of the codes, even if float32 has rounded it."""
     return np.isin(values, with_rounded(codes))
 
@@ -86,9 +86,9 @@ def blanked(X: Any, special: Special) -> Any:
         X = X.tocsc(copy=True)
         for column, codes in special:
             values = X.data[X.indptr[column] : X.indptr[column + 1]]
-            values[is_code(values, codes)] = np.nan
+            values[is_special_value(values, codes)] = np.nan
         return X.tocsr()
     X = np.array(dense(X))
     for column, codes in special:
-        X[is_code(X[:, column], codes), column] = np.nan
+        X[is_special_value(X[:, column], codes), column] = np.nan
     return X

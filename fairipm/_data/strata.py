@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from fairipm._core import Criterion
-from fairipm._input.checks import quoted
 from fairipm._input.labels import positions_among, spelling
+from fairipm._input.messages import quoted
 
 ALL_ROWS = "all rows"
 CRITERIA = get_args(Criterion)

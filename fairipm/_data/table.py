@@ -15,8 +15,10 @@ from fairipm._data.features import dense, row_slices
 from fairipm._data.groups import column_position
 from fairipm._data.special import Special, blanked, split_special
 from fairipm._data.text_columns import TextColumns
-from fairipm._input.checks import are_numbers, as_mapping, check_no_times, quoted
+from fairipm._input.checks import are_numbers, check_no_times
+from fairipm._input.containers import as_mapping
 from fairipm._input.labels import KnownLabels, ends_of_band, plain, read_labels, sorted_order, tidy
+from fairipm._input.messages import quoted
 
 # Ordered levels are coded as steps, whose memory grows with the square of their number.
 _MOST_ORDERED = 256
@@ -256,8 +258,8 @@ def _warn_of_new_gaps(table: Any, X: Any, schema: Schema, names: list[Hashable])
     if not schema.complete:
         return
     n_missing = _count_missing(X)
-    gappy = set(np.flatnonzero(n_missing).tolist())
-    for position in gappy.intersection(schema.complete):
+    incomplete = set(np.flatnonzero(n_missing).tolist())
+    for position in incomplete.intersection(schema.complete):
         count = n_missing[position]
         what = "a missing value"
         if position in schema.unordered:  # here a new category is expected now and then

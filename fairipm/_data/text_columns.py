@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fairipm._input.checks import MOST_CLASSES, looks_like_number, quoted
+from fairipm._input.checks import MOST_CLASSES, looks_like_number
+from fairipm._input.messages import quoted
 
 _DATE_AS_TEXT = re.compile(
     r"\s*(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/. ])(\d\d?|[A-Za-z]{3,9})\3(\d{4}|\d\d))"

@@ -21,6 +21,7 @@ from threadpoolctl import ThreadpoolController
 
 from fairipm._core import Auto, Budget, Columns, Criterion, MatrixLike
 from fairipm._core.docs import documented
+from fairipm._core.progress import progress_bar
 from fairipm._core.sklearn import (
     CallbackSupportMixin,
     callback_context,
@@ -56,13 +57,14 @@ from fairipm._estimators.offset import (
     warn_if_fitted,
 )
 from fairipm._grouping import Grouping, for_subset
-from fairipm._input.checks import check_target, check_weights
+from fairipm._input.checks import check_target
+from fairipm._input.weights import check_weights
 from fairipm._measure.comparison import strata_of
 from fairipm._measure.models import complete_rule, coverage_of
 from fairipm._measure.rule import MetricLike, Rule
 from fairipm._objective.losses import Loss
-from fairipm._train import Fitted, Objective, Trainer, progress_bar
-from fairipm._train.budget.gaps import standard_errors
+from fairipm._train import Fitted, Objective, Trainer
+from fairipm._train.budget.gaps import read_margin
 from fairipm._train.budget.reading import Reader
 
 # The most rows that are predicted to see whether the scores have collapsed.
@@ -283,13 +285,13 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         with unchanged_on_failure(self), _limited_blas(self):
             problem = self._prepare(data, subset)
             trainer = self._make_trainer(problem, subset)
-            run = trainer.start([swept_value(self)])
+            training = trainer.start([swept_value(self)])
             with progress_bar(type(self).__name__, bool(self.verbose)) as tick:
                 if context is None:
-                    run.advance(run.n_rounds, tick)
+                    training.advance(training.n_rounds, tick)
                 else:
-                    train_with_callbacks(self, run, tick, context, data)
-            self._adopt(run.fitted(0), problem, trainer, subset)
+                    train_with_callbacks(self, training, tick, context, data)
+            self._adopt(training.fitted(0), problem, trainer, subset)
         return self
 
     def _prepare(self, data: Data, subset: SearchSubset | None) -> Problem:
@@ -446,7 +448,7 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
     ) -> tuple[Reader, float]:
         """Return the reader of what a budget limits, and the margin in standard errors."""
         reader = Reader(problem, self._loss(), complete_rule(self), center, scale)
-        margin = standard_errors(self.margin)
+        margin = read_margin(self.margin)
         if subset is None:
             return reader, margin
         # A search's ordinary candidate has no budget, so it watches the attributes of the user's.
@@ -536,11 +538,11 @@ class PreparedEstimator:
             _limited_blas(template),
         ):
             for stack in stacks:
-                run = self._trainer.start([swept_value(model) for model in stack])
-                run.advance(run.n_rounds, lambda share: tick(share / len(stacks)))
+                training = self._trainer.start([swept_value(model) for model in stack])
+                training.advance(training.n_rounds, lambda share: tick(share / len(stacks)))
                 for index, model in enumerate(stack):
                     self._copy_preparation(model)
-                    model._adopt(run.fitted(index), self._problem, self._trainer, self._subset)
+                    model._adopt(training.fitted(index), self._problem, self._trainer, self._subset)
         return models
 
     def _copy_preparation(self, model: Any) -> None:

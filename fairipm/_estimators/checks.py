@@ -6,10 +6,10 @@ from fairipm._core.sklearn import is_routing_on
 from fairipm._core.warnings import warn
 from fairipm._data.strata import CRITERIA
 from fairipm._grouping import check_grouping
-from fairipm._input.checks import check_number, check_option
+from fairipm._input.parameters import check_number, check_option
 from fairipm._measure.rule import Rule
 from fairipm._objective.kernels import KERNELS
-from fairipm._train.budget.gaps import standard_errors
+from fairipm._train.budget.gaps import read_margin
 
 # Scores that vary less than this, relative to the target, are as good as constant.
 _COLLAPSED = 0.05
@@ -24,7 +24,7 @@ def check_fairness_parameters(estimator: Any) -> None:
     check_number("bandwidth", estimator.bandwidth, strict=True)
     # These two raise an error if they cannot read their argument.
     Rule.of_metric(estimator.metric)
-    standard_errors(estimator.margin)
+    read_margin(estimator.margin)
 
     if estimator.max_unfairness is None:
         for name in "metric", "margin":

@@ -29,7 +29,8 @@ from fairipm._data.table import (
     without_values,
 )
 from fairipm._estimators.offset import is_model
-from fairipm._input.checks import check_no_times, to_pandas
+from fairipm._input.checks import check_no_times
+from fairipm._input.containers import to_pandas
 
 Monotonic: TypeAlias = Mapping[str, int] | Mapping[int, int] | ArrayLike | None
 # The parameters, apart from the offset, that can name a column.

@@ -19,7 +19,7 @@ from fairipm._data.special import blanked
 from fairipm._data.table import Schema
 from fairipm._estimators.base import FairEstimator, SearchSubset
 from fairipm._estimators.offset import OFFSET
-from fairipm._input.checks import as_shares
+from fairipm._input.weights import as_shares
 from fairipm._train import Trainer
 from fairipm._train.network import errors
 from fairipm._train.network.bands import Bands, choose_bands

@@ -16,9 +16,11 @@ from fairipm._core.sklearn import is_routing_on, requested
 from fairipm._core.warnings import warn
 from fairipm._data.features import dense
 from fairipm._data.problem import Data, Problem
-from fairipm._input.checks import quoted, reject_rows, runs_against
+from fairipm._input.checks import reject_rows, runs_against
 from fairipm._input.labels import positions_among
-from fairipm._objective.losses import CLEAR, Loss
+from fairipm._input.messages import quoted
+from fairipm._objective.losses import Loss
+from fairipm._objective.offset_scale import CLEAR, find_fault
 from fairipm._train.folds import make_folds
 
 OFFSET = "(offset)"  # the offset's name among the columns of `contributions`, and in `effects_`
@@ -52,7 +54,7 @@ def check_offset_column(
     both_vary = np.ptp(offset) > 0 and np.ptp(target) > 0
     if not both_vary:
         return
-    fault = loss.offset_fault(offset, target, weights)
+    fault = find_fault(loss, offset, target, weights)
     if fault:
         raise ValueError(
             f"The offset {name!r} runs from {offset.min():.3g} to {offset.max():.3g}, and {fault}."

@@ -11,6 +11,7 @@ from sklearn.utils.metaestimators import available_if
 
 from fairipm._core import Columns, MatrixLike
 from fairipm._core.docs import documented
+from fairipm._core.progress import progress_bar
 from fairipm._core.state import fitted_parameters, unchanged_on_failure
 from fairipm._data.features import Features
 from fairipm._data.groups import (
@@ -29,9 +30,9 @@ from fairipm._estimators.base import FairEstimator, swept_value
 from fairipm._estimators.network import NetworkEstimator, design_of
 from fairipm._estimators.offset import check_offset_column, is_model
 from fairipm._grouping import Grouping, check_grouping
-from fairipm._input.checks import check_alignment, check_target, quoted
+from fairipm._input.checks import check_alignment, check_target
 from fairipm._input.labels import absent_from, label_array, positions_among
-from fairipm._train import progress_bar
+from fairipm._input.messages import quoted
 from fairipm._train.network.progress import Progress
 from fairipm._train.network.settings import (
     network_settings,

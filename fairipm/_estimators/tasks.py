@@ -22,15 +22,11 @@ from fairipm._data.features import Features
 from fairipm._data.problem import Problem
 from fairipm._data.strata import positive_class
 from fairipm._estimators.base import FairEstimator
-from fairipm._input.checks import (
-    as_classes,
-    check_count,
-    check_values,
-    looks_like_number,
-    quoted,
-    with_class_weights,
-)
+from fairipm._input.checks import as_classes, check_values, looks_like_number
 from fairipm._input.labels import absent_from, positions_among
+from fairipm._input.messages import quoted
+from fairipm._input.parameters import check_count
+from fairipm._input.weights import with_class_weights
 from fairipm._measure.cdfs import cut_at
 from fairipm._measure.comparison import TIE_TOLERANCE
 from fairipm._measure.rule import Rule

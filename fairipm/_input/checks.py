@@ -1,22 +1,21 @@
-"""Check the arguments that estimators, metrics and searches share, in any library's container."""
+"""Check the arguments that hold a value for each row, such as targets and scores."""
 
-import math
 import re
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from decimal import Decimal
 from itertools import combinations
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
-from scipy import sparse, stats
+from scipy import stats
 from sklearn.utils.validation import column_or_1d
 
-from fairipm._core.sklearn import indexed
-from fairipm._input.labels import absent_from, positions_among, respelled, spelled_as
+from fairipm._input.containers import to_pandas
+from fairipm._input.labels import absent_from, respelled, spelled_as
+from fairipm._input.messages import quoted
 
 # More distinct whole numbers than this are taken for a count or a score, not for class labels.
 MOST_CLASSES = 20
@@ -31,136 +30,6 @@ _FIRST_ROWS = 1000
 # pandas gives these names to the contents of a column of dates or times.
 _TIMES = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period")
 _NUMBER_AS_TEXT = re.compile(r"\s*[-+(]?[$€£]?\s*[-+]?\.?\d[\d,. ]*([eE][-+]?\d+)?\s*[%)$€£]?\s*")
-# Each size argument has a largest value. These lie above real use, and turn a slip of the finger
-# into an error before it fills the memory or runs for days. docs/inputs.md lists them.
-LARGEST_SIZES = {
-    "batch_size": 10**7,
-    "bins": 10**6,
-    "cv": 1000,
-    "fairness_weights": 500,
-    "hidden_layer_sizes": 2**15,
-    "max_bins": 10**4,
-    "max_iter": 10**7,
-    "max_leaf_nodes": 2**17,
-    "n_groups": 10**4,
-    "n_resamples": 10**5,
-    "n_samples": 10**8,
-    "n_strata": 1000,
-}
-
-
-def to_pandas(values: Any) -> Any:
-    """Convert any library's frame or series to pandas, and return anything else as it is.
-
-    The names, each column's own type and the order of categories are kept.
-    """
-    if isinstance(values, pd.Series):
-        return _decoded(values)
-    if isinstance(values, pd.DataFrame):
-        if not any(isinstance(dtype, pd.ArrowDtype) for dtype in values.dtypes):
-            return values
-        return pd.concat([_decoded(column) for _, column in values.items()], axis=1)
-    wrapped = nw.from_native(values, allow_series=True, pass_through=True)
-    if isinstance(wrapped, nw.LazyFrame):
-        raise ValueError("A lazy frame holds no rows yet. Collect it first.")
-    if isinstance(wrapped, nw.DataFrame):
-        # This goes column by column, since polars needs pyarrow to convert a whole frame.
-        return pd.DataFrame({column.name: _values_of(column) for column in wrapped.iter_columns()})
-    if isinstance(wrapped, nw.Series):
-        return pd.Series(_values_of(wrapped), name=wrapped.name or None)
-    # narwhals does not wrap Arrow's record batches and plain arrays.
-    return values.to_pandas() if hasattr(values, "to_pandas") else values
-
-
-def _decoded(column: pd.Series) -> pd.Series:
-    """Turn a column that holds an Arrow dictionary into a categorical."""
-    if not isinstance(column.dtype, pd.ArrowDtype):
-        return column
-    wrapped = nw.from_native(column.rename(None), series_only=True)
-    if wrapped.dtype != nw.Categorical:
-        return column
-    return pd.Series(wrapped.to_arrow().to_pandas().array, column.index, name=column.name)
-
-
-def _values_of(column: nw.Series) -> Any:
-    """Return the values of another library's column, in a container that pandas takes."""
-    if isinstance(column.dtype, nw.Enum):
-        return pd.Categorical(column.to_list(), column.dtype.categories, ordered=True)
-    if column.implementation.is_pyarrow():  # narwhals would read a dictionary's null as a category
-        return column.to_arrow().to_pandas().array
-    if not column.implementation.is_polars():
-        return column.to_pandas().array
-    if column.dtype == nw.Categorical:
-        return pd.Categorical(column.to_list())
-    if column.dtype.is_nested():
-        return pd.Series(column.to_list(), dtype=object)
-    return column.to_numpy()
-
-
-def count_rows(values: Any) -> int:
-    if hasattr(values, "shape"):
-        return values.shape[0]
-    return len(values if hasattr(values, "__len__") else np.asarray(values))
-
-
-def take_rows(values: Any, rows: np.ndarray) -> Any:
-    """Return the rows at these positions in the same kind of container, which a model may need."""
-    if values is None:
-        return None
-    if type(values).__module__.startswith("pyarrow"):  # Arrow cannot take rows of every type
-        values = to_pandas(values)
-    if not isinstance(values, pd.DataFrame | pd.Series):
-        wrapped = nw.from_native(values, allow_series=True, pass_through=True)
-        if isinstance(wrapped, nw.DataFrame | nw.Series):
-            return wrapped[rows].to_native()
-    if sparse.issparse(values):
-        values = values.tocsr()
-    return indexed(values, rows)
-
-
-def column_names(table: Any) -> list[Hashable]:
-    """Return the names of a pandas frame's columns, or the positions of a matrix's."""
-    return list(table.columns if isinstance(table, pd.DataFrame) else range(table.shape[1]))
-
-
-def as_mapping(value: Any) -> Any:
-    """Read a series by its index, as a dict is read, and never by position."""
-    return value.to_dict() if isinstance(value, pd.Series) else value
-
-
-def check_option(name: str, value: Any, options: Collection[Any]) -> None:
-    if value not in list(options):
-        raise ValueError(f"{name} must be one of {list(options)}; got {value!r}.")
-
-
-def check_number(
-    name: str, value: object, *, low: float = 0, strict: bool = False, also: str | None = None
-) -> None:
-    """Require a finite number from `low` up (above it if `strict`), or the string `also`."""
-    if isinstance(value, str) and value == also:
-        return
-    number = float(value) if isinstance(value, Real) else math.nan
-    if not math.isfinite(number) or number < low or (strict and number == low):
-        bound = f"above {low}" if strict else f"of at least {low}"
-        other = f" or {also!r}" if also else ""
-        raise ValueError(f"{name} must be a finite number {bound}{other}; got {value!r}.")
-
-
-def check_share(name: str, value: object) -> None:
-    """Require a number strictly between 0 and 1."""
-    if not isinstance(value, Real) or not 0 < float(value) < 1:
-        raise ValueError(f"{name} must be a number above 0 and below 1; got {value!r}.")
-
-
-def check_count(name: str, value: object, *, low: int = 1, also: str | None = None) -> None:
-    """Require an integer from `low` up to its limit, or the string `also`."""
-    if isinstance(value, str) and value == also:
-        return
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < low:
-        other = f" or {also!r}" if also else ""
-        raise ValueError(f"{name} must be an integer of at least {low}{other}; got {value!r}.")
-    if int(value) > LARGEST_SIZES.get(name, math.inf):
-        raise ValueError(f"{name} must be at most {LARGEST_SIZES[name]:,}; got {int(value):,}.")
 
 
 def check_length(name: str, length: int, n_rows: int) -> None:
@@ -241,63 +110,6 @@ def as_classes(y: Any, classes: list[Any]) -> np.ndarray:
     return y
 
 
-def check_weights(sample_weight: Any, n_rows: int | None) -> np.ndarray | None:
-    """Return the weights as floats, or None if they are absent or all equal."""
-    if sample_weight is None:
-        return None
-    weights = check_values("sample_weight", sample_weight)
-    if weights.ndim != 1 or weights.dtype.kind not in "biuf":
-        raise ValueError(
-            "sample_weight must hold one number a row; "
-            f"got shape {weights.shape} and dtype {weights.dtype}."
-        )
-    if n_rows is not None:
-        check_length("sample_weight", len(weights), n_rows)
-    reject_rows("sample_weight", weights < 0, "negative values", "Use 0 to leave a row out.")
-    if not weights.any():
-        raise ValueError("sample_weight is all zero. Give some rows a weight above zero.")
-    if (weights == weights[0]).all():
-        return None
-    # Scaling by a power of two rules out overflow and keeps sums of whole weights exact.
-    weights = weights.astype(float)
-    _, exponent = np.frexp(weights.max())
-    return np.ldexp(weights, -exponent)
-
-
-def with_class_weights(
-    class_weight: Any, classes: list[Any], target: np.ndarray, weights: np.ndarray | None
-) -> np.ndarray | None:
-    """Multiply each row's weight by its class's. `target` holds positions among the classes."""
-    if class_weight is None:
-        return weights
-    class_weight = as_mapping(class_weight)
-    if isinstance(class_weight, Mapping):
-        factors = _factors_of_classes(class_weight, classes)
-    elif isinstance(class_weight, str) and class_weight == "balanced":
-        factors = 1 / np.maximum(np.bincount(target, weights), 1e-300)
-    else:
-        raise ValueError(f"class_weight must be a dict, 'balanced' or None; got {class_weight!r}.")
-    products = factors[target] if weights is None else factors[target] * weights
-    return check_weights(products, None)
-
-
-def _factors_of_classes(class_weight: Mapping[Any, Any], classes: list[Any]) -> np.ndarray:
-    """Return each class's weight, which is 1 if the mapping leaves the class out."""
-    positions = positions_among(list(class_weight), classes)
-    names_another_class = (positions < 0).any()
-    leaves_a_class_out = len(set(positions) - {-1}) < len(classes)
-    if names_another_class and leaves_a_class_out:
-        raise ValueError(
-            f"class_weight names {quoted(class_weight)}, but the classes are {quoted(classes)}."
-        )
-    factors = np.ones(len(classes))
-    for position, factor in zip(positions, class_weight.values(), strict=True):
-        check_number("Each class_weight", factor, strict=True)
-        if position >= 0:
-            factors[position] = factor
-    return factors
-
-
 def check_no_times(X: Any) -> None:
     """Refuse dates and durations, which would convert to counts of an arbitrary unit."""
     remedy = "Drop them, or encode them as numbers, like age in days."
@@ -313,16 +125,6 @@ def check_no_times(X: Any) -> None:
 
 def _holds_times(column: pd.Series) -> bool:
     return column.dtype.kind in "mM" or infer_dtype(column) in _TIMES
-
-
-def effective_size(weights: np.ndarray | None, n_rows: int) -> float:
-    """Return the number of equally weighted rows that carry as much information (Kish's)."""
-    return n_rows if weights is None else float(weights.sum() ** 2 / (weights @ weights))
-
-
-def as_shares(weights: np.ndarray | None, n_rows: int) -> np.ndarray:
-    """Return each row's share of the total weight."""
-    return np.full(n_rows, 1 / n_rows) if weights is None else weights / weights.sum()
 
 
 def check_alignment(**arguments: Any) -> None:
@@ -379,31 +181,6 @@ def few_whole_numbers(values: np.ndarray) -> set[float] | None:
         if len(distinct) > MOST_CLASSES or (distinct % 1).any():
             return None
     return set(distinct)
-
-
-def make_rng(random_state: Any) -> np.random.Generator:
-    """Accept what scikit-learn accepts as `random_state`, and a NumPy Generator."""
-    if random_state is None or isinstance(random_state, np.random.RandomState):
-        # None follows numpy.random.seed, as in scikit-learn.
-        source = np.random if random_state is None else random_state
-        random_state = source.randint(2**31 - 1)
-    elif not isinstance(random_state, np.random.Generator):
-        check_count("random_state", random_state, low=0)
-    return np.random.default_rng(random_state)
-
-
-def listed(items: Sequence[Any], most: int = 6, total: int | None = None) -> str:
-    """Join the first few items for a message. `total` counts them, if only some are given."""
-    total = len(items) if total is None else total
-    rest = f" and {total - most} more" if total > most else ""
-    return ", ".join(map(str, items[:most])) + rest
-
-
-def quoted(items: Iterable[Any], most: int = 6) -> str:
-    """Join the first few labels for a message, as they would be typed."""
-    if not isinstance(items, list):
-        items = list(items)
-    return listed([repr(item) for item in items[:most]], most, total=len(items))
 
 
 def numeric_columns(table: pd.DataFrame) -> list[tuple[Hashable, np.ndarray]]:

@@ -13,7 +13,10 @@ from fairipm._data.make_terms import make_terms
 from fairipm._data.problem import Metadata, drop_weightless
 from fairipm._data.strata import ALL_ROWS, Strata, binned_strata, make_strata
 from fairipm._data.terms import Terms
-from fairipm._input.checks import check_length, check_values, check_weights, listed, take_rows
+from fairipm._input.checks import check_length, check_values
+from fairipm._input.containers import take_rows
+from fairipm._input.messages import listed
+from fairipm._input.weights import check_weights
 from fairipm._measure.cdfs import Cuts, Panel, cut_at, take
 from fairipm._measure.predictions import (
     Predictions,

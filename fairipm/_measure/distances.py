@@ -16,7 +16,8 @@ from scipy.linalg.lapack import dtbtrs
 from scipy.spatial.distance import pdist
 
 from fairipm._data.strata import quantile_edges
-from fairipm._input.checks import MOST_CLASSES, check_count, check_number, check_option
+from fairipm._input.checks import MOST_CLASSES
+from fairipm._input.parameters import check_count, check_number, check_option
 from fairipm._measure.cdfs import Cuts, Gap, Panel
 from fairipm._objective.kernels import KERNELS
 

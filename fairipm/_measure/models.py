@@ -29,8 +29,10 @@ from fairipm._data.groups import EncodedGroups, column_position
 from fairipm._data.problem import Metadata
 from fairipm._data.strata import positive_class
 from fairipm._grouping import Grouping
-from fairipm._input.checks import as_classes, column_names, quoted, to_pandas
+from fairipm._input.checks import as_classes
+from fairipm._input.containers import column_names, to_pandas
 from fairipm._input.labels import absent_from, spelling
+from fairipm._input.messages import quoted
 from fairipm._measure.comparison import Comparison, compare
 from fairipm._measure.rule import OF_DECISION, SHARED, Rule, merged
 

@@ -13,12 +13,12 @@ from fairipm._input.checks import (
     MOST_CLASSES,
     check_values,
     few_whole_numbers,
-    quoted,
     reject_rows,
     runs_against,
-    to_pandas,
 )
+from fairipm._input.containers import to_pandas
 from fairipm._input.labels import absent_from, positions_among, spelled_as
+from fairipm._input.messages import quoted
 from fairipm._measure.rule import Needs, Rule
 from fairipm._objective.losses import REGRESSION_LOSSES, has_log_link, regression_loss
 

@@ -27,7 +27,9 @@ from fairipm._core import (
 from fairipm._core.sklearn import accepts
 from fairipm._data.strata import CRITERIA, usual_positive
 from fairipm._grouping import Grouping, check_grouping
-from fairipm._input.checks import as_mapping, check_count, check_number, check_option, quoted
+from fairipm._input.containers import as_mapping
+from fairipm._input.messages import quoted
+from fairipm._input.parameters import check_count, check_number, check_option
 from fairipm._objective.losses import REGRESSION_LOSSES
 
 MetricLike: TypeAlias = str | Callable[..., float]  # a name, a metric function, or our scorer

@@ -10,7 +10,8 @@ from scipy.special import stdtrit
 from fairipm._core.warnings import warn
 from fairipm._data.adjusted import check_has_ratios
 from fairipm._data.people import by_person
-from fairipm._input.checks import check_option, listed
+from fairipm._input.messages import listed
+from fairipm._input.parameters import check_option
 from fairipm._measure.cdfs import Cuts, Gap, NobodySelected, Panel, shortfall
 from fairipm._measure.comparison import Comparison
 from fairipm._measure.distances import (

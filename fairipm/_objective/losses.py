@@ -16,9 +16,9 @@ from scipy import optimize, special
 from fairipm._core.warnings import warn
 from fairipm._data.features import describe_columns
 from fairipm._data.problem import Problem
-from fairipm._input.checks import as_shares, check_number, check_option, reject_rows
-from fairipm._objective.offset_scale import CLEAR as CLEAR
-from fairipm._objective.offset_scale import find_fault
+from fairipm._input.checks import reject_rows
+from fairipm._input.parameters import check_number, check_option
+from fairipm._input.weights import as_shares
 
 Array: TypeAlias = Any  # of NumPy, JAX or PyTorch, whichever the accompanying `xp` is
 
@@ -55,7 +55,7 @@ def _softplus(x: np.ndarray) -> np.ndarray:
 
 
 NUMPY = Ops(np, _sigmoid, _softplus, special.log_softmax)
-Masses = np.ndarray | None  # the rows' weights
+RowWeights = np.ndarray | None  # the rows' weights
 Offset = np.ndarray | None
 Back = Callable[[np.ndarray], np.ndarray]  # turns slopes in a result into slopes in its argument
 
@@ -87,11 +87,11 @@ class Loss(ABC):
     def derivatives(self, raw: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the first derivative of each row's loss in `raw`, and a positive second one."""
 
-    def best_constant(self, target: np.ndarray, weights: Masses) -> np.ndarray:
+    def best_constant(self, target: np.ndarray, weights: RowWeights) -> np.ndarray:
         """Return the raw output of the best constant model, of shape (outputs,)."""
         return np.array([np.average(target.astype(float), weights=weights)])
 
-    def best_intercept(self, target: np.ndarray, weights: Masses, offset: Offset) -> np.ndarray:
+    def best_intercept(self, target: np.ndarray, weights: RowWeights, offset: Offset) -> np.ndarray:
         """Return the best constant to add to an offset."""
         constant = self.best_constant(target, weights)
         if offset is None:
@@ -124,18 +124,14 @@ class Loss(ABC):
     def check_target(self, target: np.ndarray) -> None:  # noqa: B027
         """Raise if the target lies outside the loss's range."""
 
-    def warn_of_extremes(self, target: np.ndarray, weights: Masses) -> None:  # noqa: B027
+    def warn_of_extremes(self, target: np.ndarray, weights: RowWeights) -> None:  # noqa: B027
         """Warn if one row would decide `final_shift`."""
 
-    def offset_fault(self, offset: np.ndarray, target: np.ndarray, weights: Masses) -> str | None:
-        """Say what is wrong with an offset that the target shows to be on another scale."""
-        return find_fault(self, offset, target, weights)
-
-    def units(self, target: np.ndarray, weights: Masses) -> tuple[float, float]:
+    def units(self, target: np.ndarray, weights: RowWeights) -> tuple[float, float]:
         """Return a centre and a scale for the raw output that free λ of the target's units."""
         return 0.0, 1.0
 
-    def dispersion(self, target: np.ndarray, weights: Masses) -> float:
+    def dispersion(self, target: np.ndarray, weights: RowWeights) -> float:
         """Return how many times noisier the gradients are than their hessians imply, or else 1."""
         return 1.0
 
@@ -152,7 +148,7 @@ class Loss(ABC):
         spread = target.std()
         return float(self.predict(raw).std() / spread) if spread else 1.0
 
-    def constant_loss(self, target: np.ndarray, weights: Masses, offset: Offset) -> float:
+    def constant_loss(self, target: np.ndarray, weights: RowWeights, offset: Offset) -> float:
         """Return the mean loss of the best model that is constant, apart from the offset."""
         raw = self.best_intercept(target, weights, offset)[:, None]
         if offset is not None:
@@ -172,7 +168,7 @@ class SquaredError(Loss):
     def derivatives(self, raw: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return 2 * (raw - target), np.full_like(raw, 2)
 
-    def units(self, target: np.ndarray, weights: Masses) -> tuple[float, float]:
+    def units(self, target: np.ndarray, weights: RowWeights) -> tuple[float, float]:
         moments = describe_columns("y", target[:, None], weights)
         return moments.mean.item(), moments.std.item()
 
@@ -219,7 +215,7 @@ class Deviance(Loss):
         falling = target * _exp((1 - p) * raw, np)
         return 2 * (rising - falling), 2 * ((2 - p) * rising + (p - 1) * falling)
 
-    def best_constant(self, target: np.ndarray, weights: Masses) -> np.ndarray:
+    def best_constant(self, target: np.ndarray, weights: RowWeights) -> np.ndarray:
         mean = super().best_constant(target, weights)
         if not mean.any():
             raise ValueError(
@@ -243,7 +239,7 @@ class Deviance(Loss):
         remedy = f"{name} needs y of at least 0. Correct those rows, or use loss='squared_error'."
         reject_rows("y", target < 0, "negative values", remedy)
 
-    def warn_of_extremes(self, target: np.ndarray, weights: Masses) -> None:
+    def warn_of_extremes(self, target: np.ndarray, weights: RowWeights) -> None:
         amounts = target if weights is None else target * weights
         are_many = np.count_nonzero(amounts) >= _MANY_AMOUNTS
         if are_many and amounts.max() > _EXTREME_SHARE * amounts.sum():
@@ -254,10 +250,10 @@ class Deviance(Loss):
                 "price the excess apart."
             )
 
-    def units(self, target: np.ndarray, weights: Masses) -> tuple[float, float]:
+    def units(self, target: np.ndarray, weights: RowWeights) -> tuple[float, float]:
         return self.best_constant(target, weights).item(), 1.0
 
-    def dispersion(self, target: np.ndarray, weights: Masses) -> float:
+    def dispersion(self, target: np.ndarray, weights: RowWeights) -> float:
         # A few huge claims are not noise in the other rows, and must not hold those rows back.
         positive = np.sort(target[target > 0])
         rank = max(int(_ORDINARY_SHARE * len(positive)) - 2, len(positive) // 2)
@@ -327,7 +323,7 @@ class CrossEntropy(Loss):
         softplus = np.maximum(raw, 0) - np.log(np.maximum(proba, 1 - proba))
         return proba, (softplus - target * raw)[0], errors, proba * (1 - proba)
 
-    def best_constant(self, target: np.ndarray, weights: Masses) -> np.ndarray:
+    def best_constant(self, target: np.ndarray, weights: RowWeights) -> np.ndarray:
         mass = np.bincount(target.astype(int), weights)
         log_share = np.log(mass / mass.sum())
         return np.diff(log_share) if self.n_classes == 2 else log_share - log_share.mean()

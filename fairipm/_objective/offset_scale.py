@@ -1,13 +1,10 @@
-"""Checks that an offset is on the scale of a loss's raw output, as far as the target shows.
-
-Every `loss` here is a `losses.Loss`. That module imports this one, so the type cannot be named.
-"""
-
-from typing import Any
+"""Check that an offset is on the scale of a loss's raw output, as far as the target shows."""
 
 import numpy as np
 
-from fairipm._input.checks import as_shares, runs_against
+from fairipm._input.checks import runs_against
+from fairipm._input.weights import as_shares
+from fairipm._objective.losses import Loss
 
 CLEAR = 3.3  # standard errors, which chance passes one time in two thousand
 _LEAST_LOGIT_SLOPE = 4  # Log-odds rise at least this many times as fast as their probability does.
@@ -19,7 +16,7 @@ _MOST_LOSS_AGAINST_NUMBERS = 1.5  # This applies if the offset also runs against
 
 
 def find_fault(
-    loss: Any, offset: np.ndarray, target: np.ndarray, weights: np.ndarray | None
+    loss: Loss, offset: np.ndarray, target: np.ndarray, weights: np.ndarray | None
 ) -> str | None:
     """Say what is wrong with an offset, or return None if the target shows nothing wrong."""
     remedy = f"It must be {loss.raw_units}"
@@ -37,7 +34,7 @@ def find_fault(
 
 
 def _missing_link(
-    loss: Any, offset: np.ndarray, target: np.ndarray, weights: np.ndarray | None
+    loss: Loss, offset: np.ndarray, target: np.ndarray, weights: np.ndarray | None
 ) -> str | None:
     """Return the symptom of an offset that is a prediction, to which no link was applied."""
     if loss.bounded and offset.min() >= 0 and offset.max() <= 1:
@@ -55,7 +52,11 @@ def _missing_link(
 
 
 def _fits_better(
-    loss: Any, other: np.ndarray, offset: np.ndarray, target: np.ndarray, weights: np.ndarray | None
+    loss: Loss,
+    other: np.ndarray,
+    offset: np.ndarray,
+    target: np.ndarray,
+    weights: np.ndarray | None,
 ) -> bool:
     """Tell whether another offset has a lower loss, and a score test shows that it is no chance."""
     with_other = loss.constant_loss(target, weights, other)

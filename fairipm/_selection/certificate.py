@@ -11,7 +11,9 @@ from fairipm._core.warnings import held_warnings, warn
 from fairipm._data.groups import EncodedGroups
 from fairipm._data.problem import Data
 from fairipm._data.terms import NothingToCompare, Terms
-from fairipm._input.checks import check_share, listed, to_pandas
+from fairipm._input.containers import to_pandas
+from fairipm._input.messages import listed
+from fairipm._input.parameters import check_share
 from fairipm._measure.cdfs import NobodySelected
 from fairipm._measure.comparison import Comparison, strata_of
 from fairipm._measure.models import coverage_of

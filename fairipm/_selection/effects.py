@@ -7,8 +7,8 @@ import numpy as np
 from fairipm._data.groups import EncodedGroups
 from fairipm._data.proxies import memberships
 from fairipm._data.terms import SMALL_CELL
-from fairipm._input.checks import as_shares
 from fairipm._input.labels import label_text
+from fairipm._input.weights import as_shares
 from fairipm._measure.cdfs import Cuts, cut_at
 from fairipm._measure.predictions import Predictions
 from fairipm._measure.rule import Rule

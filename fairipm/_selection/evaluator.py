@@ -12,7 +12,7 @@ from fairipm._data.groups import EncodedGroups
 from fairipm._data.people import people_among, read_clusters
 from fairipm._data.problem import Data
 from fairipm._grouping import for_subset
-from fairipm._input.checks import check_weights
+from fairipm._input.weights import check_weights
 from fairipm._measure.cdfs import NobodySelected
 from fairipm._measure.comparison import Comparison, compare_rows
 from fairipm._measure.models import call_own_metric, take_columns

@@ -11,7 +11,8 @@ from sklearn.model_selection import PredefinedSplit, check_cv
 
 from fairipm._data.groups import EncodedGroups
 from fairipm._data.problem import Data
-from fairipm._input.checks import check_count, count_rows, take_rows
+from fairipm._input.containers import count_rows, take_rows
+from fairipm._input.parameters import check_count
 
 Split = tuple[np.ndarray, np.ndarray]  # the training rows, and the validation rows
 

@@ -14,7 +14,7 @@ from fairipm._core import Columns, MatrixLike
 from fairipm._core.docs import documented
 from fairipm._data.problem import Data, Metadata, drop_weightless
 from fairipm._estimators.base import PreparedEstimator, SearchSubset
-from fairipm._input.checks import check_count, check_number
+from fairipm._input.parameters import check_count, check_number
 from fairipm._selection.proposals import rounded
 from fairipm._selection.steps import fair_step, fit_outer_steps, with_fair_step
 

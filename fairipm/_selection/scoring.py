@@ -9,8 +9,8 @@ from sklearn.metrics import check_scoring, d2_tweedie_score, make_scorer
 
 from fairipm._core.sklearn import for_scorer, innermost
 from fairipm._data.problem import Metadata
-from fairipm._input.checks import with_class_weights
 from fairipm._input.labels import positions_among
+from fairipm._input.weights import with_class_weights
 from fairipm._measure.models import regression_loss_of, respond
 from fairipm._measure.predictions import log_losses, read_regression, row_losses
 from fairipm._measure.rule import Rule

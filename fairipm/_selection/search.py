@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.frozen import FrozenEstimator
 
 from fairipm._core import Budget, Seed
+from fairipm._core.progress import Tick
 from fairipm._core.sklearn import declined, last_step, only_predicts, transformed
 from fairipm._core.warnings import held_warnings
 from fairipm._data.problem import Data
@@ -23,7 +24,8 @@ from fairipm._estimators.base import (
     with_raw_scores,
 )
 from fairipm._estimators.offset import is_model, warn_if_fitted
-from fairipm._input.checks import as_mapping, make_rng, take_rows
+from fairipm._input.containers import as_mapping, take_rows
+from fairipm._input.parameters import make_rng
 from fairipm._measure.models import settings_to_train
 from fairipm._measure.rule import Rule
 from fairipm._selection.candidates import Candidate, Candidates, best_of
@@ -48,9 +50,8 @@ from fairipm._selection.validation import (
     runs_in_this_process,
     score_of_whole,
 )
-from fairipm._train import Tick
 from fairipm._train.budget.copies import N_FOLDS
-from fairipm._train.budget.gaps import standard_errors
+from fairipm._train.budget.gaps import read_margin
 from fairipm.metrics._scorers import FairnessScorer
 
 # The first candidate to be certified must pass, or none can. It leaves this many times the
@@ -109,7 +110,7 @@ def _estimator_to_train(settings: Any, rule: Rule) -> BaseEstimator:
         fair.set_params(**settings_to_train(fair, rule))
     elif settings.margin != "auto":
         fair.set_params(margin=settings.margin)
-    elif settings.max_score_loss is not None and standard_errors(fair.margin):
+    elif settings.max_score_loss is not None and read_margin(fair.margin):
         fair.set_params(margin=_NO_ROOM)
     return estimator
 
@@ -147,7 +148,7 @@ class Search:
         estimator = _estimator_to_train(settings, rule)
         fair = fair_step(estimator)
         self.parameter = swept_parameter(fair)
-        margin = standard_errors(fair.margin if settings.margin == "auto" else settings.margin)
+        margin = read_margin(fair.margin if settings.margin == "auto" else settings.margin)
         self._judges_on_own_rows = _can_judge_on_own_rows(fair, self._evaluator.rule, margin)
         subset = SearchSubset(len(data.y), self._evaluator.rule)
         with held_warnings() as messages:

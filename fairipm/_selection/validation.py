@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.parallel import Parallel, delayed
 
 from fairipm._core import Budget
+from fairipm._core.progress import Tick
 from fairipm._core.sklearn import last_step, only_predicts, transformed
 from fairipm._core.state import is_fair
 from fairipm._core.warnings import held_warnings
@@ -19,7 +20,7 @@ from fairipm._measure.rule import Rule
 from fairipm._selection.folds import Split
 from fairipm._selection.path import PreparedPipeline
 from fairipm._selection.scoring import Scoring, mean_loss, score, scores_for_all_classes
-from fairipm._train import SelfCheck, Tick
+from fairipm._train import SelfCheck
 
 
 class Result(NamedTuple):

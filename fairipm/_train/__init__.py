@@ -1,17 +1,13 @@
 """Training. A trainer sees a problem, an objective and settings, and never an estimator."""
 
-import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from fairipm._core.progress import Tick
 from fairipm._objective.losses import Back, Loss
-
-# Takes the share of the training that has just been done.
-Tick = Callable[[float], None]
 
 
 class SelfCheck(NamedTuple):
@@ -31,7 +27,7 @@ class Fitted(NamedTuple):
     self_check: SelfCheck = SelfCheck()
 
 
-class Run(Protocol):
+class Training(Protocol):
     """Models in training, one for each λ, or each budget."""
 
     n_rounds: int  # epochs, or rounds of boosting
@@ -44,12 +40,12 @@ class Run(Protocol):
 
 
 class Trainer(Protocol):
-    """Holds the work that all values share. It can be pickled between runs."""
+    """Holds the work that all values share. It can be pickled between trainings."""
 
-    # Whether a run of many values costs much less than a run for each.
+    # Whether to train for many values at once costs much less than to train for each.
     stacks: bool
 
-    def start(self, values: Sequence[Any], /) -> Run:
+    def start(self, values: Sequence[Any], /) -> Training:
         """Begin to train a model for each value of λ, or each budget."""
 
 
@@ -72,27 +68,3 @@ class Objective:
         if self.penalise_loss:
             return losses[None], lambda slopes: slopes * first
         return scores, lambda slopes: self.loss.pull_back(scores, slopes)
-
-
-@contextmanager
-def progress_bar(label: str, shown: bool) -> Iterator[Tick]:
-    """Yield a function that advances a one-line bar on standard error by a share of its length."""
-    done = 0.0
-    drawn = -1  # the percentage that the bar last showed
-
-    def tick(share: float) -> None:
-        nonlocal done, drawn
-        done += share
-        percent = min(int(100 * done + 1e-6), 100)
-        if shown and percent > drawn:
-            drawn = percent
-            bar = "#" * (percent // 4)
-            print(f"\r{label} [{bar:-<25}] {percent:3d}%", end="", file=sys.stderr, flush=True)
-
-    tick(0)
-    try:
-        yield tick
-        tick(1)
-    finally:
-        if shown:
-            print(file=sys.stderr)

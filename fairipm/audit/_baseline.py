@@ -15,7 +15,7 @@ import pandas as pd
 from fairipm._core.warnings import held_warnings
 from fairipm._data.balance import Unbalanced
 from fairipm._data.terms import Terms
-from fairipm._input.checks import as_shares
+from fairipm._input.weights import as_shares
 from fairipm._measure.cdfs import NobodySelected
 from fairipm._measure.comparison import Comparison
 from fairipm._measure.rule import Rule
@@ -25,7 +25,7 @@ from fairipm.audit._evidence import Evidence
 from fairipm.audit._outputs import Outputs
 from fairipm.audit._scales import read_baseline
 from fairipm.metrics._contrasts import Cell, overall_cells
-from fairipm.metrics._limits import change_in_unfairness, limits, verdict
+from fairipm.metrics._intervals import change_in_unfairness, unfairness_interval, verdict
 from fairipm.metrics._resampling import Resampling
 
 _FIGURES = ["baseline", "model", "change", "change_low", "change_high"]
@@ -103,7 +103,7 @@ class Baseline:
         for name, (old, _) in self._by_attribute().items():
             if name in budgets:
                 with held_warnings():
-                    verdicts[name] = verdict(limits(old, resampling), budgets[name])
+                    verdicts[name] = verdict(unfairness_interval(old, resampling), budgets[name])
         return verdicts
 
     def comparison(self, resampling: Resampling) -> pd.DataFrame:

@@ -19,7 +19,9 @@ from fairipm._data.features import dense
 from fairipm._data.problem import Metadata
 from fairipm._estimators.base import features_of, offset_column, raw_scores
 from fairipm._estimators.offset import OFFSET
-from fairipm._input.checks import check_values, make_rng, take_rows, to_pandas
+from fairipm._input.checks import check_values
+from fairipm._input.containers import take_rows, to_pandas
+from fairipm._input.parameters import make_rng
 from fairipm._measure.comparison import Comparison
 from fairipm._measure.models import regression_loss_of
 from fairipm._measure.predictions import Predictions

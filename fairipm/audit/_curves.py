@@ -10,7 +10,7 @@ from fairipm._data.strata import quantile_edges
 from fairipm._data.terms import SMALL_CELL
 from fairipm._measure.cdfs import Cuts, Panel, cut_at
 from fairipm._measure.comparison import Comparison
-from fairipm._objective.losses import Masses
+from fairipm._objective.losses import RowWeights
 from fairipm.audit._attributes import clearest_strata, of_attribute
 from fairipm.audit._chart import round_step
 from fairipm.metrics._contrasts import overall_cells
@@ -165,7 +165,9 @@ def _round_grid(values: np.ndarray) -> np.ndarray:
     return step * (first + np.arange(last - first + 1))
 
 
-def _cut_offs(values: np.ndarray, weights: Masses, favorable: str) -> tuple[np.ndarray, np.ndarray]:
+def _cut_offs(
+    values: np.ndarray, weights: RowWeights, favorable: str
+) -> tuple[np.ndarray, np.ndarray]:
     """Return cuts that select about 5%, 10% and so on of all rows, and the shares they do."""
     rates = np.arange(1, _RATE_STEPS) / _RATE_STEPS
     cuts, shares = cut_at(values, weights, rates, favorable)

@@ -7,7 +7,8 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from fairipm._data.problem import Metadata, drop_weightless
-from fairipm._input.checks import as_array, check_length, count_rows
+from fairipm._input.checks import as_array, check_length
+from fairipm._input.containers import count_rows
 
 
 class Evidence:

@@ -15,7 +15,7 @@ from fairipm.audit._evidence import Evidence
 from fairipm.audit._outputs import Outputs
 from fairipm.audit._periods import period_text, read_periods
 from fairipm.audit._tables import calibration_table, level_table, sensitivity_table
-from fairipm.metrics._limits import limits, verdict
+from fairipm.metrics._intervals import unfairness_interval, verdict
 from fairipm.metrics._reports import OF_RATES, distance_table, group_table
 from fairipm.metrics._resampling import Resampling
 
@@ -149,7 +149,7 @@ class Findings:
             own = whole.of_attribute(attribute)
             if rows is not None:
                 own = own.of_rows(rows)
-            estimate = limits(own, resampling, n_tests * len(self._covered))
+            estimate = unfairness_interval(own, resampling, n_tests * len(self._covered))
             lacks_a_cell = (whole.terms[attribute].compared & (own.terms[0].size == 0)).any()
             if lacks_a_cell:
                 estimate = estimate._replace(high=self.rule.ceiling)

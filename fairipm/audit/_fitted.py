@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator, is_classifier
 from fairipm._core.sklearn import innermost, is_calibrated
 from fairipm._core.warnings import held_warnings
 from fairipm._data.problem import Metadata
-from fairipm._input.checks import as_mapping, to_pandas
+from fairipm._input.containers import as_mapping, to_pandas
 from fairipm._measure import models
 from fairipm._measure.rule import CUT_OFF, Rule
 from fairipm.audit._baseline import Baseline

@@ -7,8 +7,11 @@ import numpy as np
 import pandas as pd
 
 from fairipm._data.edges import band_names, even_edges
-from fairipm._input.checks import as_shares, make_rng, numeric_columns, runs_against, to_pandas
+from fairipm._input.checks import numeric_columns, runs_against
+from fairipm._input.containers import to_pandas
 from fairipm._input.labels import read_labels
+from fairipm._input.parameters import make_rng
+from fairipm._input.weights import as_shares
 from fairipm.audit._attributes import FEWEST_ROWS
 from fairipm.audit._baseline import Baseline
 from fairipm.audit._outputs import Outputs

@@ -8,7 +8,7 @@ import numpy as np
 
 from fairipm._core.warnings import held_warnings
 from fairipm._data.balance import Unbalanced
-from fairipm._input.checks import quoted
+from fairipm._input.messages import quoted
 from fairipm._measure.cdfs import Cuts, NobodySelected
 from fairipm._measure.comparison import Comparison, compare
 from fairipm._measure.models import with_all_classes

@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from fairipm._data.groups import as_table
-from fairipm._input.checks import quoted, reject_rows
+from fairipm._input.checks import reject_rows
 from fairipm._input.labels import label_text, read_labels
+from fairipm._input.messages import quoted
 
 _MOST_PERIODS = 400
 _FEWEST_ROWS_PER_PERIOD = 10  # on average

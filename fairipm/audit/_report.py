@@ -17,7 +17,7 @@ from fairipm._core import Budget, Columns, MatrixLike
 from fairipm._core.docs import takes
 from fairipm._core.warnings import held_warnings, warn
 from fairipm._data.problem import Metadata, MetadataOfPeople
-from fairipm._input.checks import as_mapping
+from fairipm._input.containers import as_mapping
 from fairipm._measure import models
 from fairipm._measure.comparison import compare
 from fairipm._measure.rule import MetricLike, Rule, merged

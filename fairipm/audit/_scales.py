@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy import optimize, special
 
-from fairipm._input.checks import check_values, runs_against, to_pandas
+from fairipm._input.checks import check_values, runs_against
+from fairipm._input.containers import to_pandas
 from fairipm._input.labels import spelled_as
 from fairipm._measure.comparison import Comparison
 from fairipm._measure.predictions import Predictions, is_numeric, use_container_hints

@@ -11,7 +11,7 @@ from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from fairipm._budget import budget_refit_of, frontier
 from fairipm._core.sklearn import innermost, nested
 from fairipm._core.state import fitted_parameters, is_fair
-from fairipm._input.checks import as_mapping
+from fairipm._input.containers import as_mapping
 from fairipm._measure.models import rule_of_estimator, rule_of_search
 from fairipm._measure.rule import Rule, merged
 from fairipm._search import FairSearchCV

@@ -27,7 +27,7 @@ from fairipm.metrics._contrasts import (
     contrasts_by_pair,
     worst_pair,
 )
-from fairipm.metrics._limits import summarise
+from fairipm.metrics._intervals import summarise
 from fairipm.metrics._resampling import REPORT_KEYWORDS, Resampling, sorted_keywords
 
 _FIRST = ["attribute", "stratum", "group", "n", "set_aside", "mean_score", *with_ends("gap")]

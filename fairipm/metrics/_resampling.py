@@ -17,7 +17,7 @@ import numpy as np
 from fairipm._core import Seed
 from fairipm._data.problem import Metadata, MetadataOfPeople
 from fairipm._data.regression import Residuals
-from fairipm._input.checks import check_count, check_share, make_rng
+from fairipm._input.parameters import check_count, check_share, make_rng
 from fairipm._measure.cdfs import Panel
 from fairipm._measure.comparison import Comparison
 from fairipm._measure.distances import Grid, Statistic

@@ -14,7 +14,7 @@ from fairipm._core.docs import documented
 from fairipm._core.migrations import scorer_state
 from fairipm._core.sklearn import Scorer, accepts
 from fairipm._data.problem import Metadata, drop_weightless
-from fairipm._input.checks import check_option
+from fairipm._input.parameters import check_option
 from fairipm._measure import models
 from fairipm._measure.comparison import compare
 from fairipm._measure.rule import (

@@ -16,7 +16,7 @@ from fairipm._budget import BudgetRule, frontier
 from fairipm._core import Columns, MatrixLike
 from fairipm._core.state import fitted_parameters
 from fairipm._data.problem import Data, Metadata
-from fairipm._input.checks import as_mapping
+from fairipm._input.containers import as_mapping
 from fairipm._measure.models import complete_rule, metadata_for, respond
 from fairipm._measure.rule import Rule
 from fairipm._search import FairSearchCV

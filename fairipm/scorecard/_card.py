@@ -31,8 +31,10 @@ from fairipm._data.strata import positive_class
 from fairipm._estimators.base import FairEstimator, features_of, offset_column
 from fairipm._estimators.columns import names_of
 from fairipm._estimators.network import NetworkEstimator, design_of, evidence_of
-from fairipm._input.checks import as_classes, check_count, check_number, quoted
+from fairipm._input.checks import as_classes
 from fairipm._input.labels import positions_among
+from fairipm._input.messages import quoted
+from fairipm._input.parameters import check_count, check_number
 from fairipm._measure.models import complete_rule
 from fairipm.scorecard._linear import linear_model
 

@@ -16,8 +16,8 @@ from fairipm._data.strata import positive_class
 from fairipm._estimators.base import offset_column
 from fairipm._estimators.columns import names_of
 from fairipm._estimators.network import NetworkEstimator, design_of
-from fairipm._input.checks import quoted
 from fairipm._input.labels import tidy, unique_spellings
+from fairipm._input.messages import quoted
 from fairipm._measure.models import complete_rule, regression_loss_of
 from fairipm._objective.losses import has_log_link
 from fairipm.scorecard._card import Scorecard, points_of

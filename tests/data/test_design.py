@@ -204,9 +204,9 @@ def test_containers_spellings_and_new_values():
     with pytest.warns(FairnessWarning, match="had none in fit"):
         filled = plain.predict_proba([[np.nan, 1]])
     np.testing.assert_allclose(filled, plain.predict_proba([[numbers[:, 0].mean(), 1]]))
-    gappy = X[["income", "late"]].to_numpy()
+    incomplete = X[["income", "late"]].to_numpy()
     dense, stored = (
-        clone(plain).fit(k, Y).predict_proba(k) for k in (gappy, sparse.csr_array(gappy))
+        clone(plain).fit(k, Y).predict_proba(k) for k in (incomplete, sparse.csr_array(incomplete))
     )
     np.testing.assert_allclose(dense, stored, atol=1e-5)
 

@@ -209,8 +209,8 @@ def test_bands_as_text_match_whether_or_not_a_batch_has_a_gap():
         return pd.DataFrame({"band": pd.cut(pd.Series(values), range(0, 101, 20)).astype(str)})
 
     model = clone(LINEAR).fit(banded(np.append(AMOUNT, [np.nan] * 50)), np.append(Y, Y[:50]))
-    gappy = model.predict_proba(banded(np.append(AMOUNT, np.nan)))[:-1]
-    np.testing.assert_array_equal(gappy, model.predict_proba(banded(AMOUNT)))
+    incomplete = model.predict_proba(banded(np.append(AMOUNT, np.nan)))[:-1]
+    np.testing.assert_array_equal(incomplete, model.predict_proba(banded(AMOUNT)))
 
 
 def test_zip_codes_are_categories_and_filled_decimals_are_numbers():

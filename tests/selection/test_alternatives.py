@@ -16,7 +16,7 @@ from fairipm import (
     FairnessWarning,
     FairSearchCV,
 )
-from fairipm._train.trees.budget import BudgetTrainer
+from fairipm._train.trees.budget import TreeBudgetTrainer
 from fairipm.audit import AuditReport
 from fairipm.metrics import make_fairness_scorer
 from fairipm.plot import FrontierDisplay
@@ -30,8 +30,8 @@ CARD = FairClassifier(max_unfairness=0.2, metric=RULE, hidden_layer_sizes=(), ma
 
 
 def test_a_default_search_fits_each_candidate_once_and_scores_it_on_unseen_rows(monkeypatch):
-    budgets, start = [], BudgetTrainer.start
-    monkeypatch.setattr(BudgetTrainer, "start", lambda *a: budgets.append(a[1]) or start(*a))
+    budgets, start = [], TreeBudgetTrainer.start
+    monkeypatch.setattr(TreeBudgetTrainer, "start", lambda *a: budgets.append(a[1]) or start(*a))
     search = FairSearchCV(TREES, scoring="roc_auc").fit(X, Y, sensitive_features=SEX)
     assert len(budgets) == len(search.cv_results_["params"])
     on_new_rows = roc_auc_score(NEW["label"], search.decision_function(NEW["X"]))

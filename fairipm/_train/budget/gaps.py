@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse, special
 
 from fairipm._core import Auto
-from fairipm._input.checks import check_number
+from fairipm._input.parameters import check_number
 from fairipm._train.budget.cut_offs import CutOffs
 from fairipm._train.budget.pairs import Pairs
 from fairipm._train.budget.reading import Reader
@@ -22,7 +22,7 @@ FULL_SIZE = 200
 _AUTO_MARGIN = 2.0  # standard errors
 
 
-def standard_errors(margin: float | Auto) -> float:
+def read_margin(margin: float | Auto) -> float:
     """Check an estimator's `margin`, and return it as a number of standard errors."""
     check_number("margin", margin, also="auto")
     return _AUTO_MARGIN if margin == "auto" else float(margin)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fairipm._train import Fitted, Tick
+from fairipm._core.progress import Tick
+from fairipm._train import Fitted
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.copies import served_quirks
 from fairipm._train.budget.position import Position

@@ -13,7 +13,7 @@ from fairipm._core.warnings import held_warnings
 from fairipm._data.adjusted import check_has_ratios
 from fairipm._data.problem import Problem
 from fairipm._data.strata import positive_class
-from fairipm._input.checks import as_shares
+from fairipm._input.weights import as_shares
 from fairipm._measure.cdfs import NobodySelected
 from fairipm._measure.comparison import compare_rows
 from fairipm._measure.rule import METRICS, Rule

@@ -9,7 +9,7 @@ from fairipm._data.design import edges_of_categories
 from fairipm._data.edges import even_edges, n_digits
 from fairipm._data.features import dense, is_wide_sparse
 from fairipm._data.problem import Problem
-from fairipm._data.special import is_code
+from fairipm._data.special import is_special_value
 from fairipm._data.table import Schema
 from fairipm._objective.losses import Loss, LossOfRows, Signal
 from fairipm._train.network.smoothing import Column, Curve, Derivatives, smoothed
@@ -96,7 +96,7 @@ def _extra_codes(values: np.ndarray, special: list[float]) -> np.ndarray:
     """Return 0 for a usual value, 1 for a missing one, and from 2 on for each special one."""
     codes = np.isnan(values).astype(int)
     for number, code in enumerate(special, start=2):
-        codes[is_code(values, [code])] = number
+        codes[is_special_value(values, [code])] = number
     return codes
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fairipm._data.problem import Problem
 from fairipm._data.terms import Terms
-from fairipm._input.checks import as_shares
+from fairipm._input.weights import as_shares
 from fairipm._objective.losses import Offset
 from fairipm._train.network.engine import Batch, Blocks, Layout, Rates
 from fairipm._train.network.rows import RowSource

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fairipm._core import Budget
-from fairipm._train import Fitted, Run, Tick
+from fairipm._core.progress import Tick
+from fairipm._train import Fitted, Training
 from fairipm._train.budget import lockstep
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.copies import N_FOLDS, unseen_and_seen
@@ -22,7 +23,7 @@ from fairipm._train.budget.verdict import Verdict
 from fairipm._train.folds import make_folds
 from fairipm._train.network.context import NetworkContext
 from fairipm._train.network.engine import Batch
-from fairipm._train.network.fit import NetworkRun, NetworkTrainer
+from fairipm._train.network.fit import NetworkTrainer, NetworkTraining
 from fairipm._train.network.layers import Network, last_inputs
 
 # A chunk has at most this many batches. A run is short, and a chunk is filled however few it uses.
@@ -47,7 +48,7 @@ class NetworkBudgetTrainer:
         self.plain = NetworkTrainer(context)
         self.folds = make_folds(reader.problem, N_FOLDS)
 
-    def start(self, values: Sequence[Budget]) -> Run:
+    def start(self, values: Sequence[Budget]) -> Training:
         (budget,) = values
         unseen, seen = self._of_folds
         constraint = Constraint(self.reader, self.reader.budgets(budget), self.margin, unseen)
@@ -55,22 +56,22 @@ class NetworkBudgetTrainer:
             constraint, unseen, seen, lambda: self.context.raw(self._ordinary.network)
         )
         if verdict is None:
-            return PulledRun(self, constraint)
+            return PulledTraining(self, constraint)
         return lockstep.Finished(self.finished(constraint, verdict, self._ordinary))
 
     @cached_property
     def _ordinary(self) -> ServedNetwork:
         """The model that has no rule."""
-        run = self.plain.start([0.0])
-        run.advance(run.n_rounds, lambda share: None)
-        return ServedNetwork(run.network(0), *run.curves(0))
+        training = self.plain.start([0.0])
+        training.advance(training.n_rounds, lambda share: None)
+        return ServedNetwork(training.network(0), *training.curves(0))
 
     @cached_property
     def _of_folds(self) -> tuple[np.ndarray, np.ndarray]:
         """Each row's output from an ordinary model that left it out, and from one that did not."""
-        run = CopiesRun(self)
-        run.advance(run.n_rounds, lambda share: None)
-        outputs = [self.context.raw(network) for network in run.networks()[:-1]]
+        training = CopiesTraining(self)
+        training.advance(training.n_rounds, lambda share: None)
+        outputs = [self.context.raw(network) for network in training.networks()[:-1]]
         return unseen_and_seen(self.folds, outputs)
 
     def finished(self, constraint: Constraint, verdict: Verdict, served: ServedNetwork) -> Fitted:
@@ -82,7 +83,7 @@ class NetworkBudgetTrainer:
         return outcome(constraint, verdict, attributes, context.output(network))
 
 
-class CopiesRun(NetworkRun):
+class CopiesTraining(NetworkTraining):
     """Trains a model for each fold on the other folds' rows, and a last model on all of them."""
 
     def __init__(self, trainer: NetworkBudgetTrainer) -> None:
@@ -112,7 +113,7 @@ class CopiesRun(NetworkRun):
         )
 
 
-class PulledRun(CopiesRun):
+class PulledTraining(CopiesTraining):
     """Trains the copies on their loss plus the priced comparisons, which each run renews."""
 
     def __init__(self, trainer: NetworkBudgetTrainer, constraint: Constraint) -> None:

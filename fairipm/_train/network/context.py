@@ -11,7 +11,7 @@ from fairipm._core.warnings import warn
 from fairipm._data.design import Design
 from fairipm._data.problem import Problem
 from fairipm._data.small_levels import columns_of_small_levels, level_codes, prior_mass
-from fairipm._input.checks import effective_size
+from fairipm._input.weights import effective_size
 from fairipm._objective.losses import Back, LossOfRows, Signal
 from fairipm._objective.penalty import Penalty
 from fairipm._train import Objective

@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from fairipm._core import Budget
-from fairipm._train import Fitted, Tick
+from fairipm._core.progress import Tick
+from fairipm._train import Fitted
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.curvature import Curvature
 from fairipm._train.budget.gaps import Gaps
@@ -27,9 +28,9 @@ class LinearBudgetTrainer:
         self.margin = margin
         self.curvatures: list[Curvature] = []  # of the ordinary model, where every solve starts
 
-    def start(self, values: Sequence[Budget]) -> "LinearRun":
+    def start(self, values: Sequence[Budget]) -> "LinearTraining":
         (budget,) = values
-        return LinearRun(self, self.reader.budgets(budget))
+        return LinearTraining(self, self.reader.budgets(budget))
 
     @cached_property
     def ordinary(self) -> np.ndarray:
@@ -46,7 +47,7 @@ class LinearBudgetTrainer:
         return np.column_stack([coef.T, intercept - scaling.y_center]) / scaling.y_scale
 
 
-class LinearRun:
+class LinearTraining:
     """A linear model in training, whose whole solve is one round."""
 
     n_rounds = 1

@@ -7,7 +7,7 @@ import numpy as np
 from fairipm._data.design import Design
 from fairipm._data.features import row_slices
 from fairipm._data.problem import Problem
-from fairipm._input.checks import as_shares
+from fairipm._input.weights import as_shares
 from fairipm._train.budget.curvature import Curvature
 from fairipm._train.network.context import NetworkContext
 from fairipm._train.network.layers import Network

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fairipm._input.checks import make_rng
-from fairipm._train import Fitted, Tick
+from fairipm._core.progress import Tick
+from fairipm._input.parameters import make_rng
+from fairipm._train import Fitted
 from fairipm._train.network import engine
 from fairipm._train.network import settings as auto
 from fairipm._train.network.batches import Sampler, make_chunk
@@ -47,11 +48,11 @@ class NetworkTrainer:
         rate = self._rate * auto.fit_schedule(steps, self.n_steps)
         return Rates(rate, self.context.alpha, auto.easing(steps, self.n_steps), self._damping)
 
-    def start(self, fairness_weights: Sequence[float]) -> "NetworkRun":
-        return NetworkRun(self, fairness_weights)
+    def start(self, fairness_weights: Sequence[float]) -> "NetworkTraining":
+        return NetworkTraining(self, fairness_weights)
 
 
-class NetworkRun:
+class NetworkTraining:
     """A stack of models in training, which share their initial weights and their batches."""
 
     def __init__(self, trainer: NetworkTrainer, fairness_weights: Sequence[float]) -> None:

@@ -14,7 +14,7 @@ from sklearn.linear_model import RidgeCV
 from fairipm._core import Auto, Seed
 from fairipm._data.features import describe_columns
 from fairipm._data.problem import Problem
-from fairipm._input.checks import check_count, check_number, check_option
+from fairipm._input.parameters import check_count, check_number, check_option
 from fairipm._objective.losses import Loss
 from fairipm._train.network.layers import Scaling
 

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from fairipm._core.progress import Tick
 from fairipm._core.warnings import warn
 from fairipm._data.features import extremes
 from fairipm._data.problem import Problem
-from fairipm._input.checks import listed, make_rng
-from fairipm._train import Objective, Tick
+from fairipm._input.messages import listed
+from fairipm._input.parameters import make_rng
+from fairipm._train import Objective
 from fairipm._train.network import engine
 from fairipm._train.network import settings as auto
 from fairipm._train.network.batches import make_chunk

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fairipm._core import Budget
-from fairipm._train import Fitted, Run, Tick
+from fairipm._core.progress import Tick
+from fairipm._train import Fitted, Training
 from fairipm._train.budget import lockstep
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.copies import N_FOLDS, unseen_and_seen
@@ -30,7 +31,7 @@ class ServedTrees(NamedTuple):
     encodings: dict[int, Encoding]
 
 
-class BudgetTrainer:
+class TreeBudgetTrainer:
     stacks = False
 
     def __init__(self, context: TreeContext, reader: Reader, margin: float) -> None:
@@ -40,13 +41,13 @@ class BudgetTrainer:
         self.folds = make_folds(context.problem, N_FOLDS)
         self._rows: dict[bool, list[Rows]] = {}
 
-    def start(self, values: Sequence[Budget]) -> Run:
+    def start(self, values: Sequence[Budget]) -> Training:
         (budget,) = values
         unseen, seen = self._of_folds
         constraint = Constraint(self.reader, self.reader.budgets(budget), self.margin, unseen)
         verdict = ordinary_verdict(constraint, unseen, seen, lambda: self._ordinary.stage.raw)
         if verdict is None:
-            return BudgetRun(self, constraint)
+            return BudgetTraining(self, constraint)
         return lockstep.Finished(self.finished(constraint, verdict, self._ordinary))
 
     def copies(self, sees_groups: bool) -> list[Copy]:
@@ -104,10 +105,10 @@ class TreeRun(NamedTuple):
     served: np.ndarray
 
 
-class BudgetRun:
+class BudgetTraining:
     """Grows all the copies in lockstep. Each run of rounds is one part."""
 
-    def __init__(self, trainer: BudgetTrainer, constraint: Constraint) -> None:
+    def __init__(self, trainer: TreeBudgetTrainer, constraint: Constraint) -> None:
         self._trainer = trainer
         self._constraint = constraint
         self._start = trainer.context.start

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fairipm._data.problem import Problem
-from fairipm._input.checks import make_rng
+from fairipm._input.parameters import make_rng
 from fairipm._objective.losses import LossOfRows
 from fairipm._train import Objective
 from fairipm._train.trees import backend, export

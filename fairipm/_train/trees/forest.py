@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fairipm._core.progress import Tick
 from fairipm._objective.kernels import KERNELS
 from fairipm._objective.penalty import Penalty
-from fairipm._train import Fitted, Objective, Tick
+from fairipm._train import Fitted, Objective
 from fairipm._train.trees import backend, export
 from fairipm._train.trees.context import TreeContext
 
@@ -121,14 +122,14 @@ class PenaltyTrainer:
     context: TreeContext
     stacks: bool = False
 
-    def start(self, fairness_weights: Sequence[float]) -> "PenaltyRun":
+    def start(self, fairness_weights: Sequence[float]) -> "PenaltyTraining":
         (fairness_weight,) = fairness_weights
         if not self.context.problem.terms:
             fairness_weight = 0.0
-        return PenaltyRun(self.context, fairness_weight)
+        return PenaltyTraining(self.context, fairness_weight)
 
 
-class PenaltyRun:
+class PenaltyTraining:
     def __init__(self, context: TreeContext, fairness_weight: float) -> None:
         self._fairness_weight = float(fairness_weight)
         self.n_rounds = context.n_rounds

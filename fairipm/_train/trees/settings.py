@@ -13,14 +13,9 @@ import numpy as np
 from fairipm._core import Auto, Seed
 from fairipm._data.groups import column_position
 from fairipm._data.table import Schema, is_collection
-from fairipm._input.checks import (
-    LARGEST_SIZES,
-    check_count,
-    check_number,
-    check_option,
-    effective_size,
-)
-from fairipm._objective.losses import Loss, Masses
+from fairipm._input.parameters import LARGEST_SIZES, check_count, check_number, check_option
+from fairipm._input.weights import effective_size
+from fairipm._objective.losses import Loss, RowWeights
 
 # Each setting at some numbers of informative rows. Between them it is linear in the log.
 _ROWS = (1000, 10_000, 30_000, 150_000, 1_000_000)
@@ -100,7 +95,7 @@ def tree_settings(parameters: dict[str, Any]) -> TreeSettings:
 
 
 def lightgbm_settings(
-    settings: TreeSettings, loss: Loss, target: np.ndarray, weights: Masses
+    settings: TreeSettings, loss: Loss, target: np.ndarray, weights: RowWeights
 ) -> tuple[int, dict[str, Any]]:
     """Return the number of rounds and LightGBM's parameters, given the rescaled target."""
     n_rows = len(target)

@@ -143,7 +143,7 @@ ESTIMATED = {"race": {0: "p0", 1: "p1", 2: "p2"}}
         (Grouping({"race": "race"}), True, True),
         (Grouping({"race": "race", "sex": "sex"}), False, False),
         (Grouping({"race": "race"}, reference=1), True, False),
-        (Grouping({"race": "gappy", "sex": "sex"}, missing="ignore"), False, True),
+        (Grouping({"race": "incomplete", "sex": "sex"}, missing="ignore"), False, True),
         (Grouping(ESTIMATED), False, True),
         (Grouping({**ESTIMATED, "sex": "sex"}, reference={"race": 2}), True, False),
         (Grouping(ESTIMATED, proxy="weighted"), True, True),
@@ -156,7 +156,7 @@ def test_fit_batches_of_any_terms(grouping, controlled, weighted, unbiased):
     weights = rng.exponential(size=40) if weighted else np.ones(40)
     P = 0.5 * np.eye(3)[race] + 0.5 * rng.dirichlet([1, 1, 1], 40)
     people = pd.DataFrame(P, columns=["p0", "p1", "p2"]).assign(race=race, sex=X[:, 0] > 0.5)
-    people["gappy"] = people["race"].mask(X[:, 1] > 1)
+    people["incomplete"] = people["race"].mask(X[:, 1] > 1)
     # The last level holds one row, and so no pair of known groups.
     levels = np.where(np.arange(40) == 0, 2, np.arange(40) % 3 == 0) * controlled
 

@@ -45,7 +45,9 @@ _DRAWS_AT_ONCE = 16  # This limits the memory that the paired draws take.
 _ERRORS_APART = 3
 
 
-def limits(comparison: Comparison, resampling: Resampling, n_tests: int = 1) -> Estimate:
+def unfairness_interval(
+    comparison: Comparison, resampling: Resampling, n_tests: int = 1
+) -> Estimate:
     """Return the unfairness of a comparison of one attribute, with its interval.
 
     The lower limits of `n_tests` such calls all hold at once, at the resampling's level.
