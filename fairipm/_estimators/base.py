@@ -115,8 +115,9 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         An attribute whose budget is infinite is left free.
     margin : float or "auto", default="auto"
         How far inside the budget training aims, in standard errors of each comparison. With "auto"
-        the budget holds on new rows about nine times in ten. 0 meets it on the rows given, which
-        suits rows that are the whole population, such as a payroll.
+        the true unfairness is within the budget about nine times in ten. An audit says "holds" only
+        if its whole interval is, which takes many rows or a larger margin. 0 meets the budget on
+        the rows given, which suits rows that are the whole population, such as a payroll.
     grouping : Grouping, default=None
         Which groups are compared. By default, every pair of the columns' intersections.
     kernel : {"energy", "gaussian", "laplacian", "linear"}, default="energy"

@@ -61,7 +61,15 @@ Back = Callable[[np.ndarray], np.ndarray]  # turns slopes in a result into slope
 
 
 class Loss(ABC):
-    """A loss and its link. Each is a frozen value, so that it can select a compiled program."""
+    """A loss and its link. Each is a frozen value, so that it can select a compiled program.
+
+    The rest of the package relies on two things, which the tests check of every listed loss:
+
+    - The loss estimates the mean of the target. A fit to a budget shifts its scores until their
+      mean is the target's, which would undo a robust loss or a quantile.
+    - Rescaling the target only multiplies the loss by a constant. Training evaluates it in rescaled
+      units, while searches and metrics do so in the user's, so it may have no scale of its own.
+    """
 
     # The loss over the negative log-likelihood: 2 for a deviance, such as the squared error.
     multiple: ClassVar[float] = 2.0
@@ -417,7 +425,9 @@ class LossOfRows(NamedTuple):
         return shifts, to_raw
 
 
-# What a regressor's `loss` may name. Each takes the regressor's `power`.
+# What a regressor's `loss` may name. Each takes the regressor's `power`. The help in
+# `_estimators/tasks.py` and `_measure/rule.py` lists these names too. A search scores by R², unless
+# the loss is a `Deviance`.
 REGRESSION_LOSSES: dict[str, Callable[[float], Loss]] = {
     "squared_error": lambda power: SquaredError(),
     "poisson": lambda power: Deviance(1.0),

@@ -151,3 +151,21 @@ def test_a_search_scores_the_deviance(kind):
 def test_a_target_outside_the_range(kind, params, y, message):
     with pytest.raises(ValueError, match=message):
         kind(0, **params).fit(np.arange(20)[:, None], y * 10)
+
+
+@pytest.mark.parametrize("name", REGRESSION_LOSSES)
+def test_every_regression_loss_estimates_the_mean_and_has_no_scale(name):
+    loss = REGRESSION_LOSSES[name](1.3)
+    target = np.random.default_rng(0).lognormal(3, 1, 200)
+
+    def of_constant(value):
+        return loss.evaluate(np.full((1, 200), value), target)[1].mean()
+
+    best = optimize.minimize_scalar(of_constant, bounds=(0, 100), method="bounded").x
+    assert loss.predict(np.array([[best]])).item() == pytest.approx(target.mean(), rel=1e-4)
+
+    center, scale = loss.units(target, None)
+    raw = np.full((1, 200), best)
+    rescaled = loss.evaluate((raw - center) / scale, loss.rescaled(target, center, scale))[1]
+    ratios = rescaled / loss.evaluate(raw, target)[1]
+    np.testing.assert_allclose(ratios, ratios[0], rtol=1e-6)

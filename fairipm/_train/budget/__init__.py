@@ -7,7 +7,11 @@ The modules follow its pseudocode:
 - `solve` is in `solver`, and the quadratic program of one step in `program`. `constraint` has the
   limits on the prices, and the width of the smoothing.
 - `fit` belongs to each kind of model. `lockstep` has what trees and networks share of it.
-- A fit ends with a `verdict`, which `outcome` and `binding` turn into attributes and warnings.
+- A fit ends with a `final_state`, which `outcome` and `binding` turn into attributes and warnings.
+
+For trees the calls run from `TreeBudgetTrainer.start`, which tries the ordinary model, to
+`BudgetTraining.advance`, which grows each run and calls `Pricing.renew`. `BudgetTraining.fitted`
+then calls `Pricing.settle` and `outcome`. Both methods of `Pricing` call `Solver.solve`.
 
 Besides the words defined on that page, the code uses these:
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fairipm._train.budget.constraint import Constraint
-from fairipm._train.budget.verdict import Verdict
+from fairipm._train.budget.final_state import FinalState
 
 _COLUMNS = "attribute", "stratum", "group", "direction", "rate_low", "rate_high", "margin"
 # A comparison is left out if it ends with less than this share of its attribute's strongest pull.
@@ -18,10 +18,10 @@ _FADED = 0.01
 _Moved = dict[tuple[int, bool, int], list[tuple[float, float]]]
 
 
-def binding_table(constraint: Constraint, verdict: Verdict) -> dict[str, list[Any]]:
+def binding_table(constraint: Constraint, final_state: FinalState) -> dict[str, list[Any]]:
     """Return the table's columns. Within an attribute, the cells that were raised come first."""
     pairs = constraint.pairs
-    moved = _moved_cells(constraint, verdict)
+    moved = _moved_cells(constraint, final_state)
     table: dict[str, list[Any]] = {name: [] for name in _COLUMNS}
     for attribute, is_lowered, cell in sorted(moved):
         terms = pairs.terms[attribute]
@@ -36,15 +36,15 @@ def binding_table(constraint: Constraint, verdict: Verdict) -> dict[str, list[An
     return table
 
 
-def _moved_cells(constraint: Constraint, verdict: Verdict) -> _Moved:
+def _moved_cells(constraint: Constraint, final_state: FinalState) -> _Moved:
     """Collect the cells that the priced comparisons pulled on."""
-    gaps = verdict.gaps
-    rates = verdict.position.selection_rates()
+    gaps = final_state.gaps
+    rates = final_state.position.selection_rates()
     moved: _Moved = {}
-    for line, place in np.argwhere(verdict.is_priced):
+    for line, place in np.argwhere(final_state.is_priced):
         attribute = constraint.attribute_of_line[line]
         pulls = constraint.pulls(gaps, line, place)
-        if _has_faded(constraint, verdict, attribute, pulls):
+        if _has_faded(constraint, final_state, attribute, pulls):
             continue
         margin = max(constraint.budgets[attribute] - gaps.allowed[line, place], 0)
         for cell, place_of_cell in np.argwhere(pulls):
@@ -54,13 +54,15 @@ def _moved_cells(constraint: Constraint, verdict: Verdict) -> _Moved:
     return moved
 
 
-def _has_faded(constraint: Constraint, verdict: Verdict, attribute: int, pulls: np.ndarray) -> bool:
+def _has_faded(
+    constraint: Constraint, final_state: FinalState, attribute: int, pulls: np.ndarray
+) -> bool:
     """Tell whether next to nothing is left, at the end, of the comparison that has these pulls.
 
     A step that overshoots gives the opposite comparison a price, which soon fades.
     """
-    assert verdict.pulls is not None
+    assert final_state.pulls is not None
     is_own = constraint.pairs.attribute_of_cell == attribute
-    strengths = np.abs(verdict.pulls) * is_own[:, None]
-    left = (verdict.pulls * np.sign(pulls)).sum()
+    strengths = np.abs(final_state.pulls) * is_own[:, None]
+    left = (final_state.pulls * np.sign(pulls)).sum()
     return bool(strengths.any() and left < _FADED * strengths.max())

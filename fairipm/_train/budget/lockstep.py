@@ -15,9 +15,9 @@ from fairipm._core.progress import Tick
 from fairipm._train import Fitted
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.copies import served_quirks
+from fairipm._train.budget.final_state import FinalState
 from fairipm._train.budget.position import Position
 from fairipm._train.budget.solver import MOST_STEPS, OtherCopies, Scores, Solution, Solver
-from fairipm._train.budget.verdict import Verdict
 
 # Training is cut into this many runs, and the prices are set anew after each.
 N_RUNS = 12
@@ -45,10 +45,10 @@ class Parts(NamedTuple):
     start: np.ndarray  # the weights to solve from
 
 
-def ordinary_verdict(
+def ordinary_final_state(
     constraint: Constraint, unseen: np.ndarray, seen: np.ndarray, served: Callable[[], np.ndarray]
-) -> Verdict | None:
-    """Return the verdict on the ordinary model if it keeps the rule, and otherwise None.
+) -> FinalState | None:
+    """Return the ordinary model's final state if it keeps the rule, and otherwise None.
 
     `served` trains that model on all the rows, so it is called only if its output is needed.
     """
@@ -58,7 +58,7 @@ def ordinary_verdict(
         gaps = position.measure(quirks=served_quirks(constraint, position, seen, served()))
     if not gaps.are_met:
         return None
-    return Verdict.of_ordinary(position, gaps)
+    return FinalState.of_ordinary(position, gaps)
 
 
 def as_scores(base: np.ndarray, parts: Sequence[np.ndarray]) -> Scores:

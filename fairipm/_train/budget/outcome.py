@@ -13,9 +13,9 @@ from fairipm._data.terms import Terms
 from fairipm._train import Fitted, SelfCheck
 from fairipm._train.budget.binding import binding_table
 from fairipm._train.budget.constraint import Constraint
+from fairipm._train.budget.final_state import FinalState
 from fairipm._train.budget.gaps import FULL_SIZE, Gaps
 from fairipm._train.budget.solver import Status
-from fairipm._train.budget.verdict import Verdict
 
 # A margin that would take more of the budget than this leaves no room for the noise of training.
 MOST_MARGIN = 0.85
@@ -31,24 +31,24 @@ _LEAST_ADVISED_SHRINKING = 1.2
 
 
 def outcome(
-    constraint: Constraint, verdict: Verdict, attributes: dict[str, Any], raw: np.ndarray
+    constraint: Constraint, final_state: FinalState, attributes: dict[str, Any], raw: np.ndarray
 ) -> Fitted:
     """Judge a finished model, given its attributes and its output in the user's units."""
     reader = constraint.reader
     training = reader.unfairness(raw)[constraint.attributes]
     if constraint.margin:
-        measured = np.minimum(verdict.gaps.unfairness, reader.rule.ceiling)
+        measured = np.minimum(final_state.gaps.unfairness, reader.rule.ceiling)
         measured[np.isnan(training)] = np.nan
-        expected = np.maximum(measured, _expected_worst(constraint, verdict.gaps))
+        expected = np.maximum(measured, _expected_worst(constraint, final_state.gaps))
     else:
         measured = training
         expected = training
     attributes = attributes | {
         "training_unfairness_": float(training.max()),
         "expected_unfairness_": float(expected.max()),
-        "_binding": binding_table(constraint, verdict),
+        "_binding": binding_table(constraint, final_state),
     }
-    misses = _misses(constraint, verdict, measured)
+    misses = _misses(constraint, final_state, measured)
     # An attribute that is adjusted pair by pair has several terms of one name.
     names = [terms.attribute.name for terms in constraint.pairs.terms]
     by_name = {}
@@ -59,8 +59,8 @@ def outcome(
         attributes,
         misses,
         raw,
-        cautions=_cautions(constraint, verdict),
-        self_check=SelfCheck(by_name, reader.as_served(verdict.position.raw)),
+        cautions=_cautions(constraint, final_state),
+        self_check=SelfCheck(by_name, reader.as_served(final_state.position.raw)),
     )
 
 
@@ -83,17 +83,19 @@ def _expected_worst(constraint: Constraint, gaps: Gaps) -> np.ndarray:
     return np.array(result)
 
 
-def _misses(constraint: Constraint, verdict: Verdict, measured: np.ndarray) -> list[str]:
+def _misses(constraint: Constraint, final_state: FinalState, measured: np.ndarray) -> list[str]:
     """Return a sentence for each budget that is not met, or may not hold, without repeats."""
     misses = []
     for attribute in np.flatnonzero(np.isfinite(constraint.budgets)).tolist():
-        miss = _miss(constraint, verdict, attribute, measured[attribute])
+        miss = _miss(constraint, final_state, attribute, measured[attribute])
         if miss is not None and miss not in misses:
             misses.append(miss)
     return misses
 
 
-def _miss(constraint: Constraint, verdict: Verdict, attribute: int, value: float) -> str | None:
+def _miss(
+    constraint: Constraint, final_state: FinalState, attribute: int, value: float
+) -> str | None:
     """Say why an attribute's budget is not met, or may not hold, if that is so."""
     name = constraint.pairs.terms[attribute].attribute.name
     budget = constraint.budgets[attribute]
@@ -102,11 +104,11 @@ def _miss(constraint: Constraint, verdict: Verdict, attribute: int, value: float
             f"Nobody is selected among the training rows of {name!r}, so its budget could not be "
             "checked. Check the metric's threshold, pos_label and favorable."
         )
-    is_at_fault, is_noisy = _doubtful_comparisons(constraint, verdict.gaps, attribute)
+    is_at_fault, is_noisy = _doubtful_comparisons(constraint, final_state.gaps, attribute)
     if is_at_fault.any():
-        cause = _cause(constraint, verdict.status, attribute)
+        cause = _cause(constraint, final_state.status, attribute)
     elif is_noisy.any():
-        errors = np.where(is_noisy, verdict.gaps.error, -1).max(axis=1)
+        errors = np.where(is_noisy, final_state.gaps.error, -1).max(axis=1)
         cause = _too_few(constraint, errors, attribute)
     elif value > budget:  # between two of the cut-offs that training measures
         cause = _cause(constraint, Status.UNSETTLED, attribute)
@@ -171,11 +173,11 @@ def _too_few(constraint: Constraint, errors: np.ndarray, attribute: int) -> str:
     return too_few_rows(pairs.terms[attribute], cell, errors[line], shortage)
 
 
-def _cautions(constraint: Constraint, verdict: Verdict) -> list[str]:
+def _cautions(constraint: Constraint, final_state: FinalState) -> list[str]:
     """Say so if the rule costs most of what the ordinary model gains over a constant."""
-    if verdict.loss is None or constraint.gain <= 0:
+    if final_state.loss is None or constraint.gain <= 0:
         return []
-    share = (verdict.loss - constraint.ordinary_loss) / constraint.gain
+    share = (final_state.loss - constraint.ordinary_loss) / constraint.gain
     if share <= _COSTLY:
         return []
     return [

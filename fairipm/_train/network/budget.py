@@ -14,12 +14,12 @@ from fairipm._train.budget import lockstep
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.copies import N_FOLDS, unseen_and_seen
 from fairipm._train.budget.curvature import Curvature
+from fairipm._train.budget.final_state import FinalState
 from fairipm._train.budget.gaps import Gaps
-from fairipm._train.budget.lockstep import Parts, Pricing, as_scores, ordinary_verdict
+from fairipm._train.budget.lockstep import Parts, Pricing, as_scores, ordinary_final_state
 from fairipm._train.budget.outcome import outcome
 from fairipm._train.budget.reading import Reader
 from fairipm._train.budget.solver import worst_comparisons
-from fairipm._train.budget.verdict import Verdict
 from fairipm._train.folds import make_folds
 from fairipm._train.network.context import NetworkContext
 from fairipm._train.network.engine import Batch
@@ -52,12 +52,12 @@ class NetworkBudgetTrainer:
         (budget,) = values
         unseen, seen = self._of_folds
         constraint = Constraint(self.reader, self.reader.budgets(budget), self.margin, unseen)
-        verdict = ordinary_verdict(
+        final_state = ordinary_final_state(
             constraint, unseen, seen, lambda: self.context.raw(self._ordinary.network)
         )
-        if verdict is None:
+        if final_state is None:
             return PulledTraining(self, constraint)
-        return lockstep.Finished(self.finished(constraint, verdict, self._ordinary))
+        return lockstep.Finished(self.finished(constraint, final_state, self._ordinary))
 
     @cached_property
     def _ordinary(self) -> ServedNetwork:
@@ -74,13 +74,15 @@ class NetworkBudgetTrainer:
         outputs = [self.context.raw(network) for network in training.networks()[:-1]]
         return unseen_and_seen(self.folds, outputs)
 
-    def finished(self, constraint: Constraint, verdict: Verdict, served: ServedNetwork) -> Fitted:
+    def finished(
+        self, constraint: Constraint, final_state: FinalState, served: ServedNetwork
+    ) -> Fitted:
         """Shift a network's mean prediction to the mean outcome, and judge it."""
         context = self.context
         shifts, _ = context.fit.levelled(context.raw(served.network))
         network = context.moved(served.network, shifts=shifts)
         attributes = context.attributes(network, served.curves, served.n_steps)
-        return outcome(constraint, verdict, attributes, context.output(network))
+        return outcome(constraint, final_state, attributes, context.output(network))
 
 
 class CopiesTraining(NetworkTraining):
@@ -212,4 +214,4 @@ class PulledTraining(CopiesTraining):
         change = np.einsum("ot,tou->ou", solution.best.weights[:, :-1], steps)
         network = self._context.moved(networks[-1], change[:, :-1], change[:, -1])
         served = ServedNetwork(network, *self.curves(len(networks) - 1))
-        return self._budget_trainer.finished(self._constraint, Verdict.of(solution), served)
+        return self._budget_trainer.finished(self._constraint, FinalState.of(solution), served)

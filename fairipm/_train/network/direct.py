@@ -10,11 +10,11 @@ from fairipm._core.progress import Tick
 from fairipm._train import Fitted
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.curvature import Curvature
+from fairipm._train.budget.final_state import FinalState
 from fairipm._train.budget.gaps import Gaps
 from fairipm._train.budget.outcome import outcome
 from fairipm._train.budget.reading import Reader
 from fairipm._train.budget.solver import MOST_STEPS, Scores, Solver
-from fairipm._train.budget.verdict import Verdict
 from fairipm._train.network.context import NetworkContext
 from fairipm._train.network.layers import Network
 
@@ -74,19 +74,19 @@ class LinearTraining:
         )
         point = self._solver.point_at(self._weights, np.zeros(constraint.shape))
         trainer.curvatures = self._solver.curvatures
-        self._verdict = Verdict.of_ordinary(point.position, point.gaps)
+        self._final_state = FinalState.of_ordinary(point.position, point.gaps)
         self._losses = [point.loss]
 
     def advance(self, n_rounds: int, tick: Tick) -> None:
-        ordinary = self._verdict.gaps
+        ordinary = self._final_state.gaps
         constraint = self._constraint
         if (ordinary.excess > 0).any():
             solution = self._solver.solve(self._weights, np.zeros(constraint.shape), MOST_STEPS)
             if _is_futile(constraint, ordinary, solution.best.gaps):
-                self._verdict = self._verdict._replace(status=solution.status)
+                self._final_state = self._final_state._replace(status=solution.status)
             else:
                 self._weights = solution.best.weights
-                self._verdict = Verdict.of(solution)
+                self._final_state = FinalState.of(solution)
                 self._losses += solution.losses
         tick(1)
 
@@ -98,7 +98,7 @@ class LinearTraining:
         network = Network([scaling.y_scale * self._weights[:, :-1].T.copy()], [intercept])
         curves = np.outer(self._losses, [context.fit.loss.multiple, 0])  # with no penalty
         attributes = context.attributes(network, curves, n_steps=0)
-        return outcome(self._constraint, self._verdict, attributes, context.output(network))
+        return outcome(self._constraint, self._final_state, attributes, context.output(network))
 
 
 def _is_futile(constraint: Constraint, ordinary: Gaps, solved: Gaps) -> bool:

@@ -13,10 +13,10 @@ from fairipm._train import Fitted, Training
 from fairipm._train.budget import lockstep
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.copies import N_FOLDS, unseen_and_seen
-from fairipm._train.budget.lockstep import Parts, Pricing, as_scores, ordinary_verdict
+from fairipm._train.budget.final_state import FinalState
+from fairipm._train.budget.lockstep import Parts, Pricing, as_scores, ordinary_final_state
 from fairipm._train.budget.outcome import outcome
 from fairipm._train.budget.reading import Reader
-from fairipm._train.budget.verdict import Verdict
 from fairipm._train.folds import make_folds
 from fairipm._train.trees.context import TreeContext
 from fairipm._train.trees.copies import Copy, Rows, rows_of_copies
@@ -45,10 +45,12 @@ class TreeBudgetTrainer:
         (budget,) = values
         unseen, seen = self._of_folds
         constraint = Constraint(self.reader, self.reader.budgets(budget), self.margin, unseen)
-        verdict = ordinary_verdict(constraint, unseen, seen, lambda: self._ordinary.stage.raw)
-        if verdict is None:
+        final_state = ordinary_final_state(
+            constraint, unseen, seen, lambda: self._ordinary.stage.raw
+        )
+        if final_state is None:
             return BudgetTraining(self, constraint)
-        return lockstep.Finished(self.finished(constraint, verdict, self._ordinary))
+        return lockstep.Finished(self.finished(constraint, final_state, self._ordinary))
 
     def copies(self, sees_groups: bool) -> list[Copy]:
         """Return a new copy for each fold, and a last one for all the rows."""
@@ -83,14 +85,16 @@ class TreeBudgetTrainer:
         stage = Stage(copy.run_trees(), raw, losses, penalties=[0.0] * len(losses))
         return ServedTrees(stage, copy.header(), copy.rows.table.encodings)
 
-    def finished(self, constraint: Constraint, verdict: Verdict, trees: ServedTrees) -> Fitted:
+    def finished(
+        self, constraint: Constraint, final_state: FinalState, trees: ServedTrees
+    ) -> Fitted:
         """Shift the trees' mean prediction to the mean outcome, export them, and judge them."""
         stage = trees.stage
         shifts, _ = self.reader.fit.levelled(stage.raw)
         stage = stage._replace(raw=stage.raw + shifts[:, None], shifts=stage.shifts + shifts)
         attributes = self.context.attributes(trees.header, stage, trees.encodings)
         raw = self.context.output_of(attributes["booster_"])
-        return outcome(constraint, verdict, attributes, raw)
+        return outcome(constraint, final_state, attributes, raw)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_rows": {}}  # LightGBM's data sets cannot be pickled
@@ -181,4 +185,4 @@ class BudgetTraining:
         )
         served = self._copies[-1]
         trees = ServedTrees(stage, served.header(), served.rows.table.encodings)
-        return self._trainer.finished(self._constraint, Verdict.of(solution), trees)
+        return self._trainer.finished(self._constraint, FinalState.of(solution), trees)

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from fairipm._data.strata import CONDITIONAL_CRITERIA
 from fairipm._measure.rule import Rule
 from fairipm._measure.statistics import Estimate
+from fairipm._objective.losses import has_log_link
 from fairipm.audit._attributes import FEWEST_ROWS, AttributeFindings
 from fairipm.audit._baseline import has_rate_range
 from fairipm.audit._findings import Findings
@@ -70,7 +71,7 @@ class About:
         self.metric_title = self._metric_title()
         # A move in scores is given as a percentage if the model or the rule works in proportions.
         has_relative_gap = rule.is_relative and not self.is_ratio
-        self.is_proportional = rule.loss in ("poisson", "gamma", "tweedie") or has_relative_gap
+        self.is_proportional = has_log_link(rule.loss) or has_relative_gap
 
     def _metric_title(self) -> str:
         if self.measures_sensitivity:

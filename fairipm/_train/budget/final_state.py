@@ -12,7 +12,7 @@ from fairipm._train.budget.position import Position
 from fairipm._train.budget.solver import Solution, Status
 
 
-class Verdict(NamedTuple):
+class FinalState(NamedTuple):
     position: Position
     gaps: Gaps
     status: Status
@@ -22,13 +22,13 @@ class Verdict(NamedTuple):
     loss: float | None  # on the same scores as the gaps
 
     @classmethod
-    def of(cls, solution: Solution) -> "Verdict":
+    def of(cls, solution: Solution) -> "FinalState":
         best = solution.best
         return cls(
             best.position, best.gaps, solution.status, solution.is_priced, best.pulls, best.loss
         )
 
     @classmethod
-    def of_ordinary(cls, position: Position, gaps: Gaps) -> "Verdict":
+    def of_ordinary(cls, position: Position, gaps: Gaps) -> "FinalState":
         is_priced = np.zeros(gaps.gap.shape, dtype=bool)
         return cls(position, gaps, Status.CONVERGED, is_priced, pulls=None, loss=None)
