@@ -5,6 +5,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from fairipm._data.features import dense
@@ -62,8 +63,9 @@ def split_special(
 def _as_encoded(codes: list[Any], labels: list[Any] | None) -> set[float]:
     """Return the numbers that stand for the codes in a column, which has these labels, if any."""
     if labels is None:
-        numbers = {float(code) for code in codes if not isinstance(code, str)}
-        return {number for number in numbers if not np.isnan(number)}
+        # A code may be text, as from a file of settings. Other text is for other columns.
+        numbers = pd.to_numeric(pd.Series(codes, dtype=object), errors="coerce") if codes else []
+        return {float(number) for number in numbers if not np.isnan(number)}
     return {float(position) for position in positions_among(codes, labels) if position >= 0}
 
 

@@ -9,10 +9,14 @@ import numpy as np
 from fairipm._input.checks import MOST_CLASSES, looks_like_number
 from fairipm._input.messages import quoted
 
-_DATE_AS_TEXT = re.compile(
-    r"\s*(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/. ])(\d\d?|[A-Za-z]{3,9})\3(\d{4}|\d\d))"
-    r"([ T]\d\d?:\d\d.*)?\s*"
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATES = (
+    r"\d{4}(?P<a>[-/.])\d\d?(?P=a)\d\d?",  # 2020-01-31
+    r"\d\d?(?P<b>[-/. ])(\d\d?|[a-z]{3,9})(?P=b)(\d{4}|\d\d)",  # 31/01/20, 31 Januar 2020
+    rf"{_MONTH} \d\d?,? \d{{4}}",  # January 31, 2020
+    rf"\d\d?{_MONTH}\d{{4}}",  # 31JAN2020
 )
+_DATE_AS_TEXT = re.compile(rf"\s*({'|'.join(_DATES)})([ T:]\d\d?:\d\d.*)?\s*", re.IGNORECASE)
 
 
 class TextColumns:

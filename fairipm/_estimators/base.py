@@ -138,9 +138,10 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         The same metric on the training rows. The model has partly memorised those, so this can be
         over the budget unless `margin` is 0.
     binding_ : DataFrame
-        Under a budget, a row for each `attribute`, `stratum` and `group` that held the model back:
-        the `direction` in which it was moved, and from which cut-off to which, as shares of the
-        rows selected (`rate_low`, `rate_high`), and its largest `margin`, in the metric's units.
+        Under a budget, a row for each `attribute`, `stratum` and `group` whose gap to another
+        group reached its limit. Its `direction` is "raised" if it is behind in that gap, and
+        "lowered" if it is ahead. The cut-offs run from `rate_low` to `rate_high`, as shares of the
+        rows selected, and `margin` is the largest that was kept, in the metric's units.
     """
 
     __metadata_request__fit = {"sensitive_features": True, "control_features": True, "groups": True}

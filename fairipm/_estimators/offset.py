@@ -1,5 +1,6 @@
 """Check an offset. If it is another model, fit it, and read it on the scale of our loss."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -162,22 +163,44 @@ def fit_offset(
     `data` has the same rows as `problem`, with `X` as the user gave it.
     """
     if isinstance(offset, FrozenEstimator):
+        check_is_fitted(offset.estimator)
         return offset, scale.predictions(offset, data.X)
-    data = data._replace(metadata=data.metadata.as_tables(len(data.y)))
+    # Only the ratios of our weights matter, but another model may be regularised by their size.
+    weights = None if problem.weights is None else problem.weights / problem.weights.mean()
+    metadata = replace(data.metadata, sample_weight=weights).as_tables(len(data.y))
+    data = data._replace(metadata=metadata)
     arguments = _fit_arguments(offset, data)
     takes_weights = any(name.endswith("sample_weight") for name in arguments)
     if problem.weights is not None and not takes_weights:
         warn("The offset's model takes no sample_weight, so it is fitted without the weights.")
-    model = clone(offset).fit(data.X, data.y, **arguments)
+    try:
+        model = clone(offset).fit(data.X, data.y, **arguments)
+    except Exception as error:
+        error.add_note("This came from fitting the model that was passed as offset.")
+        raise
     predictions = scale.predictions(model, data.X)
     if cross_fit:
         folds = make_folds(problem, _N_FOLDS)
         for fold in np.unique(folds):
-            seen = data.take(np.flatnonzero(folds != fold))
-            unseen = np.flatnonzero(folds == fold)
-            of_fold = clone(offset).fit(seen.X, seen.y, **_fit_arguments(offset, seen))
-            predictions[:, unseen] = scale.predictions(of_fold, data.take(unseen).X)
+            predictions[:, folds == fold] = _of_unseen_rows(offset, scale, data, folds == fold)
     return model, predictions
+
+
+def _of_unseen_rows(
+    offset: Any, scale: OffsetScale, data: Data, is_unseen: np.ndarray
+) -> np.ndarray:
+    """Return the predictions for some rows, from a clone that is fitted on the others."""
+    seen = data.take(np.flatnonzero(~is_unseen))
+    unseen = data.take(np.flatnonzero(is_unseen))
+    try:
+        model = clone(offset).fit(seen.X, seen.y, **_fit_arguments(offset, seen))
+        return scale.predictions(model, unseen.X)
+    except Exception as error:
+        error.add_note(
+            "This came from cross-fitting the model that was passed as offset. It must predict "
+            "rows that it has not seen, so give any encoder in it handle_unknown='ignore'."
+        )
+        raise
 
 
 def _fit_arguments(model: Any, data: Data) -> dict[str, Any]:

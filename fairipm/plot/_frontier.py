@@ -148,6 +148,7 @@ class FrontierDisplay:
         self._draw_candidates(ax, points)
         self._draw_limits(ax)
         self._mark_ordinary_and_chosen(ax, points)
+        ax.margins(x=0.12)  # which leaves room for the last point's label
         ax.set_xlim(left=0)
         ax.set_xlabel(f"Validation {self.unfairness_name}", **AS_TYPED)
         ax.set_ylabel(f"Validation {self.score_name}", **AS_TYPED)

@@ -206,7 +206,8 @@ class Scorecard(ClassifierMixin, VersionedEstimator):
         """Name, for each row that is declined, the features that cost it the most points.
 
         They are ranked by the points lost against the average training row. A feature in which the
-        row has the best level is never a reason.
+        row has the best level is never a reason. Nor is one that costs under a point, unless no
+        other costs more.
 
         Returns
         -------
@@ -221,6 +222,8 @@ class Scorecard(ClassifierMixin, VersionedEstimator):
         is_declined = self._base + own.sum(axis=1, keepdims=True) < self.cut_off
         is_reason = is_declined & (own < best.to_numpy())
         lost = np.where(is_reason, self._average_points(design) - own, -np.inf)
+        is_trivial = (lost < 1) & (lost < lost.max(axis=1, keepdims=True))
+        lost[is_trivial] = -np.inf
         # The padding gives every row `n` entries, even if there are fewer features.
         lost = np.pad(lost, [(0, 0), (0, n)], constant_values=-np.inf)
         order = np.argsort(-lost, axis=1, kind="stable")[:, :n]

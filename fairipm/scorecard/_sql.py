@@ -1,6 +1,6 @@
 """Write a scorecard or a linear model as one SELECT. SQLGlot does all the quoting."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from scipy import special
@@ -16,7 +16,7 @@ from fairipm._data.strata import positive_class
 from fairipm._estimators.base import offset_column
 from fairipm._estimators.columns import names_of
 from fairipm._estimators.network import NetworkEstimator, design_of
-from fairipm._input.labels import tidy, unique_spellings
+from fairipm._input.labels import ends_of_band, tidy, unique_spellings
 from fairipm._input.messages import quoted
 from fairipm._measure.models import complete_rule, regression_loss_of
 from fairipm._objective.losses import has_log_link
@@ -196,8 +196,26 @@ def _category_cases(design: Design, column: int, x: Any, values: np.ndarray) -> 
         others = [each for each in spellings[code] if not _is_covered(each, labels[code])]
         if others:
             is_match = exp.or_(is_match, as_text.isin(*others))
+        if ends_of_band(labels[code]) is not None:
+            is_match = exp.or_(is_match, _is_in_band(as_text, labels[code]))
         cases.append((is_match, _number(values[level])))
     return cases
+
+
+def _is_in_band(as_text: Any, band: str) -> Any:
+    """Write the test that a number lies in a band from `pandas.cut`.
+
+    The model saw the band's text, but a table is as likely to hold the number that was cut.
+    """
+    first = exp.Substring(this=as_text.copy(), start=exp.convert(1), length=exp.convert(1))
+    number = _case([(first.isin(*"-0123456789"), exp.cast(as_text.copy(), "DOUBLE"))], None)
+    low, high = cast(tuple[float, float], ends_of_band(band))
+    tests = []
+    if np.isfinite(low):
+        tests.append(number >= _plain(low) if band.startswith("[") else number > _plain(low))
+    if np.isfinite(high):
+        tests.append(number <= _plain(high) if band.endswith("]") else number < _plain(high))
+    return exp.and_(*tests) if tests else number.is_(exp.null()).not_()
 
 
 def _levels_by_code(design: Design, column: int) -> dict[int, int]:

@@ -190,7 +190,10 @@ def test_a_null_in_an_arrow_dictionary_is_missing():
     assert shares["(missing)"] == pytest.approx(np.mean(AMOUNT < 20))
 
 
-@pytest.mark.parametrize("form", ["%Y-%m-%d", "%m/%d/%Y", "%d.%m.%Y", "%d-%b-%y", "%Y-%m-%d %H:%M"])
+@pytest.mark.parametrize(
+    "form",
+    ["%B %d, %Y", "%d%b%Y", "%Y-%m-%d", "%m/%d/%Y", "%d.%m.%Y", "%d-%b-%y", "%Y-%m-%d %H:%M"],
+)
 def test_one_error_names_every_column_of_dates_or_amounts_as_text(form):
     dates = pd.Timestamp("2020-01-01") + pd.to_timedelta(AMOUNT.round(), "D")
     amounts = [f"${1000 * each:,.0f}" for each in AMOUNT]
@@ -243,3 +246,14 @@ def test_lists_are_no_groups():
 def test_a_budget_offers_no_partial_fit(kind):
     assert hasattr(kind(), "partial_fit")
     assert not hasattr(kind(max_unfairness=0.1), "partial_fit")
+
+
+def test_a_special_value_may_be_given_as_text():
+    amounts = np.where(np.arange(len(AMOUNT)) % 10, AMOUNT, -9)[:, None]
+    by_text, by_number = (
+        FairRegressor(0, hidden_layer_sizes=(), special_values=codes, random_state=0)
+        .fit(amounts, AMOUNT)
+        .effects_
+        for codes in (["-9", "never"], [-9])
+    )
+    pd.testing.assert_frame_equal(by_text, by_number)

@@ -171,12 +171,14 @@ def test_the_classes_are_matched_by_label():
 
 def test_an_unfitted_model_gets_the_weights(either_routing):
     weights = 1 + 3 * Y["label"].to_numpy()
-    expected = LogisticRegression().fit(X, Y["label"], sample_weight=weights).intercept_
+    expected = (
+        LogisticRegression().fit(X, Y["label"], sample_weight=weights / weights.mean()).intercept_
+    )
     last = LogisticRegression()
     if either_routing:
         last.set_fit_request(sample_weight=True)
     model = FairClassifier(0, offset=make_pipeline(last), **LINEAR)
-    model.fit(X, Y["label"], sample_weight=weights)
+    model.fit(X, Y["label"], sample_weight=weights / weights.sum())
     assert model.offset_[-1].intercept_ == pytest.approx(expected)
     with pytest.warns(FairnessWarning, match="takes no sample_weight"):
         model.set_params(offset=KNeighborsClassifier()).fit(X, Y["label"], sample_weight=weights)
@@ -217,6 +219,15 @@ def test_a_fitted_model_that_is_not_frozen_draws_a_warning():
 def test_a_model_of_another_kind_is_refused(model, old, target, message):
     with pytest.raises(ValueError, match=message):
         model.set_params(offset=old).fit(X, target)
+
+
+def test_an_error_of_the_other_model_says_where_it_came_from():
+    jobs = pd.DataFrame({"job": ["solo"] + ["a", "b", "c"] * 1333})
+    model = FairBoostingClassifier(0, offset=make_pipeline(OneHotEncoder(), LogisticRegression()))
+    with pytest.raises(ValueError, match="cross-fitting.*handle_unknown"):
+        model.fit(jobs, Y["label"])
+    with pytest.raises(ValueError, match="not fitted"):
+        model.set_params(offset=FrozenEstimator(XGBClassifier())).fit(X, Y["label"])
 
 
 def test_a_later_fit_without_a_model_forgets_it():

@@ -78,6 +78,7 @@ def test_every_decline_has_reasons_which_are_its_largest_losses():
     np.testing.assert_array_equal(reasons["reason_1"].notna(), is_declined)
     losses = -CARD.contributions(NEW)[is_declined]  # the second class is "repaid"
     assert reasons["reason_1"][is_declined].tolist() == losses.idxmax(axis=1).tolist()
+    assert (reasons[is_declined].count(axis=1) == (losses >= np.log(2) / 20).sum(axis=1)).all()
     assert not reasons[NEW["owns"]].eq("owns").any(axis=None)
 
 

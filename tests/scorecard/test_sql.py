@@ -29,7 +29,8 @@ every_database = pytest.mark.parametrize("dialect", CONNECT)
 
 def run(model, rows, dialect):
     """Return the query's rows, in the order of these."""
-    rows = rows.astype({"branch": int, "age": str}).assign(id=range(len(rows)))
+    age = rows["age"] if rows["age"].dtype.kind in "if" else rows["age"].astype(str)
+    rows = rows.astype({"branch": int}).assign(age=age, id=range(len(rows)))
     types = [TYPES.get(dtype.kind, "TEXT") for dtype in rows.dtypes]
     columns = ('"' + name.replace('"', '""') + '"' for name in rows)
     marks = ", ".join(["%s" if dialect == "postgres" else "?"] * rows.shape[1])
@@ -63,6 +64,14 @@ def test_a_scorecard(dialect):
     result = run(card, rows, dialect)
     np.testing.assert_array_equal(result["score"], card.points(rows))
     np.testing.assert_array_equal(result["decision"], card.predict(rows))
+
+
+@every_database
+@pytest.mark.parametrize("ages", [[18, 25, 26, 60, 61, 120], [17, 25, 25.5, 60, np.nan, 121]])
+def test_a_column_that_was_cut_may_hold_its_numbers(ages, dialect):
+    card, rows = Scorecard.from_estimator(MODEL), NEW[:6].assign(age=ages)
+    expected = card.points(rows.assign(age=pd.cut(ages, [17, 25, 60, 120])))
+    np.testing.assert_array_equal(run(card, rows, dialect)["score"], expected)
 
 
 @every_database
