@@ -91,7 +91,7 @@ def test_the_audit_judges_the_whole_points():
         assert f"with a lowest impact ratio of {1 - served:.3f}" in page.found
         assert page.report.budget["budget"].item() == 0.2
         changed = card.predict(NEW) != MODEL.predict(NEW)
-        assert page.report.swaps[["gained", "lost"]].sum(axis=None) == changed.sum()
+        assert page.report.swaps[["gained", "lost"]].to_numpy().sum() == changed.sum()
         assert set(page.report.drivers["feature"]) == set(X.columns)
 
 
