@@ -253,9 +253,7 @@ def _exponential(model: NetworkEstimator, power: Any) -> Any:
     """Write EXP, with its power limited if a slope or an offset could make that too large."""
     is_unbounded = len(design_of(model).slopes) > 0 or offset_column(model) is not None
     if is_unbounded:
-        # Not GREATEST, which older versions of SQLGlot do not translate for SQLite.
-        negated = exp.func("LEAST", exp.Neg(this=exp.paren(power)), _LARGEST_POWER)
-        power = exp.func("LEAST", exp.Neg(this=negated), _LARGEST_POWER)
+        power = exp.func("LEAST", exp.func("GREATEST", power, -_LARGEST_POWER), _LARGEST_POWER)
     return exp.Exp(this=power)
 
 
