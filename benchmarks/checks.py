@@ -30,7 +30,7 @@ def of_tables(table, rng):
     with held_warnings() as messages:
         numbers = np.flatnonzero([labels is None for labels in schema.categories])
         warn_of_leverage(X, find_bulks(X, numbers), list(table))
-        encode(new, schema, list(table))
+        encode(new, schema, schema.known_labels(), list(table))
     return False, *(any(word in each for each in messages) for word in ("leverage", "never saw"))
 
 
