@@ -102,10 +102,6 @@ def test_both_rules_train(kinds):
     gap = make_fairness_scorer(criterion="equal_opportunity", selection_rate=(0.03, 0.1))
     check_budget(kinds, 0.03, gap, {"least": 0.7}, margin=0)
     pay = make_fairness_scorer("mean", grouping=REGRESSION)
-    for rows in TRAIN, NEW:
-        rows["pay controls"] = pd.DataFrame(
-            {"level": rows["level"].astype(str), "x": rows["X"][:, 1]}
-        )
     check_budget(kinds, 0.3, pay, {"y": "number", "controls": "pay controls"}, margin="auto")
 
 

@@ -43,6 +43,7 @@ def population(n, seed):
         "weight": rng.uniform(0.1, 2, n),
         "proxy": np.c_[1 - chance, chance],
         "both": pd.DataFrame({"sex": sex, "small": small}),
+        "pay controls": pd.DataFrame({"level": level.astype(str), "x": X[:, 1]}),
         None: None,
     }
 
