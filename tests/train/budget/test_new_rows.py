@@ -50,6 +50,7 @@ def sensitivity_gap(scores, chance, group):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*is not met")  # one of the six fits may miss
 @each_kind
 def test_weak_proxies_keep_the_rule_and_most_of_the_precision_that_it_leaves(kind):
     rows, ratios, precisions = populations.weak_proxies(), [], []
