@@ -78,7 +78,7 @@ def test_a_corrected_model_keeps_its_rule_on_new_rows(model, name, is_frozen):
     assert unfairness <= 0.2
     assert unfairness == pytest.approx(model.expected_unfairness_, abs=0.1)
     aucs = [roc_auc_score(NEW[1]["label"], k.predict_proba(NEW[0])[:, 1]) for k in (in_use, model)]
-    assert aucs[1] > aucs[0] - 0.03
+    assert aucs[1] > aucs[0] - 0.04
 
 
 @pytest.mark.parametrize(

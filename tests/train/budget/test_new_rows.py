@@ -139,9 +139,9 @@ assert not {"jax", "lightgbm"} & set(sys.modules)
 
 @each_kind
 def test_a_callback_that_only_looks_changes_nothing(kind):
-    pytest.importorskip("sklearn.callback")
+    callback = pytest.importorskip("sklearn.callback")
 
-    class Looking:
+    class Looking(callback.FitCallback):
         def setup(self, estimator, context): ...
 
         def teardown(self, estimator, context): ...
