@@ -215,6 +215,16 @@ class Design:
             return np.array([-1])
         return sources
 
+    @cached_property
+    def input_columns(self) -> np.ndarray:
+        """Each input's column, even if it stands for a missing or a special value."""
+        columns = self.input_sources.copy()
+        of_special = self.sources[len(self.sources) - self._n_special :]
+        of_unusual = np.append(self.incomplete, of_special)
+        if len(of_unusual):
+            columns[columns < 0] = of_unusual
+        return columns.clip(0)  # a constant model's one input has no column
+
     def inputs(self, X: Any) -> Any:
         """Return the network's inputs for these rows."""
         if self.is_plain and not np.isnan(X.sum()):

@@ -449,18 +449,16 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         self, problem: Problem, subset: SearchSubset | None, center: float, scale: float
     ) -> tuple[Reader, float]:
         """Return the reader of what a budget limits, and the margin in standard errors."""
-        reader = Reader(problem, self._loss(), complete_rule(self), center, scale)
         margin = read_margin(self.margin)
-        if subset is None:
-            return reader, margin
-        # A search's ordinary candidate has no budget, so it watches the attributes of the user's.
-        names = [terms.attribute.name for terms in problem.terms]
-        is_limited = np.isfinite(subset.rule.budgets(names))
-        if is_limited.any():
-            reader.watched = is_limited
-        # A fold has larger standard errors than its refit, but must leave the same room.
-        share_of_rows = len(problem.target) / subset.n_all_rows
-        return reader, margin * share_of_rows**0.5
+        watched = None
+        if subset is not None:
+            # A search's ordinary candidate has no budget, so it watches the user's attributes.
+            names = [terms.attribute.name for terms in problem.terms]
+            is_limited = np.isfinite(subset.rule.budgets(names))
+            watched = is_limited if is_limited.any() else None
+            # A fold has larger standard errors than its refit, but must leave the same room.
+            margin *= (len(problem.target) / subset.n_all_rows) ** 0.5
+        return Reader(problem, self._loss(), complete_rule(self), center, scale, watched), margin
 
     def _monotonic(self) -> np.ndarray:
         """Return the direction in which each column but the offset's may move the raw output."""

@@ -139,7 +139,7 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
         scaling = context.units.scaling
         reader, margin = self._reader_and_margin(problem, subset, scaling.y_center, scaling.y_scale)
         if is_linear:
-            return LinearBudgetTrainer(context, reader, margin)
+            return LinearBudgetTrainer(context, self._feature_names(), reader, margin)
         from fairipm._train.network.budget import NetworkBudgetTrainer
 
         return NetworkBudgetTrainer(context, reader, margin)

@@ -19,6 +19,7 @@ _FAR_CENTER = 1e4
 _LEAST_EIGENVALUE = 1e-12
 # At least this share of a column's curvature counts as its own, however well others explain it.
 _LEAST_OWN = 1e-4
+_LBFGS_OPTIONS = {"maxiter": 1000, "maxcor": 30, "gtol": 1e-7}
 _ROW_SIZE = 16  # makes `row_slices` give 4,096 rows at a time
 
 
@@ -137,8 +138,12 @@ class Linear:
         steps, shifts, moved = self._basis.at(point.reshape(len(self.start), -1))
         return Move(steps, shifts, self.start + moved)
 
-    def minimise(self, addition: Addition, **options: float) -> Any:
-        """Return SciPy's result, from L-BFGS-B with these options."""
+    def minimise_loss(self) -> Any:
+        """Return SciPy's result for the loss and the ridge alone."""
+        return self.minimise(lambda raw: (0, 0 * raw), ftol=1e-14)
+
+    def minimise(self, addition: Addition, ftol: float) -> Any:
+        """Return SciPy's result from L-BFGS-B, which stops once a step gains under `ftol`."""
         weights = self._weights
 
         def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
@@ -150,6 +155,7 @@ class Linear:
             return loss + added + ridge, self._basis.gradient(of_loss + of_added, of_ridge).ravel()
 
         origin = np.zeros(len(self._bounds.lb))
+        options = _LBFGS_OPTIONS | {"ftol": ftol}
         return optimize.minimize(
             objective, origin, jac=True, method="L-BFGS-B", bounds=self._bounds, options=options
         )

@@ -32,11 +32,18 @@ class Reading(NamedTuple):
 class Reader:
     """Reads a raw output as a rule does.
 
-    `raw` is in the units of training. In the user's units it is `center + scale * raw`.
+    `raw` is in the units of training. In the user's units it is `center + scale * raw`. `watched`
+    flags the attributes that are reported if none has a finite budget, which by default are all.
     """
 
     def __init__(
-        self, problem: Problem, loss: Loss, rule: Rule, center: float, scale: float
+        self,
+        problem: Problem,
+        loss: Loss,
+        rule: Rule,
+        center: float,
+        scale: float,
+        watched: np.ndarray | None = None,
     ) -> None:
         self.problem = problem
         self.loss = loss
@@ -45,8 +52,7 @@ class Reader:
         self.scale = scale
         self.fit = LossOfRows.of(loss, problem, center, scale)
         self.shares = as_shares(problem.weights, len(problem.target))
-        # Flags the attributes that are reported if none has a finite budget.
-        self.watched = np.ones(len(problem.terms), dtype=bool)
+        self.watched = np.ones(len(problem.terms), dtype=bool) if watched is None else watched
 
         self._labels = rule.classes
         self._method = rule.response_method

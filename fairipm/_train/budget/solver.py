@@ -14,7 +14,8 @@ from fairipm._train.budget.copies import served_quirks
 from fairipm._train.budget.curvature import Curvature
 from fairipm._train.budget.gaps import Gaps
 from fairipm._train.budget.position import Position
-from fairipm._train.budget.program import Slacks, slack_prices, solve_program
+from fairipm._train.budget.program import Slacks, solve_program
+from fairipm._train.budget.ranking import Ranking
 
 MOST_STEPS = 150  # a few dozen are usual
 # The steps have settled when one moves the scores by less than this share of their spread.
@@ -135,18 +136,16 @@ class Solver:
     def solve(self, weights: np.ndarray, pulls: np.ndarray, most_steps: int) -> Solution:
         point = self.point_at(weights, pulls)
         best = point
-        # These are fixed at the start, so that a step cannot seem cheap by making gaps noisier.
-        allowed = point.gaps.allowed
-        slacks = slack_prices(self._constraint, point.gaps, self._highest_price)
-        is_priced = np.zeros(allowed.shape, dtype=bool)
-        was_ever_priced = np.zeros(allowed.shape, dtype=bool)
+        ranking = Ranking(self._constraint, point.gaps, self._highest_price)
+        is_priced = np.zeros(point.gaps.gap.shape, dtype=bool)
+        was_ever_priced = np.zeros_like(is_priced)
         share = 1.0
         inside = INSIDE
         last_move = np.zeros(point.raw.shape)
         losses: list[float] = []
 
         for _ in range(most_steps):
-            step = self._step(point, is_priced, inside, slacks)
+            step = self._step(point, is_priced, inside, ranking.slacks)
             is_priced = step.is_priced
             was_ever_priced |= is_priced
             move = self._scores.at(point.weights + step.direction) - point.raw
@@ -165,21 +164,10 @@ class Solver:
                 if inside < 1 and not self._constraint.margin:  # where a near miss will not do
                     share = min(_SHARE_GROWTH_AT_JUMP * share, 1)
             point = self._moved(point, step, share)
-            if self._rank(point, allowed, slacks) < self._rank(best, allowed, slacks):
+            if ranking.rank(point.loss, point.gaps) < ranking.rank(best.loss, best.gaps):
                 best = point
             losses.append(point.loss)
         return Solution(best, point, status, was_ever_priced, step.is_at_bound, losses)
-
-    def _rank(self, point: Point, allowed: np.ndarray, slacks: Slacks) -> tuple[bool, float]:
-        """Return whether a point has collapsed, and its loss plus the cost of its excess.
-
-        The lower of two such pairs belongs to the better point.
-        """
-        excess = point.gaps.gap - allowed
-        if not self._constraint.margin:  # with nothing to spare, a hair over is a real miss
-            excess = np.where(excess > 0, excess + point.gaps.error, 0)
-        cost = point.loss + slacks.cost(excess.max(axis=1).clip(0))
-        return self._constraint.has_collapsed(point.loss), cost
 
     def point_at(self, weights: np.ndarray, pulls: np.ndarray) -> Point:
         """Measure some weights, after renewing the curvatures if those have gone stale."""

@@ -24,7 +24,6 @@ from fairipm._train.network.settings import NetworkSettings, measure_units
 from fairipm._train.network.smoothing import VARIANCE_OF_EXTRAS
 
 _MOST_ALPHA = 0.2  # the cap on "auto" `alpha`, once it has been raised for a noisy target
-_LBFGS_OPTIONS = {"maxiter": 1000, "maxcor": 30, "gtol": 1e-7}
 _OUT_OF_ITERATIONS = 1  # a status of L-BFGS
 _SEPARATED_LOSS = 1e-5  # below which a classifier with no ridge has separated its classes
 
@@ -42,6 +41,7 @@ class NetworkContext:
         settings: NetworkSettings,
     ) -> None:
         problem = replace(table, X=design.inputs(table.X))
+        self.input_columns = design.input_columns
         self.signs = np.append(monotonic, 0)[design.input_sources]
         self.problem = problem
         self.objective = objective
@@ -129,9 +129,9 @@ class NetworkContext:
         if fairness_weight and self.problem.terms:
             penalty = self._penalty(model.start, fairness_weight / self.fit.loss.multiple)
             # The penalty's slope jumps a little at each row, so its gradient never quite vanishes.
-            result = model.minimise(penalty, ftol=1e-10, **_LBFGS_OPTIONS)
+            result = model.minimise(penalty, ftol=1e-10)
         else:
-            result = model.minimise(lambda raw: (0, 0 * raw), ftol=1e-14, **_LBFGS_OPTIONS)
+            result = model.minimise_loss()
         self._warn_unless_converged(result)
         steps, shifts, _ = model.at(result.x)
         return self.moved(network, steps, shifts)

@@ -1,6 +1,6 @@
 """Solve a linear model for a budget. That takes no random number, and neither JAX nor LightGBM."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from fairipm._core import Budget
 from fairipm._core.progress import Tick
 from fairipm._train import Fitted
+from fairipm._train.budget.cautious import is_better, with_unused_columns
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.curvature import Curvature
 from fairipm._train.budget.final_state import FinalState
@@ -15,6 +16,7 @@ from fairipm._train.budget.gaps import Gaps
 from fairipm._train.budget.outcome import outcome
 from fairipm._train.budget.reading import Reader
 from fairipm._train.budget.solver import MOST_STEPS, Scores, Solver
+from fairipm._train.network.cautious import cautious_model
 from fairipm._train.network.context import NetworkContext
 from fairipm._train.network.layers import Network
 
@@ -22,8 +24,11 @@ from fairipm._train.network.layers import Network
 class LinearBudgetTrainer:
     stacks = False
 
-    def __init__(self, context: NetworkContext, reader: Reader, margin: float) -> None:
+    def __init__(
+        self, context: NetworkContext, names: list[Hashable], reader: Reader, margin: float
+    ) -> None:
         self.context = context
+        self.names = names  # of the columns
         self.reader = reader
         self.margin = margin
         self.curvatures: list[Curvature] = []  # of the ordinary model, where every solve starts
@@ -76,19 +81,35 @@ class LinearTraining:
         trainer.curvatures = self._solver.curvatures
         self._final_state = FinalState.of_ordinary(point.position, point.gaps)
         self._losses = [point.loss]
+        self._names = trainer.names
+        self._unused: list[int] = []  # the columns that the cautious model leaves out, if served
 
     def advance(self, n_rounds: int, tick: Tick) -> None:
-        ordinary = self._final_state.gaps
-        constraint = self._constraint
-        if (ordinary.excess > 0).any():
-            solution = self._solver.solve(self._weights, np.zeros(constraint.shape), MOST_STEPS)
-            if _is_futile(constraint, ordinary, solution.best.gaps):
-                self._final_state = self._final_state._replace(status=solution.status)
-            else:
-                self._weights = solution.best.weights
-                self._final_state = FinalState.of(solution)
-                self._losses += solution.losses
+        if not self._final_state.gaps.are_met:
+            self._solve()
         tick(1)
+
+    def _solve(self) -> None:
+        """Replace the ordinary model by the solved one or, if it is better, the cautious one."""
+        constraint = self._constraint
+        ordinary = self._weights
+        solution = self._solver.solve(ordinary, np.zeros(constraint.shape), MOST_STEPS)
+        solved = solution.best
+        cautious = None
+        if not solved.gaps.are_met:
+            cautious = cautious_model(self._context, constraint, self._scores, ordinary)
+
+        if cautious is not None and is_better(constraint, cautious.point, solved):
+            self._weights = cautious.point.weights
+            self._final_state = FinalState.of_cautious(cautious.point, solution.status)
+            self._losses.append(cautious.point.loss)
+            self._unused = cautious.unused
+        elif _is_futile(constraint, self._final_state.gaps, solved.gaps):
+            self._final_state = self._final_state._replace(status=solution.status)
+        else:
+            self._weights = solved.weights
+            self._final_state = FinalState.of(solution)
+            self._losses += solution.losses
 
     def fitted(self, model: int) -> Fitted:
         context = self._context
@@ -98,7 +119,8 @@ class LinearTraining:
         network = Network([scaling.y_scale * self._weights[:, :-1].T.copy()], [intercept])
         curves = np.outer(self._losses, [context.fit.loss.multiple, 0])  # with no penalty
         attributes = context.attributes(network, curves, n_steps=0)
-        return outcome(self._constraint, self._final_state, attributes, context.output(network))
+        fitted = outcome(self._constraint, self._final_state, attributes, context.output(network))
+        return with_unused_columns(fitted, [self._names[k] for k in self._unused])
 
 
 def _is_futile(constraint: Constraint, ordinary: Gaps, solved: Gaps) -> bool:

@@ -11,7 +11,7 @@ from fairipm._input.weights import as_shares
 from fairipm._train.budget.curvature import Curvature
 from fairipm._train.network.context import NetworkContext
 from fairipm._train.network.layers import Network
-from fairipm._train.network.smoothing import noise_of
+from fairipm._train.noise import noise_of
 
 MOST_INPUTS = 10_000  # beyond which the errors would take longer than the fit
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, optimize
 
-from fairipm._data.people import by_person
+from fairipm._train.noise import noise_of
 
 # All the columns are fitted this many times. Their effects only place edges and priors, so they
 # need not settle fully.
@@ -50,15 +50,6 @@ class AdditiveFit(NamedTuple):
     curves: list[Curve]  # one for each column
     raw: np.ndarray  # the sum of the columns' effects on each row
     noise: float  # as `noise_of` gives it
-
-
-def noise_of(first: np.ndarray, second: np.ndarray, people: np.ndarray | None) -> float:
-    """Return the variance of the loss's slope over its curvature.
-
-    That is 1 over the number of rows, but for weights, overdispersion and a person's likeness.
-    """
-    variance = max(first @ first, np.sum(by_person(first, people) ** 2))
-    return float(max(variance / (second.sum() + 1e-300), 1e-12 / len(first)))
 
 
 def smoothed(

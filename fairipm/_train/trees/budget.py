@@ -11,12 +11,14 @@ from fairipm._core import Budget
 from fairipm._core.progress import Tick
 from fairipm._train import Fitted, Training
 from fairipm._train.budget import lockstep
+from fairipm._train.budget.cautious import gain_by_chance, is_better, with_unused_columns
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.copies import N_FOLDS, unseen_and_seen
 from fairipm._train.budget.final_state import FinalState
 from fairipm._train.budget.lockstep import Parts, Pricing, as_scores, ordinary_final_state
 from fairipm._train.budget.outcome import outcome
 from fairipm._train.budget.reading import Reader
+from fairipm._train.budget.solver import Solution
 from fairipm._train.folds import make_folds
 from fairipm._train.trees.context import TreeContext
 from fairipm._train.trees.copies import Copy, Rows, rows_of_copies
@@ -65,10 +67,7 @@ class TreeBudgetTrainer:
         """Each row's output from ordinary trees that left it out, and from some that did not."""
         outputs = []
         for copy in self.copies(sees_groups=False)[:-1]:
-            copy.begin_run(self.context.start, np.zeros(self.context.start.shape))
-            for _ in range(self.context.n_rounds):
-                copy.grow()
-            copy.loss()  # which raises if training has diverged
+            copy.grow_without_rule(self.context.n_rounds)
             outputs.append(self.context.start + copy.run_output())
         return unseen_and_seen(self.folds, outputs)
 
@@ -76,11 +75,7 @@ class TreeBudgetTrainer:
     def _ordinary(self) -> ServedTrees:
         """The trees that have no rule."""
         copy = self.copies(sees_groups=False)[-1]
-        copy.begin_run(self.context.start, np.zeros(self.context.start.shape))
-        losses = []
-        for _ in range(self.context.n_rounds):
-            copy.grow()
-            losses.append(copy.loss())
+        losses = copy.grow_without_rule(self.context.n_rounds)
         raw = self.context.start + copy.run_output(as_served=True).astype(float)
         stage = Stage(copy.run_trees(), raw, losses, penalties=[0.0] * len(losses))
         return ServedTrees(stage, copy.header(), copy.rows.table.encodings)
@@ -107,6 +102,13 @@ class TreeRun(NamedTuple):
     unseen: np.ndarray
     seen: np.ndarray
     served: np.ndarray
+
+    @classmethod
+    def of(cls, copies: list[Copy], folds: np.ndarray) -> "TreeRun":
+        """Return the run that these copies are growing."""
+        *others, served = copies
+        unseen, seen = unseen_and_seen(folds, [copy.run_output() for copy in others])
+        return cls(served.run_trees(), unseen, seen, served.run_output(as_served=True))
 
 
 class BudgetTraining:
@@ -151,38 +153,69 @@ class BudgetTraining:
         """Make the present run a part, and solve roughly for the weights of all the parts."""
         for copy in self._copies:
             copy.parts.append(copy.run_output())
-        self._finished.append(self._present_run())
-        self._weights = self._pricing.renew(self._parts(self._finished)).last.weights
+        self._finished.append(TreeRun.of(self._copies, self._trainer.folds))
+        parts = self._parts(self._finished, self._weights)
+        self._weights = self._pricing.renew(parts).last.weights
 
-    def _present_run(self) -> TreeRun:
-        *others, served = self._copies
-        unseen, seen = unseen_and_seen(self._trainer.folds, [copy.run_output() for copy in others])
-        return TreeRun(served.run_trees(), unseen, seen, served.run_output(as_served=True))
-
-    def _parts(self, runs: list[TreeRun]) -> Parts:
+    def _parts(self, runs: list[TreeRun], weights: np.ndarray) -> Parts:
+        """Return the runs as parts. `weights` are those before the last run, which starts at 0."""
         return Parts(
             unseen=as_scores(self._start, [run.unseen for run in runs]),
             seen=as_scores(self._start, [run.seen for run in runs]),
             served=as_scores(self._start, [run.served for run in runs]),
             signs=np.ones(len(runs)),  # so that every tree keeps its monotone directions
-            start=np.insert(self._weights, -1, 0.0, axis=1),  # the newest run starts from 0
+            start=np.insert(weights, -1, 0.0, axis=1),
         )
 
     def fitted(self, model: int) -> Fitted:
-        runs = [*self._finished, self._present_run()]
-        parts = self._parts(runs)
-        solution = self._pricing.settle(parts)
-        weights = solution.best.weights
-        rounds_in_run = [len(run.trees) // len(weights) for run in runs]
-        factors = np.repeat(weights[:, :-1].T, rounds_in_run, axis=0).ravel()
+        runs = [*self._finished, TreeRun.of(self._copies, self._trainer.folds)]
+        solution = self._pricing.settle(self._parts(runs, self._weights))
+        is_over = not solution.best.gaps.are_met
+        if is_over and len(self._losses) == self.n_rounds:
+            cautious = self._cautious_instead_of(solution)
+            if cautious is not None:
+                return cautious
+        return self._served(runs, solution.best.weights, FinalState.of(solution), self._losses)
+
+    def _cautious_instead_of(self, solution: Solution) -> Fitted | None:
+        """Grow one run afresh, of only the splits that beat chance, and return it if better."""
+        trainer = self._trainer
+        constraint = self._constraint
+        n_rows, n_columns = trainer.context.problem.X.shape
+        # LightGBM counts a gain in the sum of the rows' losses, and not in their mean.
+        least_gain = n_rows * gain_by_chance(trainer.reader, self._start, n_columns)
+        copies = trainer.copies(sees_groups=True)
+        losses = [copy.grow_without_rule(self._run_length, least_gain) for copy in copies]
+        runs = [TreeRun.of(copies, trainer.folds)]
+        # A single run takes only part of the way from the constant, so it too needs a weight.
+        point = Pricing(constraint).renew(self._parts(runs, np.zeros((len(self._start), 1)))).best
+        if not is_better(constraint, point, solution.best):
+            return None
+
+        final_state = FinalState.of_cautious(point, solution.status)
+        fitted = self._served(runs, point.weights, final_state, losses[-1])
+        n_splits = fitted.attributes["booster_"].feature_importance("split")
+        names = trainer.context.columns.names
+        return with_unused_columns(fitted, [names[k] for k in np.flatnonzero(n_splits == 0)])
+
+    def _served(
+        self, runs: list[TreeRun], weights: np.ndarray, final_state: FinalState, losses: list[float]
+    ) -> Fitted:
+        """Fold each run's weights into its trees, and leave out the runs that have none."""
+        trees = []
+        factors = []
+        for run, of_outputs in zip(runs, weights[:, :-1].T, strict=True):
+            if of_outputs.any():
+                trees += run.trees
+                factors += of_outputs.tolist() * (len(run.trees) // len(of_outputs))
         stage = Stage(
-            trees=[tree for run in runs for tree in run.trees],
-            raw=parts.served.at(weights),
-            losses=list(self._losses),
-            penalties=[0.0] * len(self._losses),
-            factors=factors if factors.size else 1.0,
+            trees,
+            raw=as_scores(self._start, [run.served for run in runs]).at(weights),
+            losses=list(losses),
+            penalties=[0.0] * len(losses),
+            factors=np.array(factors) if trees else 1.0,
             shifts=weights[:, -1],
         )
-        served = self._copies[-1]
-        trees = ServedTrees(stage, served.header(), served.rows.table.encodings)
-        return self._trainer.finished(self._constraint, FinalState.of(solution), trees)
+        copy = self._copies[-1]
+        served = ServedTrees(stage, copy.header(), copy.rows.table.encodings)
+        return self._trainer.finished(self._constraint, final_state, served)

@@ -28,7 +28,7 @@ class TreeContext:
     ) -> None:
         self.problem = problem
         self.objective = objective
-        self._columns = columns
+        self.columns = columns
         loss = objective.loss
         weights = problem.loss_weights
         self.center, self.scale = loss.units(problem.target, weights)
@@ -60,7 +60,7 @@ class TreeContext:
         Each run has a seed of its own, so that it draws other columns under `max_features`.
         """
         own = {"num_threads": self.smoother.n_threads, "seed": self._params["seed"] ^ run}
-        return self._params | self._columns.constraints(table.sources) | own
+        return self._params | self.columns.constraints(table.sources) | own
 
     def dataset(self, table: Table) -> "Dataset":
         return backend.make_dataset(table.X, table.categorical, self.params_for(table))
@@ -78,7 +78,7 @@ class TreeContext:
     ) -> dict[str, Any]:
         """Return the fitted attributes, with a plain LightGBM model in the user's units."""
         loss = self.objective.loss
-        served = export.Served(self._columns, encodings, loss.lightgbm_objective)
+        served = export.Served(self.columns, encodings, loss.lightgbm_objective)
         intercepts = self.center + self.scale * (self._constant + stage.shifts)
 
         def build(intercepts: np.ndarray) -> "Booster":

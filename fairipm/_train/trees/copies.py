@@ -73,13 +73,17 @@ class Copy:
             raw += weight[:, None] * part
         return raw
 
-    def begin_run(self, raw: np.ndarray, slopes: np.ndarray) -> None:
-        """Go on from this output, with these slopes added to those of the mean loss."""
+    def begin_run(self, raw: np.ndarray, slopes: np.ndarray, least_gain: float = 0.0) -> None:
+        """Go on from this output, with these slopes added to those of the mean loss.
+
+        A split must lower the sum of the rows' losses by over half of `least_gain`.
+        """
         seen = self.rows.seen
         self._start = raw[:, seen]
         self._raw = self._start
         self._slopes = (raw.shape[1] * slopes[:, seen]).astype(np.float32)
         params = self._context.params_for(self.rows.table, run=len(self.parts))
+        params["min_gain_to_split"] = least_gain
         self._grower = backend.Grower(self.rows.training, params, self.rows.predicting)
 
     def grow(self) -> None:
@@ -88,6 +92,16 @@ class Copy:
         hessian = second * self._factors
         self._grower.grow(gradient.astype(np.float32), hessian.astype(np.float32))
         self._raw = self._grower.output(self._start)
+
+    def grow_without_rule(self, n_rounds: int, least_gain: float = 0.0) -> list[float]:
+        """Grow a first run on the loss alone, and return the loss after each round."""
+        start = self._context.start
+        self.begin_run(start, np.zeros(start.shape), least_gain)
+        losses = []
+        for _ in range(n_rounds):
+            self.grow()
+            losses.append(self.loss())
+        return losses
 
     def loss(self) -> float:
         """Return the mean loss of the rows that the copy sees, or raise if it has diverged."""

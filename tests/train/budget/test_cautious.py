@@ -1,0 +1,103 @@
+"""The model without effects of noise, which is served if the solved one leaves a gap."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse, stats
+
+from fairipm import (
+    FairBoostingClassifier,
+    FairBoostingRegressor,
+    FairClassifier,
+    FairnessWarning,
+    FairRegressor,
+)
+
+CARD = {"hidden_layer_sizes": (), "max_bins": 8}
+REGRESSORS = [FairBoostingRegressor(n_jobs=1), FairRegressor(**CARD)]
+CLASSIFIERS = [FairBoostingClassifier(n_jobs=1), FairClassifier(**CARD)]
+NOISE = [f"test {k}" for k in range(12)]
+each_regressor = pytest.mark.parametrize("model", REGRESSORS)
+
+
+def records(n_rows, seed, blank=0.0):
+    """Everyone has one of three grades, which alone predicts y. One group also has other tests."""
+    rng = np.random.default_rng(seed)
+    group = rng.integers(2, size=n_rows)
+    X = pd.DataFrame(rng.normal(size=(n_rows, len(NOISE))), columns=NOISE)
+    X[group == 0] = blank
+    X["grade"] = rng.integers(3, size=n_rows)
+    return X, X["grade"].to_numpy() + rng.normal(size=n_rows), group
+
+
+def fitted(model, X, y, group, budget=0.06, **metadata):
+    model = type(model)(**model.get_params() | {"max_unfairness": budget})
+    with pytest.warns(FairnessWarning, match="does not use these columns: ") as caught:
+        model.fit(X, y, sensitive_features=group, **metadata)
+    (warning,) = caught
+    return model, str(warning.message)
+
+
+def gap(scores, group):
+    return stats.ks_2samp(scores[group == 0], scores[group == 1], method="asymp").statistic
+
+
+@each_regressor
+@pytest.mark.parametrize("blank", [0.0, np.nan])
+def test_noise_does_not_part_the_ties_of_one_group_alone(model, blank):
+    model, message = fitted(model, *records(6000, 0, blank))
+    new, _, group = records(30_000, 1, blank)
+    scores = model.predict(new)
+    assert gap(scores, group) < 0.02
+    np.testing.assert_allclose(scores, new["grade"], atol=0.1)
+
+    # What the warning says is so.
+    assert "'test " in message
+    assert "'grade'" not in message
+    other = new.assign(**dict.fromkeys(NOISE, 3.0))
+    np.testing.assert_array_equal(model.predict(other), scores)
+    assert model.binding_.empty
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", CLASSIFIERS)
+def test_many_classes_with_weights(model):
+    X, y, group = records(3000, 0)
+    weights = np.random.default_rng(0).uniform(0.5, 2, 3000)
+    labels = np.digitize(y, [0.5, 1.5])
+    model, _ = fitted(model, X, labels, group, budget=0.1, sample_weight=weights)
+    new, _, group = records(30_000, 1)
+    chances = model.predict_proba(new)
+    assert max(gap(column, group) for column in chances.T) < 0.02
+    np.testing.assert_allclose(chances[:, 0], stats.norm.cdf(0.5 - new["grade"]), atol=0.05)
+
+
+def test_a_sparse_table_gives_the_same_linear_model():
+    X, y, group = records(6000, 0)
+    model = FairRegressor(hidden_layer_sizes=())
+    from_dense, _ = fitted(model, X.to_numpy(), y, group)
+    from_sparse, _ = fitted(model, sparse.csr_matrix(X.to_numpy()), y, group)
+    slope = np.polyfit(X["grade"], y, 1)[0]
+    for each in from_dense, from_sparse:
+        np.testing.assert_allclose(each.coefs_[0].ravel(), [0] * len(NOISE) + [slope], rtol=0.01)
+
+
+def test_the_trees_report_only_what_is_served():
+    X, y, group = records(6000, 0)
+    model, _ = fitted(REGRESSORS[0], X, y, group)
+    assert model.feature_importances_.tolist() == [0] * len(NOISE) + [1]
+    assert model.n_iter_ == len(model.loss_curve_) >= model.booster_.num_trees()
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(X), model.predict(X))
+
+
+@each_regressor
+def test_a_weak_column_is_kept_where_the_rule_does_not_need_it_gone(model):
+    rng = np.random.default_rng(0)
+    group = rng.integers(2, size=6000)
+    X = rng.normal(size=(6000, 3)) + np.outer(group, [0.4, 0, 0])
+    y = X @ [1, 1, 0.08] + rng.normal(size=6000)
+    model = type(model)(**model.get_params() | {"max_unfairness": 0.08})
+    model.fit(X, y, sensitive_features=group)
+    assert model.predict(X + np.array([0, 0, 1])).mean() > model.predict(X).mean() + 0.02
