@@ -63,7 +63,8 @@ class BoostingEstimator(TreeSettings, FairEstimator):
     loss_curve_, penalty_curve_ : list of float
         The loss and D² (0 under a budget) of the training rows after each round, in rescaled units.
     n_iter_ : int
-        The number of rounds that the model has.
+        The number of rounds for which the model was trained. Under a budget, `booster_` leaves out
+        those that ended with no weight.
     """
 
     interaction_cst: Interactions = None

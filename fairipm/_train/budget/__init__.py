@@ -5,8 +5,9 @@ The modules follow its pseudocode:
 - `measure(w)` is in `position`. It rests on `reading`, `pairs` and `cut_offs`, which `gaps` joins
   into one table of comparisons. Its drift comes from `curvature`, and its quirks from `copies`.
 - `solve` is in `solver`, and the quadratic program of one step in `program`. `constraint` has the
-  limits on the prices, and the width of the smoothing.
-- `fit` belongs to each kind of model. `lockstep` has what trees and networks share of it.
+  limits on the prices, and the width of the smoothing. `ranking` picks the best of its steps.
+- `fit` belongs to each kind of model. `lockstep` has what trees and networks share of it, and
+  `cautious` what trees and linear models do.
 - A fit ends with a `final_state`, which `outcome` and `binding` turn into attributes and warnings.
 
 For trees the calls run from `TreeBudgetTrainer.start`, which tries the ordinary model, to

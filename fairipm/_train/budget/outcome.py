@@ -154,7 +154,8 @@ def _cause(constraint: Constraint, status: Status, attribute: int) -> str:
     return (
         "No model of these features was found that meets it and is worth having. Either they "
         "predict y only by telling the groups apart, or too many rows share a score. Add features "
-        "that tell the rows of one group apart, or leave out a column that gives the group away."
+        "that tell the rows of one group apart, or leave out a column that gives the group away. "
+        "Another kind of model, or a search of fairness_weight, may also succeed."
     )
 
 

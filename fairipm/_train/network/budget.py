@@ -69,6 +69,7 @@ class NetworkBudgetTrainer:
     @cached_property
     def _of_folds(self) -> tuple[np.ndarray, np.ndarray]:
         """Each row's output from an ordinary model that left it out, and from one that did not."""
+        # The copy of all rows is not used here, but lets a pulled training share the compiled loop.
         training = CopiesTraining(self)
         training.advance(training.n_rounds, lambda share: None)
         outputs = [self.context.raw(network) for network in training.networks()[:-1]]

@@ -262,14 +262,16 @@ def test_a_searchs_ordinary_model_reports_only_the_attributes_that_have_a_budget
 
 @pytest.mark.slow
 def test_a_scorecard_that_cannot_keep_a_rule_says_so_and_is_no_less_fair_for_trying():
-    rows = populations.thin_records()
-    train, new = rows.take(slice(50_000)), rows.take(slice(200_000, None))
-    arguments, gaps = {"X": train.X, "y": train.y, "sensitive_features": train.group}, []
+    X, _, group, *_ = populations.thin_records()
+    # A real effect, which only one group has, parts that group's ties whatever the card does.
+    chance = special.expit(X[:, 0] + 0.3 * X[:, 1] - 3.4)
+    y = np.random.default_rng(1).random(len(X)) < chance
+    train, new = slice(50_000), slice(200_000, None)
+    arguments, gaps = {"X": X[train], "y": y[train], "sensitive_features": group[train]}, []
     with pytest.warns(FairnessWarning, match="is not met.*too many rows share a score"):
         model = make("scorecard", 0.06, SENSITIVITY).fit(**arguments)
     for each in model, make("scorecard", np.inf, SENSITIVITY).fit(**arguments):
-        chance = special.expit(new.X[:, 0] - 3.4)
-        gaps.append(sensitivity_gap(each.decision_function(new.X), chance, new.group))
+        gaps.append(sensitivity_gap(each.decision_function(X[new]), chance[new], group[new]))
     assert gaps[0] <= gaps[1]
     assert model.expected_unfairness_ == pytest.approx(gaps[0], abs=0.035)  # two standard errors
 

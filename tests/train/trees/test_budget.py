@@ -308,14 +308,13 @@ def test_a_group_of_60_rows_leaves_the_large_groups_within_their_budget():
 
 
 @pytest.mark.filterwarnings("ignore:The rule costs")
-def test_a_column_that_ties_a_groups_rows_is_the_users_to_leave_out():
+def test_trees_that_do_without_a_column_say_so():
     X, y, group = make_hiring(5000, random_state=0)
     model = FairBoostingClassifier(max_unfairness=0.1, **QUICK)
-    with pytest.warns(FairnessWarning, match="leave out a column that gives the group away"):
+    with pytest.warns(FairnessWarning, match=r"does not use these columns: 1\."):
         model.fit(X, y > 0.5, sensitive_features=group)
-    model.fit(X[:, :1], y > 0.5, sensitive_features=group)
     X, y, group = make_hiring(20_000, random_state=1)
-    scores = model.predict_proba(X[:, :1])[:, 1]
+    scores = model.predict_proba(X)[:, 1]
     assert stats.ks_2samp(scores[group == 0], scores[group == 1]).statistic <= 0.1
     assert roc_auc_score(y > 0.5, scores) > 0.73  # no fair model can pass 0.75
 
