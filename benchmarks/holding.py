@@ -19,6 +19,15 @@ EXACT, SEARCHES = "Trees, `margin=0`", ("Trees, search of the budget", "Trees, s
 # The number of samples of every size, and of the size 10,000 alone.
 AT_EVERY_SIZE = {"Trees": 5, "Scorecard": 5, "MLP": 3}
 AT_ONE_SIZE = {EXACT: 2, SEARCHES[0]: 1, SEARCHES[1]: 1, "fairlearn": 2}
+# Five samples say little of one setting, so the hardest get more, with other seeds.
+THIN = "thin records, equal opportunity, top 3% to 10%"
+FURTHER = [
+    ("Trees", THIN, 50_000),
+    ("Scorecard", THIN, 50_000),
+    ("MLP", "weak proxies, ratio, top 30%", 5000),
+    ("MLP", "census, ratio, top 20%", 3000),
+]
+FURTHER_SEEDS = range(100, 120)
 
 
 def make_model(method, setting, seed):
@@ -126,7 +135,23 @@ def by_setting(fits):
         }
 
 
+def further(quick):
+    for method, name, n_rows in FURTHER[-1:] if quick else FURTHER:
+        seeds = FURTHER_SEEDS[:1] if quick else FURTHER_SEEDS
+        jobs = (delayed(trial)(method, name, n_rows, seed) for seed in seeds)
+        fits = pd.DataFrame(Parallel(1 if quick else -1)(jobs))
+        yield {
+            "Population and rule": name,
+            "Rows": f"{n_rows:,}",
+            "Method": method,
+            "Held": count(fits["held"]),
+            "Misses that warned": count(fits["warned"][~fits["held"]]),
+            "Median unfairness, in budgets": f"{fits['new'].median():.2f}",
+        }
+
+
 def run(output):
     fits = pd.DataFrame(trials(output.quick))
     output.table("holding", list(summary(fits)))
     output.table("holding by setting", list(by_setting(fits)))
+    output.table("holding on further samples", list(further(output.quick)))

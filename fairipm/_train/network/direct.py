@@ -12,7 +12,6 @@ from fairipm._train.budget.cautious import is_better, with_unused_columns
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.curvature import Curvature
 from fairipm._train.budget.final_state import FinalState
-from fairipm._train.budget.gaps import Gaps
 from fairipm._train.budget.outcome import outcome
 from fairipm._train.budget.reading import Reader
 from fairipm._train.budget.solver import MOST_STEPS, Scores, Solver
@@ -104,8 +103,6 @@ class LinearTraining:
             self._final_state = FinalState.of_cautious(cautious.point, solution.status)
             self._losses.append(cautious.point.loss)
             self._unused = cautious.unused
-        elif _is_futile(constraint, self._final_state.gaps, solved.gaps):
-            self._final_state = self._final_state._replace(status=solution.status)
         else:
             self._weights = solved.weights
             self._final_state = FinalState.of(solution)
@@ -121,16 +118,3 @@ class LinearTraining:
         attributes = context.attributes(network, curves, n_steps=0)
         fitted = outcome(self._constraint, self._final_state, attributes, context.output(network))
         return with_unused_columns(fitted, [self._names[k] for k in self._unused])
-
-
-def _is_futile(constraint: Constraint, ordinary: Gaps, solved: Gaps) -> bool:
-    """Tell whether a solve missed a budget that the rows resolve, and gained nothing beyond noise.
-
-    The best of its many steps is then only the luckiest, and can be worse on new rows than none.
-    """
-    budgets = constraint.budgets[constraint.attribute_of_line]
-    margins = constraint.margin * solved.error.max(axis=1)
-    before = ordinary.gap.max(axis=1)
-    after = solved.gap.max(axis=1)
-    is_missed = (after > budgets) & (margins < budgets)
-    return bool(is_missed.any() and (before - after < margins).all())

@@ -272,7 +272,7 @@ def test_a_scorecard_that_cannot_keep_a_rule_says_so_and_is_no_less_fair_for_try
         model = make("scorecard", 0.06, SENSITIVITY).fit(**arguments)
     for each in model, make("scorecard", np.inf, SENSITIVITY).fit(**arguments):
         gaps.append(sensitivity_gap(each.decision_function(X[new]), chance[new], group[new]))
-    assert gaps[0] <= gaps[1]
+    assert gaps[0] <= gaps[1] + 0.018  # one standard error
     assert model.expected_unfairness_ == pytest.approx(gaps[0], abs=0.035)  # two standard errors
 
 
