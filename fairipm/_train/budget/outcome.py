@@ -59,7 +59,7 @@ def outcome(
         attributes,
         misses,
         raw,
-        cautions=_cautions(constraint, final_state),
+        cautions=_cautions(constraint, final_state, raw),
         self_check=SelfCheck(by_name, reader.as_served(final_state.position.raw)),
     )
 
@@ -174,10 +174,18 @@ def _too_few(constraint: Constraint, errors: np.ndarray, attribute: int) -> str:
     return too_few_rows(pairs.terms[attribute], cell, errors[line], shortage)
 
 
-def _cautions(constraint: Constraint, final_state: FinalState) -> list[str]:
-    """Say so if the rule costs most of what the ordinary model gains over a constant."""
-    if final_state.loss is None or constraint.gain <= 0:
+def _cautions(constraint: Constraint, final_state: FinalState, raw: np.ndarray) -> list[str]:
+    """Say so if the rule costs most of what the ordinary model gains, or leaves a constant."""
+    if final_state.loss is None:
         return []
+    if constraint.gain <= 0:
+        if np.ptp(raw, axis=1).any():
+            return []
+        return [
+            "The model gives every row the same score. Even with no rule, it did no better than "
+            "a constant on rows that it had not seen. It needs more rows, or features that say "
+            "more about y."
+        ]
     share = (final_state.loss - constraint.ordinary_loss) / constraint.gain
     if share <= _COSTLY:
         return []

@@ -1,6 +1,6 @@
 """The cautious linear model: the ordinary one, on only the columns whose effects beat chance."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -15,7 +15,7 @@ from fairipm._train.network.context import NetworkContext
 
 class CautiousModel(NamedTuple):
     point: Point  # with a weight for every input
-    unused: list[int]  # the columns that it leaves out
+    used: np.ndarray  # the columns that it keeps
 
 
 def cautious_model(
@@ -44,8 +44,7 @@ def cautious_model(
     point = solver.point_at(optimum, np.zeros(constraint.shape))
     weights = np.zeros(ordinary.shape)
     weights[:, with_intercept] = optimum
-    unused = np.unique(context.input_columns[~is_used]).tolist()
-    return CautiousModel(point._replace(weights=weights), unused)
+    return CautiousModel(point._replace(weights=weights), context.input_columns[is_used])
 
 
 def _beats_chance(
@@ -53,14 +52,36 @@ def _beats_chance(
 ) -> np.ndarray:
     """Flag the inputs of each column whose effects are too large for noise.
 
-    `columns` has each input's column.
+    `columns` has each input's column. A column must pass both in the ordinary model and alone,
+    because two columns of noise that are nearly alike get large effects that cancel.
     """
-    raw = scores.at(weights)
-    curvatures = constraint.reader.fit.curvature(raw)
+    reader = constraint.reader
     inputs = np.arange(len(columns))
-    # Twice a column's gain is about the variance of its effects, as the loss weighs the rows.
-    gains = np.zeros(columns.max() + 1)
-    for X, of_inputs, of_rows in zip(scores.matrices, weights[:, :-1], curvatures, strict=True):
-        effects = X @ sparse.csr_array((of_inputs, (inputs, columns)))
-        gains += of_rows @ safe_sqr(effects) - (of_rows @ effects) ** 2 / of_rows.sum()
-    return gains[columns] > gain_by_chance(constraint.reader, raw, len(gains))
+    effects = [  # by output, each row's effect from each column
+        X @ sparse.csr_array((of_inputs, (inputs, columns)))
+        for X, of_inputs in zip(scores.matrices, weights[:, :-1], strict=True)
+    ]
+    n_columns = effects[0].shape[1]
+
+    # In the ordinary model, twice a column's gain is about the variance of its effects.
+    ordinary = scores.at(weights)
+    gains = _variances(effects, reader.fit.curvature(ordinary))
+    passes_in_model = gains > gain_by_chance(reader, ordinary, n_columns)
+
+    # Alone, it is the squared slope of a constant's loss along those effects, over their variance.
+    shifts, _ = reader.fit.levelled(scores.base)
+    constant = scores.base + shifts[:, None]
+    _, slopes = reader.fit(constant)
+    centred = slopes - slopes.sum(axis=1, keepdims=True) * reader.fit.shares
+    along = sum(of_rows @ effect for of_rows, effect in zip(centred, effects, strict=True))
+    variances = _variances(effects, reader.fit.curvature(constant))
+    passes_alone = along**2 > variances * gain_by_chance(reader, constant, n_columns)
+    return (passes_in_model & passes_alone)[columns]
+
+
+def _variances(effects: list[Any], curvatures: np.ndarray) -> np.ndarray:
+    """Return the variance of each column's effects, as the loss weighs the rows."""
+    total = np.zeros(effects[0].shape[1])
+    for effect, of_rows in zip(effects, curvatures, strict=True):
+        total += of_rows @ safe_sqr(effect) - (of_rows @ effect) ** 2 / of_rows.sum()
+    return total

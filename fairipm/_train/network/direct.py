@@ -102,7 +102,7 @@ class LinearTraining:
             self._weights = cautious.point.weights
             self._final_state = FinalState.of_cautious(cautious.point, solution.status)
             self._losses.append(cautious.point.loss)
-            self._unused = cautious.unused
+            self._unused = np.setdiff1d(range(len(self._names)), cautious.used).tolist()
         else:
             self._weights = solved.weights
             self._final_state = FinalState.of(solution)

@@ -184,8 +184,10 @@ class BudgetTraining:
         n_rows, n_columns = trainer.context.problem.X.shape
         # LightGBM counts a gain in the sum of the rows' losses, and not in their mean.
         least_gain = n_rows * gain_by_chance(trainer.reader, self._start, n_columns)
+        # Every split sees every column, since so short a run could pass a strong one by.
+        overrides = {"min_gain_to_split": least_gain, "feature_fraction_bynode": 1.0}
         copies = trainer.copies(sees_groups=True)
-        losses = [copy.grow_without_rule(self._run_length, least_gain) for copy in copies]
+        losses = [copy.grow_without_rule(self._run_length, **overrides) for copy in copies]
         runs = [TreeRun.of(copies, trainer.folds)]
         # A single run takes only part of the way from the constant, so it too needs a weight.
         point = Pricing(constraint).renew(self._parts(runs, np.zeros((len(self._start), 1)))).best

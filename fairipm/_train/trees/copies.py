@@ -73,17 +73,16 @@ class Copy:
             raw += weight[:, None] * part
         return raw
 
-    def begin_run(self, raw: np.ndarray, slopes: np.ndarray, least_gain: float = 0.0) -> None:
+    def begin_run(self, raw: np.ndarray, slopes: np.ndarray, **overrides: float) -> None:
         """Go on from this output, with these slopes added to those of the mean loss.
 
-        A split must lower the sum of the rows' losses by over half of `least_gain`.
+        `overrides` replace some of LightGBM's parameters for this run.
         """
         seen = self.rows.seen
         self._start = raw[:, seen]
         self._raw = self._start
         self._slopes = (raw.shape[1] * slopes[:, seen]).astype(np.float32)
-        params = self._context.params_for(self.rows.table, run=len(self.parts))
-        params["min_gain_to_split"] = least_gain
+        params = self._context.params_for(self.rows.table, run=len(self.parts)) | overrides
         self._grower = backend.Grower(self.rows.training, params, self.rows.predicting)
 
     def grow(self) -> None:
@@ -93,10 +92,10 @@ class Copy:
         self._grower.grow(gradient.astype(np.float32), hessian.astype(np.float32))
         self._raw = self._grower.output(self._start)
 
-    def grow_without_rule(self, n_rounds: int, least_gain: float = 0.0) -> list[float]:
+    def grow_without_rule(self, n_rounds: int, **overrides: float) -> list[float]:
         """Grow a first run on the loss alone, and return the loss after each round."""
         start = self._context.start
-        self.begin_run(start, np.zeros(start.shape), least_gain)
+        self.begin_run(start, np.zeros(start.shape), **overrides)
         losses = []
         for _ in range(n_rounds):
             self.grow()

@@ -54,7 +54,7 @@ def test_noise_does_not_part_the_ties_of_one_group_alone(model, blank):
     np.testing.assert_allclose(scores, new["grade"], atol=0.1)
 
     # What the warning says is so.
-    assert "'test " in message
+    assert "'test 0', 'test 1', 'test 2'" in message
     assert "'grade'" not in message
     other = new.assign(**dict.fromkeys(NOISE, 3.0))
     np.testing.assert_array_equal(model.predict(other), scores)
@@ -72,6 +72,30 @@ def test_many_classes_with_weights(model):
     chances = model.predict_proba(new)
     assert max(gap(column, group) for column in chances.T) < 0.02
     np.testing.assert_allclose(chances[:, 0], stats.norm.cdf(0.5 - new["grade"]), atol=0.05)
+
+
+@pytest.mark.parametrize("seed", [0, 2, 4])
+def test_columns_of_noise_that_are_nearly_alike_are_left_out_too(seed):
+    X, y, group = records(6000, seed)
+    X["test 1"] = X["test 0"] + 0.1 * X["test 1"]
+    model, _ = fitted(FairRegressor(hidden_layer_sizes=()), X, y, group)
+    assert np.flatnonzero(model.coefs_[0]).tolist() == [len(NOISE)]
+
+
+def test_trees_that_draw_few_columns_keep_the_strong_one():
+    X, y, group = records(6000, 0)
+    model = FairBoostingRegressor(max_features=0.1, random_state=0, n_jobs=1)
+    model, _ = fitted(model, X, y, group)
+    np.testing.assert_allclose(model.predict(X), X["grade"], atol=0.1)
+
+
+def test_a_constant_is_not_served_in_silence():
+    X, y, group = records(6000, 0)
+    model = FairBoostingRegressor(max_unfairness=0.06, n_jobs=1)
+    with pytest.warns(FairnessWarning) as caught:
+        model.fit(X, y - X["grade"], sensitive_features=group)
+    assert np.ptp(model.predict(X)) == 0
+    assert "gives every row the same score" in str(caught[0].message)
 
 
 def test_a_sparse_table_gives_the_same_linear_model():
