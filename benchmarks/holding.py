@@ -119,6 +119,7 @@ def summary(fits):
             "Held, held-back settings": share(own["held"][own["name"].isin(HELD_BACK)]),
             "Held, with enough rows": share(resolved["held"]),
             "The same, at one cut-off": share(resolved["held"][resolved["one cut-off"]]),
+            "Over, with no warning": share(~own["held"] & ~own["warned"]),
             "Over by half, with no warning": share((own["new"] > 1.5) & ~own["warned"]),
             "Over, and worse than no rule": share(own["worse"]) if method in MODELS else "",
         }

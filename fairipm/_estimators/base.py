@@ -141,7 +141,8 @@ class FairEstimator(CallbackSupportMixin, TableEstimator, ABC):
         Under a budget, a row for each `attribute`, `stratum` and `group` whose gap to another
         group reached its limit. Its `direction` is "raised" if it is behind in that gap, and
         "lowered" if it is ahead. The cut-offs run from `rate_low` to `rate_high`, as shares of the
-        rows selected, and `margin` is the largest that was kept, in the metric's units.
+        rows selected, and `margin` is the largest that was kept, in the metric's units. It is
+        empty if the model was trained with no rule, as the cautious model is.
     """
 
     __metadata_request__fit = {"sensitive_features": True, "control_features": True, "groups": True}

@@ -57,7 +57,7 @@ class NetworkEstimator(NetworkSettings, FairEstimator):
         each of the last 100 batches after `partial_fit`.
     n_iter_ : int
         Epochs run by `fit`, or batches run by `partial_fit`. For a linear model under a budget, it
-        and the curves count the solver's steps.
+        and the curves count the solver's steps that led to the model.
     """
 
     coefs_: list[np.ndarray]

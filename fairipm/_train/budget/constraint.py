@@ -7,7 +7,7 @@ Both follow from the ordinary model's gain.
 import numpy as np
 
 from fairipm._objective.losses import LossOfRows
-from fairipm._train.budget.gaps import FULL_SIZE, GapTable
+from fairipm._train.budget.gaps import FULL_SIZE, Gaps, GapTable
 from fairipm._train.budget.position import Position
 from fairipm._train.budget.reading import Reader
 
@@ -59,6 +59,10 @@ class Constraint(GapTable):
 
     def at(self, raw: np.ndarray, width: float = NARROWEST) -> Position:
         return Position(self, raw, width)
+
+    def is_far_over(self, gaps: Gaps) -> np.ndarray:
+        """Flag the comparisons that are over what is allowed by more than two margins."""
+        return gaps.excess > 2 * self.margin * gaps.error
 
     def has_collapsed(self, loss: float) -> bool:
         """Tell whether a model is as good as a constant, which keeps any rule and is of no use."""

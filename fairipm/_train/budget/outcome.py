@@ -133,7 +133,7 @@ def _doubtful_comparisons(
 
     # The model is at fault only where the rows were enough to ask more of it.
     has_rows = (gaps.allowed + margin * gaps.error <= budget * (1 + 1e-9)).all(axis=1)
-    is_far_over = gaps.excess > 2 * margin * gaps.error
+    is_far_over = constraint.is_far_over(gaps)
     is_large = constraint.line_sizes >= FULL_SIZE
     is_at_fault = lacks_half_margin & is_large[:, None] & (has_rows[:, None] | is_far_over)
 

@@ -24,8 +24,11 @@ class Ranking:
 
     def rank(self, loss: float, gaps: Gaps) -> tuple[bool, float]:
         """Return whether a model has collapsed, and its cost. The lower pair is the better."""
+        return self._constraint.has_collapsed(loss), loss + self.cost_of_excess(gaps)
+
+    def cost_of_excess(self, gaps: Gaps) -> float:
+        """Return what it costs, in the loss, to leave these gaps over what is allowed."""
         excess = gaps.gap - self._allowed
         if not self._constraint.margin:  # with nothing to spare, a hair over is a real miss
             excess = np.where(excess > 0, excess + gaps.error, 0)
-        cost = loss + self.slacks.cost(excess.max(axis=1).clip(0))
-        return self._constraint.has_collapsed(loss), cost
+        return self.slacks.cost(excess.max(axis=1).clip(0))

@@ -15,7 +15,7 @@ from fairipm._train.network.context import NetworkContext
 
 class CautiousModel(NamedTuple):
     point: Point  # with a weight for every input
-    used: np.ndarray  # the columns that it keeps
+    used: set[int]  # the columns that it keeps
 
 
 def cautious_model(
@@ -35,6 +35,8 @@ def cautious_model(
 
     with_intercept = np.append(is_used, True)
     start = ordinary[:, with_intercept]
+    # The intercept takes over the mean effect of the other columns, which for a date is huge.
+    start[:, -1] += (scores.at(ordinary) - fewer.at(start)) @ context.fit.shares
     model = Linear(context.fit, fewer.at(start), X, Weights(start[:, :-1], signs, ridge))
     steps, shifts, _ = model.at(model.minimise_loss().x)
     optimum = start + np.column_stack([steps, shifts])
@@ -44,7 +46,8 @@ def cautious_model(
     point = solver.point_at(optimum, np.zeros(constraint.shape))
     weights = np.zeros(ordinary.shape)
     weights[:, with_intercept] = optimum
-    return CautiousModel(point._replace(weights=weights), context.input_columns[is_used])
+    used = set(context.input_columns[is_used].tolist())
+    return CautiousModel(point._replace(weights=weights), used)
 
 
 def _beats_chance(
@@ -75,7 +78,8 @@ def _beats_chance(
     centred = slopes - slopes.sum(axis=1, keepdims=True) * reader.fit.shares
     along = sum(of_rows @ effect for of_rows, effect in zip(centred, effects, strict=True))
     variances = _variances(effects, reader.fit.curvature(constant))
-    passes_alone = along**2 > variances * gain_by_chance(reader, constant, n_columns)
+    n_weights = len(effects) * np.bincount(columns).clip(1)
+    passes_alone = along**2 > variances * gain_by_chance(reader, constant, n_columns, n_weights)
     return (passes_in_model & passes_alone)[columns]
 
 

@@ -8,14 +8,14 @@ import numpy as np
 from fairipm._core import Budget
 from fairipm._core.progress import Tick
 from fairipm._train import Fitted
-from fairipm._train.budget.cautious import is_better, with_unused_columns
+from fairipm._train.budget.cautious import is_better, with_caution
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.curvature import Curvature
 from fairipm._train.budget.final_state import FinalState
 from fairipm._train.budget.outcome import outcome
 from fairipm._train.budget.reading import Reader
 from fairipm._train.budget.solver import MOST_STEPS, Scores, Solver
-from fairipm._train.network.cautious import cautious_model
+from fairipm._train.network.cautious import CautiousModel, cautious_model
 from fairipm._train.network.context import NetworkContext
 from fairipm._train.network.layers import Network
 
@@ -81,7 +81,7 @@ class LinearTraining:
         self._final_state = FinalState.of_ordinary(point.position, point.gaps)
         self._losses = [point.loss]
         self._names = trainer.names
-        self._unused: list[int] = []  # the columns that the cautious model leaves out, if served
+        self._cautious: CautiousModel | None = None  # if that is what is served
 
     def advance(self, n_rounds: int, tick: Tick) -> None:
         if not self._final_state.gaps.are_met:
@@ -102,7 +102,7 @@ class LinearTraining:
             self._weights = cautious.point.weights
             self._final_state = FinalState.of_cautious(cautious.point, solution.status)
             self._losses.append(cautious.point.loss)
-            self._unused = np.setdiff1d(range(len(self._names)), cautious.used).tolist()
+            self._cautious = cautious
         else:
             self._weights = solved.weights
             self._final_state = FinalState.of(solution)
@@ -117,4 +117,7 @@ class LinearTraining:
         curves = np.outer(self._losses, [context.fit.loss.multiple, 0])  # with no penalty
         attributes = context.attributes(network, curves, n_steps=0)
         fitted = outcome(self._constraint, self._final_state, attributes, context.output(network))
-        return with_unused_columns(fitted, [self._names[k] for k in self._unused])
+        if self._cautious is None:
+            return fitted
+        unused = [name for k, name in enumerate(self._names) if k not in self._cautious.used]
+        return with_caution(fitted, self._constraint.reader, unused)

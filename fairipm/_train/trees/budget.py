@@ -11,7 +11,7 @@ from fairipm._core import Budget
 from fairipm._core.progress import Tick
 from fairipm._train import Fitted, Training
 from fairipm._train.budget import lockstep
-from fairipm._train.budget.cautious import gain_by_chance, is_better, with_unused_columns
+from fairipm._train.budget.cautious import gain_by_chance, is_better, with_caution
 from fairipm._train.budget.constraint import Constraint
 from fairipm._train.budget.copies import N_FOLDS, unseen_and_seen
 from fairipm._train.budget.final_state import FinalState
@@ -183,7 +183,7 @@ class BudgetTraining:
         constraint = self._constraint
         n_rows, n_columns = trainer.context.problem.X.shape
         # LightGBM counts a gain in the sum of the rows' losses, and not in their mean.
-        least_gain = n_rows * gain_by_chance(trainer.reader, self._start, n_columns)
+        least_gain = n_rows * float(gain_by_chance(trainer.reader, self._start, n_columns))
         # Every split sees every column, since so short a run could pass a strong one by.
         overrides = {"min_gain_to_split": least_gain, "feature_fraction_bynode": 1.0}
         copies = trainer.copies(sees_groups=True)
@@ -198,7 +198,8 @@ class BudgetTraining:
         fitted = self._served(runs, point.weights, final_state, losses[-1])
         n_splits = fitted.attributes["booster_"].feature_importance("split")
         names = trainer.context.columns.names
-        return with_unused_columns(fitted, [names[k] for k in np.flatnonzero(n_splits == 0)])
+        unused = [names[k] for k in np.flatnonzero(n_splits == 0)]
+        return with_caution(fitted, trainer.reader, unused)
 
     def _served(
         self, runs: list[TreeRun], weights: np.ndarray, final_state: FinalState, losses: list[float]

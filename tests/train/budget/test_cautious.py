@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse, stats
+from sklearn.base import clone
+from sklearn.tree import DecisionTreeRegressor
 
 from fairipm import (
     FairBoostingClassifier,
@@ -33,7 +35,7 @@ def records(n_rows, seed, blank=0.0):
 
 
 def fitted(model, X, y, group, budget=0.06, **metadata):
-    model = type(model)(**model.get_params() | {"max_unfairness": budget})
+    model = clone(model).set_params(max_unfairness=budget)
     with pytest.warns(FairnessWarning, match="does not use these columns: ") as caught:
         model.fit(X, y, sensitive_features=group, **metadata)
     (warning,) = caught
@@ -82,6 +84,34 @@ def test_columns_of_noise_that_are_nearly_alike_are_left_out_too(seed):
     assert np.flatnonzero(model.coefs_[0]).tolist() == [len(NOISE)]
 
 
+@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("extra", ["ward", "day"])
+def test_categories_and_dates_that_are_noise_are_left_out_too(extra, seed):
+    X, y, group = records(6000, seed)
+    codes = np.random.default_rng(seed + 50).integers(30, size=6000)
+    wards = np.where(group, np.char.add("ward ", codes.astype(str)), "none")
+    X[extra] = wards if extra == "ward" else 738_000 + codes // 10
+    model, _ = fitted(FairClassifier(hidden_layer_sizes=()), X, y > 1, group, budget=0.05)
+    assert len(np.unique(model.decision_function(X))) == 3
+
+
+@pytest.mark.filterwarnings("ignore:The budget of")  # the small group's
+def test_a_small_group_does_not_keep_the_cure_from_the_large_ones():
+    X, y, group = records(6000, 1)
+    group[np.flatnonzero(X["grade"] == 0)[:40]] = 2
+    model = FairRegressor(max_unfairness=0.06, **CARD)
+    with pytest.warns(FairnessWarning, match="only the effects that clearly beat chance"):
+        model.fit(X, y, sensitive_features=group)
+    assert gap(model.predict(X), group) < 0.02
+
+
+def test_the_warning_does_not_speak_for_a_model_that_is_the_offset():
+    X, y, group = records(6000, 0)
+    in_use = DecisionTreeRegressor(max_depth=1)
+    _, message = fitted(FairRegressor(offset=in_use, **CARD), X, y, group)
+    assert "Apart from its offset, it does not use" in message
+
+
 def test_trees_that_draw_few_columns_keep_the_strong_one():
     X, y, group = records(6000, 0)
     model = FairBoostingRegressor(max_features=0.1, random_state=0, n_jobs=1)
@@ -122,6 +152,6 @@ def test_a_weak_column_is_kept_where_the_rule_does_not_need_it_gone(model):
     group = rng.integers(2, size=6000)
     X = rng.normal(size=(6000, 3)) + np.outer(group, [0.4, 0, 0])
     y = X @ [1, 1, 0.08] + rng.normal(size=6000)
-    model = type(model)(**model.get_params() | {"max_unfairness": 0.08})
+    model = clone(model).set_params(max_unfairness=0.08)
     model.fit(X, y, sensitive_features=group)
     assert model.predict(X + np.array([0, 0, 1])).mean() > model.predict(X).mean() + 0.02

@@ -68,7 +68,7 @@ def test_weak_proxies_keep_the_rule_and_most_of_the_precision_that_it_leaves(kin
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The model does not use")
+@pytest.mark.filterwarnings("ignore:The model has only the effects")
 @pytest.mark.parametrize(
     ("kind", "seed"), [("trees", 0), ("trees", 2), ("scorecard", 0), ("network", 0)]
 )
@@ -261,6 +261,7 @@ def test_a_searchs_ordinary_model_reports_only_the_attributes_that_have_a_budget
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The model has only the effects")
 def test_a_scorecard_that_cannot_keep_a_rule_says_so_and_is_no_less_fair_for_trying():
     X, _, group, *_ = populations.thin_records()
     # A real effect, which only one group has, parts that group's ties whatever the card does.
