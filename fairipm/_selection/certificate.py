@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from fairipm._core.hashing import hash_values
 from fairipm._core.warnings import held_warnings, warn
 from fairipm._data.groups import EncodedGroups
 from fairipm._data.problem import Data
@@ -267,7 +268,7 @@ def _fingerprints(data: Data) -> np.ndarray:
                 values = column.astype(float)
             else:
                 values = column.astype(object).map(str, na_action="ignore").astype(object)
-            keys = keys * _HASH_MULTIPLIER + pd.util.hash_array(values.to_numpy())
+            keys = keys * _HASH_MULTIPLIER + hash_values(values.to_numpy())
     return keys
 
 

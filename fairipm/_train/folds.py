@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from fairipm._core.hashing import hash_values
 from fairipm._data.problem import Problem
 
 
@@ -36,5 +37,5 @@ def _fingerprints(problem: Problem) -> np.ndarray:
         others.append(problem.encoded.controls.codes)
     for column in others:
         if column is not None:
-            fingerprints += pd.util.hash_array(column)
+            fingerprints += hash_values(column)
     return fingerprints

@@ -234,6 +234,13 @@ def test_the_seed_and_not_the_order_decides_which_rows_are_held_out():
     assert kept != rows_trained_on(X, y, group, random_state=2)
 
 
+def test_the_last_digits_do_not_decide_which_rows_are_held_out():
+    X, y, _, group = toy(400)
+    saved = np.char.mod("%.15g", y).astype(float)  # as a spreadsheet keeps them
+    assert (saved != y).any()
+    assert rows_trained_on(X, y, group) == rows_trained_on(X, saved, group)
+
+
 def test_a_column_that_the_model_drops_may_hold_anything():
     X, y, _, group = toy(400)
     table = pd.DataFrame({"x": X[:, 0], "id": [b"\xff" * k for k in range(400)], "note": None})

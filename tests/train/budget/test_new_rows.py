@@ -21,6 +21,7 @@ from fairipm import (
     FairSearchCV,
     Grouping,
 )
+from fairipm.datasets import make_biased_labels
 from fairipm.metrics import make_fairness_scorer, ratio_unfairness
 from tests.train.trees.test_budget import NEW, TRAIN
 
@@ -127,6 +128,18 @@ def test_the_same_rows_give_the_same_model_whatever_the_seed_or_their_order(kind
     if kind == "scorecard":
         shuffled = np.random.default_rng(0).permutation(4000)
         np.testing.assert_allclose(scores(shuffled, None), first, atol=1e-8)
+
+
+def test_the_last_digits_of_the_target_and_the_weights_do_not_change_the_trees():
+    X, y, group = make_biased_labels(3000, random_state=0)
+    exact = np.array([y, np.random.default_rng(0).uniform(0.5, 2, 3000)])
+    saved = np.char.mod("%.15g", exact).astype(float)  # as a spreadsheet keeps them
+    model, scores = FairBoostingRegressor(max_unfairness=0.1, n_jobs=1), []
+    for target, weights in exact, saved:
+        scores.append(
+            model.fit(X, target, sensitive_features=group, sample_weight=weights).predict(X)
+        )
+    np.testing.assert_allclose(*scores, atol=1e-6)
 
 
 def test_a_linear_model_needs_neither_jax_nor_lightgbm():
