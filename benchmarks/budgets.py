@@ -15,8 +15,9 @@ from fairipm.metrics import make_fairness_scorer
 
 SEPARATE = Grouping("separate")
 APPROVAL = make_fairness_scorer("ratio", selection_rate=(0.3, 0.9), favorable="low")
-# Of the budget. The test rows differ from the training rows, so some fits land on either side.
-FACTORS = [1.1, 0.9, 0.7, 0.5]
+# Of the budget. With no margin, a gap on the test rows can be twice that on the training rows.
+# So these reach low enough for some fits to land on either side of the budget.
+FACTORS = [1.1, 0.9, 0.7, 0.5, 0.3]
 
 
 class Case(NamedTuple):
