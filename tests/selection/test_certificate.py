@@ -122,7 +122,8 @@ def test_a_certified_bound_holds_on_fresh_weighted_rows(kind, criterion, metric,
 
     scorer = make_fairness_scorer(criterion=criterion, **metric)
     model = kind(criterion=criterion, **(LINEAR if kind is FairClassifier else {"random_state": 0}))
-    X, y, metadata = sample(16_000, 0)
+    # Equal opportunity counts only the rows with the outcome, so its bound needs more rows.
+    X, y, metadata = sample(80_000 if criterion == "equal_opportunity" else 16_000, 0)
     search = certifying(model, budget, metric=scorer, scoring="neg_log_loss").fit(X, y, **metadata)
     X, y, metadata = sample(200_000, 1)
     assert search.certified_
