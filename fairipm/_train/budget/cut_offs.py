@@ -27,6 +27,7 @@ class CutOffs:
 
     def __init__(self, reader: Reader, n_pairs: int, margin: float) -> None:
         self.pool = reader.shares  # the rows among which a cut-off selects its share
+        self._has_margin = bool(margin)
         rule = reader.rule
         if reader.compares_means or reader.has_threshold:
             self._rates = np.full((1, 1), np.nan)
@@ -44,13 +45,14 @@ class CutOffs:
             self._anchors = (np.arange(n_segments) + 0.5) / n_segments
             self.pool = _compared_rows(reader)
 
+        most_each = max(_LARGEST_TABLE // (n_pairs * n_segments), 2)
         if margin:
-            n_each = CUT_OFFS_IN_SEGMENT
-        else:  # nothing may then hide between two cut-offs, so there is one at every row
-            n_each = int((high - low) * len(self.pool) / n_segments) + 2
-        most_each = _LARGEST_TABLE // (n_pairs * n_segments)
-        n_each = max(min(n_each, most_each), 2)
-        self._rates = np.linspace(low, high, n_segments * n_each).reshape(n_segments, n_each)
+            self._n_each = min(CUT_OFFS_IN_SEGMENT, most_each)
+            self._rates = np.linspace(low, high, n_segments * self._n_each).reshape(n_segments, -1)
+        else:  # each segment's two ends, between which `_at_every_row` puts the cut-offs
+            ends = np.linspace(low, high, n_segments + 1)
+            self._rates = np.column_stack([ends[:-1], ends[1:]])
+            self._n_each = min(_most_rows(self.pool, ends[1] - ends[0]) + 2, most_each)
 
     @property
     def n_segments(self) -> int:
@@ -70,7 +72,28 @@ class CutOffs:
             cut = np.full(1, np.nextafter(threshold, -np.inf))
             return cut, cut
         cuts = cut_at(values, self.pool, np.append(self._rates, self._anchors), "high")[0]
-        return cuts[: self._rates.size], cuts[self._rates.size :]
+        cuts, anchors = np.split(cuts, [self._rates.size])
+        if not self._has_margin:
+            cuts = self._at_every_row(values, cuts.reshape(self._rates.shape))
+        return cuts, anchors
+
+    def _at_every_row(self, values: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """Return a cut-off for each row between a segment's ends, however light the row is.
+
+        With no margin, no gap may hide between two cut-offs. Every segment has the same number of
+        them, so one with fewer rows repeats some.
+        """
+        just_below = np.nextafter(values[self.pool > 0], -np.inf)
+        rising = np.union1d(just_below, ends)
+        firsts, lasts = np.searchsorted(rising, ends).T
+        positions = np.linspace(firsts, lasts, self._n_each, axis=1).round().astype(int)
+        return rising[positions.ravel()]
+
+
+def _most_rows(pool: np.ndarray, share: float) -> int:
+    """Return how many rows can lie in this share of the pool, which is if they are the lightest."""
+    lightest_first = np.sort(pool[pool > 0])
+    return int(np.searchsorted(lightest_first.cumsum(), share, side="right"))
 
 
 def _widened(low: float, high: float, margin: float, shares: np.ndarray) -> tuple[float, float]:

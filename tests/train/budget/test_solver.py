@@ -136,3 +136,21 @@ def test_a_logistic_regression_under_a_gap_in_means_reaches_the_optimum():
     )
     assert 0.048 <= gap(raw) <= 0.05
     assert loss(raw) == pytest.approx(best.fun, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {},
+        {"groups": "band"},
+        {"criterion": "equalized_odds"},
+        {"metric": "ratio", "selection_rate": (0.2, 0.6)},
+        {"metric": "ratio", "selection_rate": (0.1, 0.9), "favorable": "low"},
+    ],
+    ids=str,
+)
+def test_with_no_margin_no_gap_hides_among_light_rows(rule):
+    for raw in np.random.default_rng(0).normal(size=(30, 1, len(ROWS["X"]))):
+        constraint = constraint_of("label", 0.01, raw, **rule)
+        measured = constraint.at(raw).measure().unfairness
+        assert measured == pytest.approx(constraint.reader.unfairness(raw), abs=1e-9)
